@@ -1,0 +1,77 @@
+"""Keys and values for decoding a batch of sequences of different lengths, for the target and the drafter alike.
+
+A key is stored at its position, so rejecting a proposal costs nothing: the next round writes over it.
+"""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pipeline.attention.rule import AttentionRule
+from pipeline.blocks import Ints, upload
+
+
+class KVCache:
+    def __init__(self, lanes: int, length: int) -> None:
+        self._lanes, self._length = lanes, length
+        self._layers: dict[int, Tensor] = {}
+
+    def layer(self, index: int, like: Tensor) -> Tensor:
+        """[2, lanes, kv heads, length, D], shaped after a key [..., kv heads, D] on first use."""
+        if index not in self._layers:
+            self._layers[index] = like.new_zeros(2, self._lanes, like.shape[-2], self._length, like.shape[-1])
+        return self._layers[index]
+
+    def move(self, source: int, destination: int) -> None:
+        for stored in self._layers.values():
+            stored[:, destination] = stored[:, source]
+
+
+class CacheStep:
+    """One forward pass: R new positions in each of B neighbouring lanes, the first at `starts` [B]."""
+
+    def __init__(self, cache: KVCache, first_lane: int, starts: Ints, rows: int, device: torch.device) -> None:
+        self._cache, self._starts, self._rows, self._device = cache, starts, rows, device
+        self._lanes = slice(first_lane, first_lane + len(starts))
+        self._lane_index = torch.arange(len(starts), device=device)[:, None]
+        self._masks: dict[tuple[AttentionRule, int], Tensor] = {}
+        self._stop = int(starts.max()) + rows
+        self.positions = upload(starts[:, None] + np.arange(rows), device)
+
+    def write(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Store [B, R, kv heads, D] and return all that the lanes hold, as [B, kv heads, length, D]."""
+        keys, values = self._cache.layer(layer, key)[:, self._lanes, :, : self._stop]
+        keys[self._lane_index, :, self.positions] = key
+        values[self._lane_index, :, self.positions] = value
+        return keys, values
+
+    def attend(
+        self,
+        layer: int,
+        rule: AttentionRule,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float | None = None,
+        cap: float | None = None,
+    ) -> Tensor:
+        """Write the new keys, then attend with `query` [B, R, heads, D]. `cap` soft-caps the scores."""
+        keys, values = self.write(layer, key, value)
+        # Heads that share a key become extra query rows, so the cache is read once and never repeated.
+        grouped = query.transpose(1, 2).unflatten(1, (keys.shape[1], -1))
+        mask = self._mask(rule, grouped.shape[2])
+        if cap is None:
+            mixed = F.scaled_dot_product_attention(grouped.flatten(2, 3), keys, values, mask, scale=scale)
+        else:
+            scores = grouped.flatten(2, 3) @ keys.mT * (scale or query.shape[-1] ** -0.5)
+            scores = (torch.tanh(scores / cap) * cap).masked_fill(~mask, -torch.inf)
+            mixed = scores.float().softmax(-1).to(values.dtype) @ values
+        return mixed.reshape(grouped.shape).flatten(1, 2).transpose(1, 2)
+
+    def _mask(self, rule: AttentionRule, group: int) -> Tensor:
+        if (rule, group) not in self._masks:
+            first, stop = (upload(bound, self._device)[..., None] for bound in rule.span(self._starts, self._rows))
+            keys = torch.arange(self._stop, device=self._device)
+            self._masks[rule, group] = ((keys >= first) & (keys < stop)).repeat(1, group, 1)[:, None]
+        return self._masks[rule, group]

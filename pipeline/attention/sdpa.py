@@ -1,0 +1,63 @@
+"""Training attention for CPUs, where FlexAttention has no backward pass.
+
+No score is computed between different blocks or different samples. Each block first attends to itself. The result
+then enters SDPA over the context as one extra key, whose score is the block's log-sum-exp: an added channel carries
+that score in, and carries the key's softmax weight out.
+"""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pipeline.attention.dense import heads_first
+from pipeline.attention.rule import Attend, AttentionRule, VisibleKeys
+from pipeline.blocks import Ints, Row, upload
+
+# Blocks per SDPA call. Each call stops at its last anchor, so smaller groups skip more of the hidden context.
+GROUP_BLOCKS = 48
+
+
+def _between(first: Ints, stop: Ints, keys: Ints, device: torch.device) -> Tensor:
+    return upload((keys >= first[..., None]) & (keys < stop[..., None]), device)
+
+
+def sdpa_attention(rule: AttentionRule, row: Row, rows: int, device: torch.device) -> Attend:
+    visible = VisibleKeys.of(rule, row, rows)
+    own_mask = _between(visible.own_first, visible.own_stop, np.arange(rows), device)[:, None, None]
+    sizes, spans, masks = [], [], []
+    bounds = np.searchsorted(row.anchors, row.offsets)
+    for sample_first, sample_stop in zip(bounds[:-1], bounds[1:], strict=True):
+        for start in range(sample_first, sample_stop, GROUP_BLOCKS):
+            blocks = slice(start, min(start + GROUP_BLOCKS, sample_stop))
+            first, stop = visible.context_first[blocks].ravel(), visible.context_stop[blocks].ravel()
+            sizes.append(len(first))
+            spans.append(slice(first.min(), stop.max()))
+            masks.append(F.pad(_between(first, stop, np.arange(first.min(), stop.max()), device), (0, 1), value=True))
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, context_key: Tensor, context_value: Tensor) -> Tensor:
+        kv_heads, width = key.shape[-2:]
+        scaled = query.float() * width**-0.5
+        scores = torch.einsum("aqhgd,akhd->ahgqk", scaled.unflatten(2, (kv_heads, -1)), key.float())
+        scores = scores.masked_fill(~own_mask, -torch.inf)
+        own = torch.einsum("ahgqk,akhd->aqhgd", scores.softmax(-1), value.float()).flatten(2, 3)
+        own_score = scores.logsumexp(-1).permute(0, 3, 1, 2).flatten(2)
+
+        queries = torch.cat([scaled, own_score[..., None]], -1).flatten(0, 1).split(sizes)
+        keys, values = F.pad(context_key.float(), (0, 1)), F.pad(context_value.float(), (0, 1))
+        extra = F.pad(keys.new_ones(1, kv_heads, 1), (width, 0))
+        parts = [
+            F.scaled_dot_product_attention(
+                part.transpose(0, 1)[None],
+                heads_first(keys[span], extra),
+                heads_first(values[span], extra),
+                mask,
+                scale=1.0,
+                enable_gqa=True,
+            )[0].transpose(0, 1)
+            for part, span, mask in zip(queries, spans, masks, strict=True)
+        ]
+        context, own_weight = torch.cat(parts).unflatten(0, (-1, rows)).split([width, 1], -1)
+        return torch.addcmul(context, own_weight, own).to(query.dtype)
+
+    return attend

@@ -1,0 +1,1 @@
+"""Draft-and-verify decoding, and the figures taken from it."""

@@ -1,0 +1,108 @@
+"""Draft and verify, in a batch that refills as sequences end. Without a drafter this is plain decoding."""
+
+from collections import deque
+from functools import cached_property
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pipeline.attention.cache import CacheStep, KVCache
+from pipeline.decoding.grammar import GrammarCompiler
+from pipeline.decoding.requests import DecodeOptions, Generation, Request
+from pipeline.decoding.sequence import Sequence
+from pipeline.drafters.backbone import Drafter
+from pipeline.target.model import TargetModel
+
+
+class Decoder:
+    def __init__(self, target: TargetModel) -> None:
+        target.check_cached_decoding()
+        self._target = target
+
+    @cached_property
+    def _grammars(self) -> GrammarCompiler:
+        return GrammarCompiler(self._target.spec)
+
+    @torch.no_grad()
+    def decode(
+        self, requests: list[Request], options: DecodeOptions, drafter: Drafter | None = None
+    ) -> list[Generation]:
+        """The generations, in the order of the requests."""
+        proposals = drafter.config.proposals if drafter else 0
+        longest = max((len(request.input_ids) for request in requests), default=0)
+        lanes = min(options.batch_size, len(requests))
+        batch = _Batch(self._target, drafter, lanes, longest + options.max_new_tokens + proposals)
+        waiting, generations = deque(requests), []
+        while waiting or batch.sequences:
+            if waiting and len(batch.sequences) < lanes:
+                request = waiting.popleft()
+                matcher = self._grammars.matcher(request.grammar) if request.grammar else None
+                sequence = Sequence(request, options, self._target.spec.stop_ids, matcher, proposals)
+                generations.append(sequence.generation)
+                batch.admit(sequence, request.input_ids)
+            else:
+                batch.run_round()
+            batch.drop_finished()
+        return generations
+
+
+class _Batch:
+    """The running sequences. Sequence i uses lane i of both caches."""
+
+    def __init__(self, target: TargetModel, drafter: Drafter | None, lanes: int, length: int) -> None:
+        self.sequences: list[Sequence] = []
+        self._target, self._drafter, self._device = target, drafter, target.device
+        self._target_cache, self._draft_cache = KVCache(lanes, length), KVCache(lanes, length)
+
+    def admit(self, sequence: Sequence, prompt: list[int]) -> None:
+        final_hidden = self._extend(torch.tensor([prompt], device=self._device), len(self.sequences), [0])
+        sequence.begin(self._target.vocabulary.teacher_logits(final_hidden[:, -1])[0])
+        self.sequences.append(sequence)
+
+    def run_round(self) -> None:
+        anchors = [sequence.anchor for sequence in self.sequences]
+        block = torch.tensor([sequence.generation.output_ids[-1:] for sequence in self.sequences], device=self._device)
+        if self._drafter is not None:
+            block = self._propose(self._drafter, block, anchors)
+        final_hidden = self._extend(block, 0, anchors)
+        logits = self._target.vocabulary.teacher_logits(final_hidden.flatten(0, 1)).unflatten(0, block.shape)
+        for sequence, rows in zip(self.sequences, logits, strict=True):
+            sequence.verify(rows)
+
+    def drop_finished(self) -> None:
+        for lane in reversed(range(len(self.sequences))):
+            if self.sequences[lane].done:
+                last = self.sequences.pop()
+                if lane < len(self.sequences):
+                    self.sequences[lane] = last
+                    self._target_cache.move(len(self.sequences), lane)
+                    self._draft_cache.move(len(self.sequences), lane)
+
+    def _propose(self, drafter: Drafter, block: Tensor, anchors: list[int]) -> Tensor:
+        """Anchor tokens [B, 1] -> anchors and proposals [B, K + 1], left to right."""
+        vocabulary = self._target.vocabulary
+        step = CacheStep(self._draft_cache, 0, np.array(anchors), drafter.config.rows, self._device)
+        hidden = drafter.draft(block[:, 0], step, vocabulary)
+        plain = None if drafter.corrects_hidden else F.linear(hidden, vocabulary.head)
+        for slot in range(drafter.config.proposals):
+            state, previous = hidden[:, slot], block[:, -1]
+            scores = drafter.scores(state, previous, vocabulary, None if plain is None else plain[:, slot])
+            logit = drafter.confidence(state, previous)
+            confidences = [1.0] * len(block) if logit is None else logit.sigmoid().tolist()
+            tokens = [
+                [sequence.propose(row, confidence)]
+                for sequence, row, confidence in zip(self.sequences, scores, confidences, strict=True)
+            ]
+            block = torch.cat([block, block.new_tensor(tokens)], 1)
+        return block
+
+    def _extend(self, tokens: Tensor, first_lane: int, starts: list[int]) -> Tensor:
+        """Run the target on new tokens and give the drafter their features. Returns final hidden states."""
+        where = (first_lane, np.array(starts), tokens.shape[1], self._device)
+        taps = self._drafter.config.taps if self._drafter else ()
+        features, final_hidden = self._target.extend(tokens, CacheStep(self._target_cache, *where), taps)
+        if self._drafter is not None:
+            self._drafter.remember(features, CacheStep(self._draft_cache, *where))
+        return final_hidden

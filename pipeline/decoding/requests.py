@@ -1,0 +1,43 @@
+"""What a decoder is asked, and what it answers. Both engines speak these."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pipeline.decoding.sampling import Sampling
+
+
+@dataclass(frozen=True)
+class Grammar:
+    kind: Literal["json_schema", "regex", "ebnf"]
+    text: str
+
+
+@dataclass(frozen=True)
+class Request:
+    input_ids: list[int]
+    seed: int = 0
+    grammar: Grammar | None = None
+
+
+@dataclass(frozen=True)
+class DecodeOptions:
+    max_new_tokens: int
+    sampling: Sampling = field(default_factory=Sampling)
+    batch_size: int = 1
+    confidence_threshold: float = 0.0  # a block ends before the first proposal whose confidence is lower
+    mask_drafter: bool = False  # whether the grammar constrains proposals too
+
+
+@dataclass(frozen=True)
+class Round:
+    proposed: list[int]
+    accepted: int
+
+
+@dataclass
+class Generation:
+    output_ids: list[int] = field(default_factory=list)
+    finished: bool = False  # ended by a stop token, not by the length limit
+    rounds: list[Round] = field(default_factory=list)
+    # Entry n counts the rounds that accepted n proposals. SGLang reports this and no rounds.
+    accepted_counts: list[int] = field(default_factory=list)

@@ -1,0 +1,138 @@
+"""The network that all drafters share, and the hooks by which they differ."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from pipeline.attention.cache import CacheStep
+from pipeline.attention.flex import flex_block_attention
+from pipeline.attention.rule import Attend, AttentionRule
+from pipeline.attention.sdpa import sdpa_attention
+from pipeline.blocks import Row, upload
+from pipeline.drafters.config import DrafterConfig
+from pipeline.drafters.layers import Layer, Mix, Rotary
+from pipeline.losses.head import HeadInput, HeadOutput
+from pipeline.target.vocabulary import Vocabulary
+
+AttentionPath = Callable[[AttentionRule, Row, int, torch.device], Attend]
+INITIAL_DEVIATION = 0.02
+
+
+@dataclass(frozen=True)
+class Slots:
+    """What a drafter's own loss may read, all [A, K, ...]."""
+
+    hidden: Tensor
+    previous: Tensor
+    labels: Tensor
+    head: HeadOutput
+
+
+class Drafter(nn.Module):
+    """A subclass names its config type, and is chosen for configs of exactly that type."""
+
+    config_type: ClassVar[type[DrafterConfig]]
+    own_terms: ClassVar[tuple[str, ...]] = ()  # the keys of `own_losses`
+    corrects_hidden: ClassVar[bool] = False  # whether `head_input` changes the hidden state
+
+    def __init__(self, config: DrafterConfig, make_layer: Callable[[], Layer] | None = None) -> None:
+        super().__init__()
+        self.config = config
+        self.recompute_layers = False  # activation checkpointing
+        self.candidates = 0  # how many of each slot's best tokens `own_losses` needs from the head
+        self.rotary = Rotary(config)
+        self.fc = nn.Linear(len(config.taps) * config.hidden_size, config.hidden_size, bias=False)
+        self.hidden_norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.layers = nn.ModuleList(make_layer() if make_layer else Layer(config) for _ in config.layer_types)
+        self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+
+    def initialise(self) -> None:
+        """Set the weights for a run from scratch."""
+        for module in self.modules():
+            if isinstance(module, nn.Linear | nn.Embedding):
+                nn.init.normal_(module.weight, std=INITIAL_DEVIATION)
+
+    def contexts(self, features: Tensor) -> list[Tensor]:
+        """[..., taps, H] -> each layer's context [..., H]."""
+        return [self.hidden_norm(self.fc(features.flatten(-2)))] * len(self.layers)
+
+    def head_input(self, hidden: Tensor, previous: Tensor, vocabulary: Vocabulary) -> HeadInput:
+        """What the head turns into logits, given each slot's hidden state [..., H] and previous token [...]."""
+        return HeadInput(hidden)
+
+    def own_losses(self, slots: Slots) -> dict[str, Tensor]:
+        """Losses [A, K] that stay on in every stage."""
+        return {}
+
+    def rerank(self, logits: Tensor, hidden: Tensor, previous: Tensor) -> Tensor:
+        """The head's logits [..., V] -> the scores that a proposal is drawn from."""
+        return logits
+
+    def confidence(self, hidden: Tensor, previous: Tensor) -> Tensor | None:
+        """The logit [...] of each proposal being accepted, for drafters that predict it."""
+        return None
+
+    def embed(self, ids: Tensor, vocabulary: Vocabulary) -> Tensor:
+        # Where a target scales its embedding, SGLang's DFLASH worker undoes the scale and its DSPARK worker keeps it.
+        return vocabulary.embed(ids, scaled=self.config.worker == "DSPARK")
+
+    def scores(self, hidden: Tensor, previous: Tensor, vocabulary: Vocabulary, plain: Tensor | None = None) -> Tensor:
+        """[..., V] to draw proposals from. `plain` is head(hidden), if the caller has it already."""
+        inputs = self.head_input(hidden, previous, vocabulary)
+        logits = inputs.logits(vocabulary) if plain is None else inputs.add_bias(plain)
+        return self.rerank(logits, hidden, previous)
+
+    def forward(self, row: Row, features: Tensor, vocabulary: Vocabulary, path: AttentionPath | None = None) -> Tensor:
+        """All blocks of a packed row at once: features [T, taps, H] -> the proposals' hidden states [A, K, H]."""
+        device, config = features.device, self.config
+        path = path or (sdpa_attention if device.type == "cpu" else flex_block_attention)
+        attend = {rule: path(rule, row, config.rows, device) for rule in set(config.rules)}
+        positions = row.positions()
+        mixes: list[Mix] = [
+            partial(_with_context, attend[rule], *context)
+            for rule, context in zip(config.rules, self._context_keys(features, upload(positions, device)), strict=True)
+        ]
+        block_positions = upload(positions[row.anchors], device)[:, None] + torch.arange(config.rows, device=device)
+        return self._run_blocks(upload(row.input_ids[row.anchors], device), block_positions, mixes, vocabulary)
+
+    def remember(self, features: Tensor, step: CacheStep) -> None:
+        """Add the features [B, n, taps, H] of newly verified tokens to the cached context."""
+        for index, (key, value) in enumerate(self._context_keys(features, step.positions)):
+            step.write(index, key, value)
+
+    def draft(self, anchor_ids: Tensor, step: CacheStep, vocabulary: Vocabulary) -> Tensor:
+        """One block for each cached sequence: anchor tokens [B] -> hidden states [B, K, H]."""
+        mixes = [partial(step.attend, index, rule) for index, rule in enumerate(self.config.rules)]
+        return self._run_blocks(anchor_ids, step.positions, mixes, vocabulary)
+
+    def _context_keys(self, features: Tensor, positions: Tensor) -> list[tuple[Tensor, Tensor]]:
+        rotation = self.rotary(positions, features)
+        attentions = (layer.get_submodule("self_attn") for layer in self.layers)
+        return [
+            attention.key_value(context, rotation)  # type: ignore[operator]
+            for attention, context in zip(attentions, self.contexts(features), strict=True)
+        ]
+
+    def _run_blocks(
+        self, anchor_ids: Tensor, positions: Tensor, mixes: Sequence[Mix], vocabulary: Vocabulary
+    ) -> Tensor:
+        config = self.config
+        x = self.embed(F.pad(anchor_ids[:, None], (0, config.rows - 1), value=config.mask_token_id), vocabulary)
+        rotation = self.rotary(positions, x)
+        for layer, mix in zip(self.layers, mixes, strict=True):
+            if self.recompute_layers:
+                x = checkpoint(layer, x, rotation, mix, use_reentrant=False, preserve_rng_state=False)
+            else:
+                x = layer(x, rotation, mix)
+        return self.norm(x[:, -config.proposals :])
+
+
+def _with_context(attend: Attend, context_key: Tensor, context_value: Tensor, *block: Tensor) -> Tensor:
+    query, key, value = block
+    return attend(query, key, value, context_key, context_value)

@@ -1,0 +1,65 @@
+"""Work out a drafter's config from its target, so that nobody writes one by hand."""
+
+import re
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pipeline.drafters.config import FULL, SIZES, SLIDING, DrafterConfig
+from pipeline.drafters.registry import config_type
+from pipeline.errors import UserError, require
+from pipeline.target.spec import TargetSpec, inherited_rope
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+SHARED_WITH_TARGET = ("vocab_size", "hidden_size", "target_depth")
+# Tokens that a chat template writes only for some conversations.
+CHAT_WORDS = re.compile(r"tool|think|func|image|vision|video|audio|start|end_|_end|inst|sys|user|assistant", re.I)
+
+
+def default_taps(depth: int) -> tuple[int, ...]:
+    """Up to five layers, evenly spaced from 1 to depth - 3."""
+    require(depth >= 2, "The target has a single layer, and the last layer cannot be tapped. Use a deeper target.")
+    if depth < 4:
+        return (depth - 2,)
+    return tuple(sorted({round(tap) for tap in np.linspace(1, depth - 3, 5).tolist()}))
+
+
+def choose_mask_token(target: TargetSpec, tokenizer: "PreTrainedTokenizerBase") -> tuple[int, str]:
+    """An existing embedding row that chats do not use, and why it was chosen."""
+    if tokenizer.mask_token_id is not None and tokenizer.mask_token_id < target.vocab_size:
+        return tokenizer.mask_token_id, "the tokenizer's mask token"
+    spare = max(tokenizer.get_vocab().values()) + 1
+    if spare < target.vocab_size:
+        return spare, "an embedding row that the tokenizer never produces"
+    used = {*target.stop_ids, tokenizer.bos_token_id, tokenizer.unk_token_id}
+    for token_id, token in sorted(tokenizer.added_tokens_decoder.items(), reverse=True):
+        in_chats = token.content in str(tokenizer.chat_template) or CHAT_WORDS.search(token.content)
+        if token.special and token_id < target.vocab_size and token_id not in used and not in_chats:
+            return token_id, f"the special token {token.content}, which chats do not use"
+    raise UserError("The target has no spare token to use as the mask. Set drafter.mask_token_id to a rare token's id.")
+
+
+def option_names(kind: str) -> list[str]:
+    """What `derive_config` lets a user set."""
+    return ["layers", *(field.name for field in fields(config_type(kind)) if field.name not in SHARED_WITH_TARGET)]
+
+
+def derive_config(kind: str, target: TargetSpec, **options: Any) -> DrafterConfig:
+    """Options that are absent or None come from the target. `proposals` and `mask_token_id` are required."""
+    options = {name: value for name, value in options.items() if value is not None}
+    layers = options.pop("layers", None)
+    layer_types = options.pop("layer_types", [SLIDING if "sliding_window" in options else FULL] * (layers or 0))
+    require(layer_types, "drafter.layers must be 1 or more.")
+    require(
+        layers in (None, len(layer_types)),
+        f"drafter.layer_types names {len(layer_types)} layers and drafter.layers is {layers}. Make them agree.",
+    )
+    rope = inherited_rope({**target.rope_parameters, **options.pop("rope_parameters", {})})
+    taps = tuple(options.pop("taps")) if "taps" in options else default_taps(target.depth)
+    values = {**{name: getattr(target, name) for name in SIZES}, **options}
+    return config_type(kind)(
+        **values, rope_parameters=rope, taps=taps, layer_types=tuple(layer_types), target_depth=target.depth
+    )

@@ -1,0 +1,17 @@
+"""DFlash: the backbone as it is, with the anchor's row silent."""
+
+from dataclasses import dataclass
+
+from pipeline.drafters.backbone import Drafter
+from pipeline.drafters.config import DrafterConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class DFlashConfig(DrafterConfig):
+    kind = "dflash"
+    architecture = "DFlashDraftModel"
+    vllm_method = "dflash"
+
+
+class DFlash(Drafter):
+    config_type = DFlashConfig

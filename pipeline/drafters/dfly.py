@@ -1,0 +1,74 @@
+"""DFly: each layer mixes the taps its own way, and the previous token corrects the hidden state."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from pipeline.drafters.backbone import Drafter
+from pipeline.drafters.config import DrafterConfig
+from pipeline.drafters.layers import SwiGLU
+from pipeline.errors import require
+from pipeline.losses.head import HeadInput
+from pipeline.target.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True, kw_only=True)
+class DFlyConfig(DrafterConfig):
+    kind = "dfly"
+    architecture = "Qwen3DFlyModel"
+    worker = "DSPARK"
+    needs_plugin = True
+    stored_names: ClassVar = {"fc": "context_proj", "hidden_norm": "context_norm", "norm": "final_norm"}
+
+    enable_hidden_correction: bool = True
+    hidden_correction_intermediate_size: int | None = None  # the hidden size, if unset
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        width = self.hidden_correction_intermediate_size
+        require(width is None or width > 0, f"drafter.hidden_correction_intermediate_size is {width}. Set it above 0.")
+
+    def served_options(self) -> dict[str, Any]:
+        # The DSPARK worker insists on a Markov head. Our SGLang model puts the correction in its place.
+        for_worker = {"markov_rank": 1, "markov_head_type": "vanilla", "enable_confidence_head": False}
+        return {**super().served_options(), **for_worker, "sample_from_anchor": False}
+
+
+class HiddenCorrection(SwiGLU):
+    def __init__(self, config: DFlyConfig) -> None:
+        hidden = config.hidden_size
+        super().__init__(2 * hidden, config.hidden_correction_intermediate_size or hidden, hidden)
+        self.hidden_norm = nn.RMSNorm(hidden, config.rms_norm_eps)
+        self.embed_norm = nn.RMSNorm(hidden, config.rms_norm_eps)
+
+    def change(self, hidden: Tensor, previous_embedding: Tensor) -> Tensor:
+        return self(torch.cat([self.hidden_norm(hidden), self.embed_norm(previous_embedding)], -1))
+
+
+class DFly(Drafter):
+    config_type = DFlyConfig
+    corrects_hidden = True
+
+    def __init__(self, config: DFlyConfig) -> None:
+        super().__init__(config)
+        layers, taps = len(config.layer_types), len(config.taps)
+        nearest_tap = torch.linspace(0, taps - 1, layers).round()
+        self.layer_fusion_weights = nn.Parameter(-2 * (torch.arange(taps) - nearest_tap[:, None]).abs())
+        self.hidden_correction = HiddenCorrection(config) if config.enable_hidden_correction else None
+
+    def initialise(self) -> None:
+        super().initialise()
+        if self.hidden_correction is not None:
+            nn.init.zeros_(self.hidden_correction.down_proj.weight)
+
+    def contexts(self, features: Tensor) -> list[Tensor]:
+        shared = self.fc(features.flatten(-2))
+        mixtures = self.layer_fusion_weights.softmax(-1) @ features
+        return [self.hidden_norm(shared + mixture) for mixture in mixtures.unbind(-2)]
+
+    def head_input(self, hidden: Tensor, previous: Tensor, vocabulary: Vocabulary) -> HeadInput:
+        if self.hidden_correction is None:
+            return HeadInput(hidden)
+        return HeadInput(hidden + self.hidden_correction.change(hidden, self.embed(previous, vocabulary)))

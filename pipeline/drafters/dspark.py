@@ -1,0 +1,81 @@
+"""DSpark: a low-rank bias from the previous token, and a head that predicts acceptance."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pipeline.drafters.backbone import Drafter, Slots
+from pipeline.drafters.config import DrafterConfig
+from pipeline.errors import require
+from pipeline.losses.head import HeadInput
+from pipeline.target.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True, kw_only=True)
+class DSparkConfig(DrafterConfig):
+    kind = "dspark"
+    architecture = "Qwen3DSparkModel"
+    worker = "DSPARK"
+
+    markov_rank: int = 256
+    sample_from_anchor: bool = True
+    enable_confidence_head: bool = True
+    confidence_head_with_markov: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.markov_rank > 0, f"drafter.markov_rank is {self.markov_rank}. Set it above 0, or use dflash.")
+
+    @property
+    def anchor_predicts(self) -> bool:
+        return self.sample_from_anchor
+
+    def served_options(self) -> dict[str, Any]:
+        return {**super().served_options(), "markov_head_type": "vanilla"}
+
+
+class MarkovHead(nn.Module):
+    def __init__(self, config: DSparkConfig) -> None:
+        super().__init__()
+        self.markov_w1 = nn.Embedding(config.vocab_size, config.markov_rank)
+        self.markov_w2 = nn.Linear(config.markov_rank, config.vocab_size, bias=False)
+
+
+class ConfidenceHead(nn.Module):
+    def __init__(self, config: DSparkConfig) -> None:
+        super().__init__()
+        self.proj = nn.Linear(config.hidden_size + config.markov_rank * config.confidence_head_with_markov, 1)
+
+
+class DSpark(Drafter):
+    config_type = DSparkConfig
+    config: DSparkConfig
+    own_terms = ("confidence",)
+
+    def __init__(self, config: DSparkConfig) -> None:
+        super().__init__(config)
+        self.markov_head = MarkovHead(config)
+        self.confidence_head = ConfidenceHead(config) if config.enable_confidence_head else None
+
+    def initialise(self) -> None:
+        super().initialise()
+        nn.init.zeros_(self.markov_head.markov_w2.weight)
+
+    def head_input(self, hidden: Tensor, previous: Tensor, vocabulary: Vocabulary) -> HeadInput:
+        return HeadInput(hidden, self.markov_head.markov_w1(previous), self.markov_head.markov_w2.weight)
+
+    def confidence(self, hidden: Tensor, previous: Tensor) -> Tensor | None:
+        if self.confidence_head is None:
+            return None
+        if self.config.confidence_head_with_markov:
+            hidden = torch.cat([hidden, self.markov_head.markov_w1(previous)], -1)
+        return self.confidence_head.proj(hidden)[..., 0].float()
+
+    def own_losses(self, slots: Slots) -> dict[str, Tensor]:
+        logit = self.confidence(slots.hidden, slots.previous)
+        if logit is None:
+            return {}
+        return {"confidence": F.binary_cross_entropy_with_logits(logit, slots.head.overlap, reduction="none")}

@@ -1,0 +1,84 @@
+"""A Qwen3 decoder layer whose keys come from a context as well as from its own block."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pipeline.drafters.config import DrafterConfig
+
+Rotation = tuple[Tensor, Tensor]  # cos and sin, [..., 1, D]
+# (query, key, value) of the blocks -> their attention output. The context is already bound.
+Mix = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+class Rotary:
+    """Not a module: casting the drafter to bf16 would round its frequencies, and move every far position."""
+
+    def __init__(self, config: DrafterConfig) -> None:
+        from transformers.models.qwen3.modeling_qwen3 import Qwen3Config, Qwen3RotaryEmbedding
+
+        qwen3 = Qwen3Config(
+            head_dim=config.head_dim,
+            max_position_embeddings=config.max_position_embeddings,
+            rope_parameters=dict(config.rope_parameters),
+        )
+        self._embedding = Qwen3RotaryEmbedding(qwen3)
+
+    def __call__(self, positions: Tensor, like: Tensor) -> Rotation:
+        cos, sin = self._embedding.to(like.device)(like, positions.reshape(1, -1))
+        return cos.view(*positions.shape, 1, -1), sin.view(*positions.shape, 1, -1)
+
+
+def rotate(heads: Tensor, rotation: Rotation) -> Tensor:
+    cos, sin = rotation
+    first, second = heads.chunk(2, -1)
+    return torch.addcmul(heads * cos, torch.cat([-second, first], -1), sin)
+
+
+class SwiGLU(nn.Module):
+    def __init__(self, inputs: int, width: int, outputs: int) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(inputs, width, bias=False)
+        self.up_proj = nn.Linear(inputs, width, bias=False)
+        self.down_proj = nn.Linear(width, outputs, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Attention(nn.Module):
+    def __init__(self, config: DrafterConfig) -> None:
+        super().__init__()
+        hidden, width = config.hidden_size, config.head_dim
+        self._heads = (-1, width)
+        self.q_proj = nn.Linear(hidden, config.num_attention_heads * width, bias=False)
+        self.k_proj = nn.Linear(hidden, config.num_key_value_heads * width, bias=False)
+        self.v_proj = nn.Linear(hidden, config.num_key_value_heads * width, bias=False)
+        self.o_proj = nn.Linear(config.num_attention_heads * width, hidden, bias=False)
+        self.q_norm = nn.RMSNorm(width, config.rms_norm_eps)
+        self.k_norm = nn.RMSNorm(width, config.rms_norm_eps)
+
+    def key_value(self, x: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
+        """[..., H] -> [..., kv heads, D] twice, for the context and for blocks alike."""
+        key = self.k_norm(self.k_proj(x).unflatten(-1, self._heads))
+        return rotate(key, rotation), self.v_proj(x).unflatten(-1, self._heads)
+
+    def forward(self, x: Tensor, rotation: Rotation, mix: Mix) -> Tensor:
+        query = rotate(self.q_norm(self.q_proj(x).unflatten(-1, self._heads)), rotation)
+        return self.o_proj(mix(query, *self.key_value(x, rotation)).flatten(-2))
+
+
+class Layer(nn.Module):
+    def __init__(self, config: DrafterConfig) -> None:
+        super().__init__()
+        self.input_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.self_attn = Attention(config)
+        self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.mlp = SwiGLU(config.hidden_size, config.intermediate_size, config.hidden_size)
+
+    def forward(self, x: Tensor, rotation: Rotation, mix: Mix) -> Tensor:
+        """[A, R, H] -> [A, R, H]"""
+        x = x + self.self_attn(self.input_layernorm(x), rotation, mix)
+        return x + self.mlp(self.post_attention_layernorm(x))

@@ -1,0 +1,16 @@
+"""The one exception that reaches the user as a message instead of a traceback."""
+
+
+class UserError(Exception):
+    """Something the user can put right. The message names the cause and the cure."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, cut down to fit inside one of our messages."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__

@@ -1,0 +1,1 @@
+"""Loss terms, the dense and fused heads that feed them, and the stage schedule."""

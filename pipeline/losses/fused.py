@@ -1,0 +1,152 @@
+"""The head used in training. It holds the logits of one chunk of whole blocks at a time, and none for backward.
+
+For each chunk: logits of the valid slots, and of each teacher position once; a pass for the slots' statistics; the
+loss and its slopes along those statistics; a pass that writes the closed-form gradient over the logits; and the
+product that takes it back to the hidden states.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pipeline.blocks import Ints, Row, upload
+from pipeline.losses.head import HeadInput, HeadOutput, best_with_label
+from pipeline.losses.passes import RowPasses, TorchPasses
+from pipeline.losses.terms import Denominators, Objective, SlotStatistics
+from pipeline.target.vocabulary import Vocabulary
+
+# Rows of logits, the drafter's and the teacher's together, held at once. Fewer make the matrix products inefficient.
+CHUNK_ROWS = {"cpu": 768, "cuda": 2048}
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    blocks: slice
+    slots: Ints  # [N], indices into the chunk's blocks x K
+    positions: Ints  # [P], the tokens whose final hidden states teach these slots
+    teacher_of: Ints  # [N], indices into `positions`
+
+
+def _chunks(row: Row, proposals: int, limit: int) -> Iterator[_Chunk]:
+    valid, teachers = row.valid(proposals), row.slot_indices(proposals)
+    stop = row.anchors + row.valid_counts
+    seen = np.append(0, np.maximum.accumulate(stop)[:-1])
+    cost = np.cumsum(row.valid_counts + np.maximum(stop - np.maximum(row.anchors, seen), 0))
+    count = -(-cost[-1] // limit)  # of even size, so that no chunk is left with a sliver
+    bounds = np.unique([0, *np.searchsorted(cost, np.arange(1, count) * cost[-1] / count, "right"), len(cost)])
+    for blocks in map(slice, bounds[:-1], bounds[1:]):
+        if valid[blocks].any():
+            positions, teacher_of = np.unique(teachers[blocks][valid[blocks]], return_inverse=True)
+            yield _Chunk(blocks, np.flatnonzero(valid[blocks]), positions, teacher_of)
+
+
+def _default_passes(device: torch.device) -> type[RowPasses]:
+    if device.type == "cpu":
+        return TorchPasses
+    from pipeline.losses.kernels import TritonPasses
+
+    return TritonPasses
+
+
+@torch.no_grad()
+def _spread(values: Tensor, slots: Tensor, valid: Tensor) -> Tensor:
+    """[4, N] of the valid slots -> [4, blocks, K], zero elsewhere."""
+    return values.new_zeros(4, valid.numel()).index_copy_(1, slots, values).view(4, *valid.shape)
+
+
+def fused_head(
+    inputs: HeadInput,
+    row: Row,
+    final_hidden: Tensor,
+    vocabulary: Vocabulary,
+    objective: Objective,
+    totals: Denominators,
+    candidates: int = 0,
+    passes: type[RowPasses] | None = None,
+    chunk_rows: int | None = None,
+) -> HeadOutput:
+    """`inputs` are [A, K, ...] and `final_hidden` is [T, H]."""
+    device, head, (blocks, proposals, _) = final_hidden.device, vocabulary.head, inputs.hidden.shape
+    passes = passes or _default_passes(device)
+    chunks = list(_chunks(row, proposals, chunk_rows or CHUNK_ROWS[device.type]))
+    valid = upload(row.valid(proposals), device)
+    labels = upload(row.input_ids[row.slot_indices(proposals, shift=1)].ravel(), device)
+    buffer = head.new_empty(max(len(chunk.slots) + len(chunk.positions) for chunk in chunks), len(head))
+
+    hidden = inputs.hidden.flatten(0, 1)
+    bias = () if inputs.bias_latent is None or inputs.bias_weight is None else (inputs.bias_latent, inputs.bias_weight)
+    sources = [hidden, *(tensor.flatten(0, -2) for tensor in bias)]
+    gradients = [torch.zeros_like(tensor, dtype=torch.float32 if i == 2 else None) for i, tensor in enumerate(sources)]
+    overlap = torch.zeros_like(valid, dtype=torch.float32)
+    candidate_ids = labels[:, None].repeat(1, candidates)
+    loss, terms = overlap.new_zeros(()), dict[str, Tensor]()
+
+    for chunk in chunks:
+        local = upload(chunk.slots, device)
+        slots, chunk_valid = local + int(chunk.blocks.start) * proposals, valid[chunk.blocks]
+        with torch.no_grad():
+            logits = torch.mm(hidden[slots], head.T, out=buffer[: len(slots)])
+            if bias:
+                logits.addmm_(sources[1][slots], sources[2].T)
+            candidate_ids[slots] = best_with_label(logits, labels[slots], candidates)
+            teacher = buffer[len(slots) :][: len(chunk.positions)]
+            vocabulary.teacher_logits(final_hidden[upload(chunk.positions, device)], out=teacher)
+            rows = passes(logits, teacher, upload(chunk.teacher_of, device), labels[slots], objective.teacher_top_k)
+            statistics = _spread(rows.statistics(), local, chunk_valid)
+        with torch.enable_grad():
+            share, term_shares = objective.evaluate(SlotStatistics(*statistics.requires_grad_()), chunk_valid, totals)
+            (slopes,) = torch.autograd.grad(share, statistics)
+        with torch.no_grad():
+            gradient = rows.gradient(slopes.flatten(1)[:, local])
+            gradients[0][slots] = gradient @ head
+            if bias:
+                gradients[1][slots] = gradient @ sources[2]
+                gradients[2] += gradient.T @ sources[1][slots]
+            overlap[chunk.blocks] = statistics[3]
+            loss += share
+            terms = {name: terms.get(name, 0) + value for name, value in term_shares.items()}
+
+    candidate_ids = candidate_ids.view(blocks, proposals, candidates)
+    loss = _KnownGradients.apply(loss, gradients, *sources)
+    return HeadOutput(loss, terms, overlap, candidate_ids, _logits_at(inputs, head, candidate_ids))
+
+
+class _KnownGradients(torch.autograd.Function):
+    """Joins a loss to the tensors whose gradients have been worked out already."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, gradients: list[Tensor], *sources: Tensor) -> Tensor:
+        ctx.save_for_backward(*gradients)
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *(gradient * scale for gradient in ctx.saved_tensors)
+
+
+class _ChosenLogits(torch.autograd.Function):
+    """head[ids] . hidden, without ever holding the [N, candidates, H] rows of the head."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, head: Tensor, ids: Tensor) -> Tensor:
+        ctx.save_for_backward(head, ids)
+        return torch.stack([torch.linalg.vecdot(head[column].float(), hidden.float()) for column in ids.T], 1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        head, ids = ctx.saved_tensors
+        return F.embedding_bag(ids, head, per_sample_weights=gradient.to(head.dtype), mode="sum"), None, None
+
+
+def _logits_at(inputs: HeadInput, head: Tensor, ids: Tensor) -> Tensor:
+    if ids.numel() == 0:
+        return ids.float()
+    logits = _ChosenLogits.apply(inputs.hidden.flatten(0, 1), head, ids.flatten(0, 1)).view(ids.shape)
+    if inputs.bias_latent is None or inputs.bias_weight is None:
+        return logits
+    return logits + (F.embedding(ids, inputs.bias_weight) @ inputs.bias_latent[..., None])[..., 0]

@@ -1,0 +1,1 @@
+"""The frozen target: its description, the vocabulary it shares with the drafter, and the model itself."""

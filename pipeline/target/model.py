@@ -1,0 +1,106 @@
+"""The whole target in Transformers: one pass for capture, cached passes for decoding."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AutoModelForCausalLM
+
+from pipeline.attention.cache import CacheStep, KVCache
+from pipeline.attention.rule import AttentionRule
+from pipeline.blocks import Ints, upload
+from pipeline.errors import UserError, first_line, require
+from pipeline.target.probe import check_close, probe_tokens
+from pipeline.target.spec import TargetSpec
+from pipeline.target.vocabulary import Vocabulary
+
+CACHED_ATTENTION = "blockdraft_cached"
+
+
+def _cached_attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    *,
+    cache_step: CacheStep,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    rule = AttentionRule(causal=True, window=options.get("sliding_window"))
+    query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    scale, cap = options.get("scaling"), options.get("softcap")
+    return cache_step.attend(module.layer_idx, rule, query, key, value, scale, cap), None
+
+
+class TargetModel:
+    def __init__(self, spec: TargetSpec, device: torch.device, dtype: torch.dtype) -> None:
+        self.spec, self.device = spec, device
+        try:
+            model, report = AutoModelForCausalLM.from_pretrained(
+                spec.folder(), dtype=dtype, trust_remote_code=spec.trust_remote_code, output_loading_info=True
+            )
+        except (OSError, ValueError, RuntimeError) as error:
+            raise UserError(
+                f"target.path: {spec.path} cannot be loaded ({first_line(error)}). Check its files."
+            ) from error
+        missing = sorted(report["missing_keys"])
+        require(not missing, f"{spec.path} lacks {len(missing)} weights, such as {missing[:2]}. Save the whole model.")
+        self._model = model.to(device).eval().requires_grad_(False)
+        self._decoder = model.get_decoder()
+        if getattr(self._decoder.config, "attn_logit_softcapping", None):
+            model.set_attn_implementation("eager")  # SDPA would leave the cap out without a word
+        self.vocabulary = Vocabulary.of(spec, model.get_input_embeddings().weight, model.get_output_embeddings().weight)
+        AttentionInterface.register(CACHED_ATTENTION, _cached_attention)
+
+    def capture(self, input_ids: Ints, taps: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """One unpadded sample [T] -> features [T, taps, H] and final hidden states [T, H]."""
+        features, final_hidden = self._run(upload(input_ids, self.device)[None], taps)
+        return features[0], final_hidden[0]
+
+    @torch.no_grad()
+    def own_logits(self, input_ids: Ints) -> Tensor:
+        """[T, V], by the model's own forward pass."""
+        return self._model(upload(input_ids, self.device)[None], use_cache=False).logits[0]
+
+    def extend(self, input_ids: Tensor, step: CacheStep, taps: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """New tokens [B, R] on top of the cache -> features [B, R, taps, H] and final hidden states [B, R, H]."""
+        with self._attention(CACHED_ATTENTION):
+            return self._run(input_ids, taps, position_ids=step.positions, cache_step=step)
+
+    def check_cached_decoding(self) -> None:
+        """Refuse a target whose state is more than keys and values, such as one with recurrent layers."""
+        ids = probe_tokens(self.spec)
+        cache, parts = KVCache(1, len(ids)), []
+        for start, part in ((0, ids[:-3]), (len(ids) - 3, ids[-3:])):
+            step = CacheStep(cache, 0, np.array([start]), len(part), self.device)
+            parts.append(self.extend(upload(part, self.device)[None], step, ())[1][0])
+        logits = self.vocabulary.teacher_logits(torch.cat(parts))
+        check_close(
+            logits, self.own_logits(ids), logits.dtype, f"Cached decoding of this {self.spec.model_type} target"
+        )
+
+    @contextmanager
+    def _attention(self, name: str) -> Iterator[None]:
+        config = self._decoder.config
+        usual, config._attn_implementation = config._attn_implementation, name
+        try:
+            yield
+        finally:
+            config._attn_implementation = usual
+
+    @torch.no_grad()
+    def _run(self, input_ids: Tensor, taps: Sequence[int], **options: Any) -> tuple[Tensor, Tensor]:
+        tapped: list[Tensor] = []
+
+        def keep(layer: nn.Module, inputs: object, output: Tensor | tuple[Tensor, ...]) -> None:
+            tapped.append(output if isinstance(output, Tensor) else output[0])
+
+        with ExitStack() as hooks:
+            for tap in taps:
+                hooks.enter_context(self._decoder.layers[tap].register_forward_hook(keep))
+            final_hidden = self._decoder(input_ids=input_ids, use_cache=False, **options).last_hidden_state
+        return torch.stack(tapped, 2) if tapped else final_hidden[:, :, None][:, :, :0], final_hidden

@@ -1,0 +1,121 @@
+"""What can be known of a target without loading its weights."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pipeline.errors import UserError, first_line, require
+from pipeline.hub import local_folder
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# Other kinds change with the sequence length or rotate part of a head, and engines compute them differently.
+INHERITED_ROPE_TYPES = ("default", "linear", "yarn", "llama3")
+
+
+@dataclass(frozen=True)
+class TargetSpec:
+    path: str  # a folder or a Hub id
+    trust_remote_code: bool
+    model_type: str
+    depth: int
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    rms_norm_eps: float
+    max_position_embeddings: int
+    rope_parameters: dict[str, Any]
+    tied: bool
+    embedding_scale: float
+    logit_scale: float
+    logit_cap: float | None
+    stop_ids: tuple[int, ...]
+
+    def folder(self) -> Path:
+        return local_folder(self.path, "target.path", with_code=self.trust_remote_code)
+
+    def tokenizer(self) -> "PreTrainedTokenizerBase":
+        return _load_tokenizer(self.folder(), self.trust_remote_code)
+
+
+def _load_tokenizer(folder: Path, trust_remote_code: bool) -> "PreTrainedTokenizerBase":
+    from transformers import AutoTokenizer
+
+    cure = "Save the tokenizer into the model's folder with tokenizer.save_pretrained()."
+    names = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json")
+    require(any((folder / name).exists() for name in names), f"The target in {folder} has no tokenizer. {cure}")
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:  # tokenizers raises bare Exceptions
+        raise UserError(f"The tokenizer in {folder} cannot be read ({first_line(error)}). {cure}") from error
+
+
+def inherited_rope(parameters: dict[str, Any] | None, theta: float | None = None) -> dict[str, Any]:
+    """Any spelling of a RoPE config, as the `rope_parameters` of a Qwen3 layer."""
+    rope = dict(parameters or {})
+    rope = dict(rope.get("full_attention") or rope)
+    kind = rope.pop("type", None)
+    kind = rope.get("rope_type") or kind or "default"
+    base = float(rope.get("rope_theta") or theta or 10_000.0)
+    if kind == "default" or kind not in INHERITED_ROPE_TYPES:
+        return {"rope_type": "default", "rope_theta": base}
+    rope.pop("partial_rotary_factor", None)
+    return {**rope, "rope_type": kind, "rope_theta": base}
+
+
+def read_target(path: str, trust_remote_code: bool = False) -> TargetSpec:
+    from transformers import AutoConfig
+
+    folder = local_folder(path, "target.path", with_code=trust_remote_code)
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code).get_text_config()
+    except Exception as error:  # config validation has exception types of its own
+        raise UserError(
+            f"target.path: the config of {path} cannot be read ({first_line(error)}). "
+            "If the model ships its own code and you trust it, set target.trust_remote_code=true."
+        ) from error
+    values = config.to_dict()
+    for name in ("num_hidden_layers", "hidden_size", "num_attention_heads", "vocab_size"):
+        require(values.get(name), f"The target's config has no {name}. Use a Llama-style decoder as target.path.")
+    require(
+        not values.get("quantization_config"),
+        "The target is quantised, so its head cannot be shared. Set target.path to the unquantised model.",
+    )
+    require(any(folder.glob("*.safetensors")), f"{path} has no safetensors weights. Save it with save_pretrained().")
+    hidden, heads = values["hidden_size"], values["num_attention_heads"]
+    scales_embedding = config.model_type.startswith("gemma")
+    return TargetSpec(
+        path=str(folder) if Path(path).expanduser().exists() else path,
+        trust_remote_code=trust_remote_code,
+        model_type=config.model_type,
+        depth=values["num_hidden_layers"],
+        vocab_size=values["vocab_size"],
+        hidden_size=hidden,
+        intermediate_size=values.get("intermediate_size") or 3 * hidden,
+        num_attention_heads=heads,
+        num_key_value_heads=values.get("num_key_value_heads") or heads,
+        head_dim=values.get("head_dim") or hidden // heads,
+        rms_norm_eps=values.get("rms_norm_eps") or 1e-6,
+        max_position_embeddings=values.get("max_position_embeddings") or 4096,
+        rope_parameters=inherited_rope(values.get("rope_parameters"), values.get("rope_theta")),
+        tied=bool(values.get("tie_word_embeddings")),
+        embedding_scale=hidden**0.5 if scales_embedding else 1.0,
+        logit_scale=(values.get("logit_scale") or 1.0) / (values.get("logits_scaling") or 1.0),
+        logit_cap=values.get("final_logit_softcapping"),
+        stop_ids=_stop_ids(folder, values, _load_tokenizer(folder, trust_remote_code)),
+    )
+
+
+def _stop_ids(folder: Path, config: dict[str, Any], tokenizer: "PreTrainedTokenizerBase") -> tuple[int, ...]:
+    """The union that serving engines stop at."""
+    file = folder / "generation_config.json"
+    generation = json.loads(file.read_text()) if file.exists() else {}
+    found: set[int] = set()
+    for ids in (config.get("eos_token_id"), generation.get("eos_token_id"), tokenizer.eos_token_id):
+        found.update(ids if isinstance(ids, list) else [] if ids is None else [ids])
+    return tuple(sorted(found))

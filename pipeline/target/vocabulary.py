@@ -1,0 +1,74 @@
+"""The target's embedding and head, which the drafter shares. Nothing else of the target is loaded for training."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from pipeline.errors import UserError, first_line, require
+from pipeline.target.spec import TargetSpec
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """Not a module, so that it stays out of the optimizer, the checkpoint and the export."""
+
+    embedding: Tensor  # [V, H], as stored
+    head: Tensor  # [V, H]
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
+
+    def embed(self, ids: Tensor, scaled: bool) -> Tensor:
+        rows = F.embedding(ids, self.embedding)
+        return rows * self.embedding_scale if scaled and self.embedding_scale != 1 else rows
+
+    def teacher_logits(self, final_hidden: Tensor, out: Tensor | None = None) -> Tensor:
+        """[N, H] -> the target's own logits [N, V]. Only the teacher is scaled and capped; draft workers do neither."""
+        logits = torch.mm(final_hidden, self.head.T, out=out)
+        if self.logit_scale != 1:
+            logits.mul_(self.logit_scale)
+        return logits if self.logit_cap is None else logits.div_(self.logit_cap).tanh_().mul_(self.logit_cap)
+
+    @classmethod
+    def of(cls, target: TargetSpec, embedding: Tensor, head: Tensor) -> "Vocabulary":
+        return cls(embedding.detach(), head.detach(), target.embedding_scale, target.logit_scale, target.logit_cap)
+
+
+def locate_vocabulary(target: TargetSpec) -> list[tuple[str, str]]:
+    """The (file, tensor name) of the embedding and of the head. Reads headers only."""
+    files = {}
+    for file in sorted(target.folder().glob("*.safetensors")):
+        try:
+            with safe_open(file, "pt") as opened:
+                files.update(dict.fromkeys(opened.keys(), str(file)))
+        except SafetensorError as error:
+            raise UserError(f"{file} is damaged ({first_line(error)}). Copy or download it again.") from error
+
+    def find(ending: str) -> str | None:
+        return min((name for name in files if f".{name}".endswith(ending)), key=len, default=None)
+
+    embedding, head = find(".embed_tokens.weight"), find(".lm_head.weight")
+    if embedding is None:
+        raise UserError(f"{target.path} has no embed_tokens.weight. Use a Llama-style decoder as target.path.")
+    require(
+        head or target.tied,
+        f"{target.path} has no lm_head.weight, and its config does not tie the head to the embedding. "
+        "Save the whole causal LM, or set tie_word_embeddings in its config.json if they are tied.",
+    )
+    require(
+        not any(name.endswith("lm_head.bias") for name in files),
+        f"The head of {target.path} has a bias, which draft workers leave out. Use a target without one.",
+    )
+    return [(files[name], name) for name in (embedding, head or embedding)]
+
+
+def load_vocabulary(target: TargetSpec, device: torch.device, dtype: torch.dtype) -> Vocabulary:
+    places = locate_vocabulary(target)
+    tensors = {}
+    for file, name in set(places):
+        with safe_open(file, "pt") as opened:
+            tensors[name] = opened.get_tensor(name).to(device, dtype)
+    return Vocabulary.of(target, *(tensors[name] for _, name in places))
