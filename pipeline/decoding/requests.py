@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from pipeline.decoding.sampling import Sampling
+from pipeline.files import digest
 
 
 @dataclass(frozen=True)
@@ -41,3 +42,8 @@ class Generation:
     rounds: list[Round] = field(default_factory=list)
     # Entry n counts the rounds that accepted n proposals. SGLang reports this and no rounds.
     accepted_counts: list[int] = field(default_factory=list)
+
+
+def seed_for(*parts: object) -> int:
+    """A request's seed, from the run's seed and whatever tells the request from the others."""
+    return int(digest(parts)[:15], 16)

@@ -58,6 +58,10 @@ class Drafter(nn.Module):
             if isinstance(module, nn.Linear | nn.Embedding):
                 nn.init.normal_(module.weight, std=INITIAL_DEVIATION)
 
+    def inherit(self, other: "Drafter") -> None:
+        """Take over the weights of a drafter of this kind, or of a bare backbone. Added parts stay as initialised."""
+        self.load_state_dict({**self.state_dict(), **other.state_dict()})
+
     def contexts(self, features: Tensor) -> list[Tensor]:
         """[..., taps, H] -> each layer's context [..., H]."""
         return [self.hidden_norm(self.fc(features.flatten(-2)))] * len(self.layers)

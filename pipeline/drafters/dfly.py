@@ -63,6 +63,15 @@ class DFly(Drafter):
         if self.hidden_correction is not None:
             nn.init.zeros_(self.hidden_correction.down_proj.weight)
 
+    @torch.no_grad()
+    def inherit(self, other: Drafter) -> None:
+        super().inherit(other)
+        if not isinstance(other, DFly):
+            # Mix the taps evenly and take that mean out of the projection: the contexts start as they were trained.
+            taps = len(self.config.taps)
+            self.layer_fusion_weights.zero_()
+            self.fc.weight -= torch.eye(self.config.hidden_size).repeat(1, taps) / taps
+
     def contexts(self, features: Tensor) -> list[Tensor]:
         shared = self.fc(features.flatten(-2))
         mixtures = self.layer_fusion_weights.softmax(-1) @ features

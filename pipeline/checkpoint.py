@@ -1,0 +1,146 @@
+"""Checkpoints: whole tensors by parameter name, so that any number of trainers can load them.
+
+A checkpoint is written under a hidden name and renamed once it is on disk, and its digests are checked before use.
+"""
+
+import json
+import re
+import shutil
+from collections.abc import Callable, Collection
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from pipeline.drafters.config import DrafterConfig
+from pipeline.drafters.registry import config_type
+from pipeline.errors import UserError, first_line, require
+from pipeline.files import file_digest, replacing, sync, write_json
+
+FORMAT_VERSION = 1
+WEIGHTS, OPTIMIZER, STATE = "weights.safetensors", "optimizer.safetensors", "state.json"
+BEST = "best"
+
+
+class DamagedCheckpoint(UserError):
+    pass
+
+
+@dataclass(frozen=True)
+class RunState:
+    step: int  # steps done
+    skipped_steps: int
+    skipped_in_a_row: int
+    run_id: str  # W&B's
+    target_path: str
+    target_type: str
+    dtype: str  # of training, and so of the export
+    identity: dict[str, Any]  # every setting and fingerprint that decides the result
+    drafter_kind: str
+    drafter: dict[str, Any]
+
+    @property
+    def config(self) -> DrafterConfig:
+        values: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in self.drafter.items()}
+        return config_type(self.drafter_kind)(**values)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    state: RunState
+
+    def weights(self) -> dict[str, Tensor]:
+        """fp32, whatever the dtype of training."""
+        return load_file(self.folder / WEIGHTS)
+
+    def optimizer(self) -> dict[str, Tensor]:
+        """Adam's moments, as `exp_avg.NAME` and `exp_avg_sq.NAME`."""
+        return load_file(self.folder / OPTIMIZER)
+
+
+def open_checkpoint(folder: Path) -> Checkpoint:
+    try:
+        stored = json.loads((folder / STATE).read_text(encoding="utf-8"))
+        require(stored["format"] <= FORMAT_VERSION, f"{folder} was written by a newer blockdraft. Upgrade to read it.")
+        for name in (WEIGHTS, OPTIMIZER):
+            if file_digest(folder / name) != stored["sha256"][name]:
+                raise ValueError(f"{name} has changed since it was written")
+        return Checkpoint(folder, RunState(**stored["state"]))
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise DamagedCheckpoint(f"The checkpoint {folder} is damaged ({first_line(error)}).") from error
+
+
+def _remove(folder: Path) -> None:
+    """Deletes our own files, the state first. Anything else in the folder stays, and so then does the folder."""
+    for name in (STATE, WEIGHTS, OPTIMIZER):
+        (folder / name).unlink(missing_ok=True)
+    if not any(folder.iterdir()):
+        folder.rmdir()
+
+
+class Checkpoints:
+    """The `checkpoints/` folder of one run."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def folder(self, step: int) -> Path:
+        return self.root / f"step-{step:08d}"
+
+    def steps(self) -> list[int]:
+        folders = (path for path in self.root.glob("step-*") if re.fullmatch(r"step-\d{8,}", path.name))
+        ours = (path for path in folders if any((path / name).exists() for name in (STATE, WEIGHTS, OPTIMIZER)))
+        return sorted(int(path.name.removeprefix("step-")) for path in ours)
+
+    def latest(self, warn: Callable[[str], None]) -> Checkpoint | None:
+        """The newest checkpoint that is whole."""
+        steps = self.steps()
+        for step in reversed(steps):
+            try:
+                return open_checkpoint(self.folder(step))
+            except DamagedCheckpoint as error:
+                warn(f"{error} Looking for an earlier one.")
+        require(not steps, f"Every checkpoint in {self.root} is damaged. Restore one, or choose another output_dir.")
+        return None
+
+    def write(self, state: RunState, weights: dict[str, Tensor], optimizer: dict[str, Tensor]) -> None:
+        partial, final = self.root / ".writing", self.folder(state.step)
+        shutil.rmtree(partial, ignore_errors=True)
+        try:
+            partial.mkdir(parents=True)
+            for name, tensors in ((WEIGHTS, weights), (OPTIMIZER, optimizer)):
+                with replacing(partial / name) as file:
+                    save_file(tensors, file)
+            digests = {name: file_digest(partial / name) for name in (WEIGHTS, OPTIMIZER)}
+            write_json(partial / STATE, {"format": FORMAT_VERSION, "sha256": digests, "state": asdict(state)})
+            sync(partial)
+            if final.exists():  # a damaged one that the run fell back from, perhaps with the user's files in it
+                for name in (WEIGHTS, OPTIMIZER, STATE):
+                    (partial / name).replace(final / name)
+            else:
+                partial.rename(final)
+            sync(self.root)
+        except (OSError, SafetensorError) as error:
+            raise UserError(
+                f"The checkpoint of step {state.step} could not be written to {self.root} ({first_line(error)}). "
+                "Earlier checkpoints are untouched. Free some disk space and run the same command to resume."
+            ) from error
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+    def prune(self, newest: int, keep: int, protected: Collection[int] = ()) -> None:
+        """Keep the last `keep` up to `newest`, which has just been written, and the best."""
+        best = (self.root / BEST).resolve()
+        for step in [step for step in self.steps() if step <= newest][:-keep]:
+            if step not in protected and self.folder(step).resolve() != best:
+                _remove(self.folder(step))
+
+    def mark_best(self, step: int) -> None:
+        link = self.root / f".{BEST}.partial"
+        link.unlink(missing_ok=True)
+        link.symlink_to(self.folder(step).name)
+        link.replace(self.root / BEST)

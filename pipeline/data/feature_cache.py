@@ -1,0 +1,101 @@
+"""Captured hidden states on disk, so that later epochs and reruns skip the target.
+
+An entry is a sample's states as raw bytes, then their CRC-32. One that is short or altered counts as a miss.
+"""
+
+import hashlib
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+from torch import Tensor
+
+from pipeline.blocks import Ints
+from pipeline.files import digest
+
+FORMAT_VERSION = 1
+ENTRY = re.compile(r"[0-9a-f]{16}-[0-9a-f]{32}\.states")
+
+
+class FeatureCache:
+    """Several processes may share a folder.
+
+    Training reads samples in cycles, where dropping the oldest entry would drop the next one needed. So a full cache
+    evicts only what other targets or taps left behind, and otherwise stops growing.
+    """
+
+    def __init__(self, folder: Path, budget_bytes: int, *identity: object) -> None:
+        """`identity` is whatever decides the states besides the tokens: target, taps, dtype and engine."""
+        self._folder, self._budget = folder, budget_bytes
+        self._prefix = digest([FORMAT_VERSION, *identity])[:16]
+        self._lock, self._ledger, self._partial = FileLock(folder / ".lock"), folder / ".bytes", folder / ".partial"
+        self._foreign: list[Path] = []
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            with self._lock:
+                self._partial.unlink(missing_ok=True)
+                entries = sorted(self._entries(), key=lambda file: -file.stat().st_mtime)
+                self._foreign = [file for file in entries if not file.name.startswith(self._prefix)]
+                self._ledger.write_text(str(sum(file.stat().st_size for file in entries)))
+
+    def get(self, input_ids: Ints, parts: list[Tensor]) -> bool:
+        """Fill the contiguous host tensors `parts`, and say whether that worked."""
+        path, checksum = self._path(input_ids), 0
+        try:
+            with path.open("rb") as file:
+                for part in map(_as_bytes, parts):
+                    file.readinto(part)
+                    checksum = zlib.crc32(part, checksum)
+                if file.read(5) == checksum.to_bytes(4, "little"):
+                    return True
+            path.unlink()
+        except OSError:
+            pass
+        return False
+
+    def put(self, input_ids: Ints, parts: list[Tensor]) -> None:
+        """Store the sample if there is room in the budget and on the disk."""
+        path, size = self._path(input_ids), sum(part.nbytes for part in parts) + 4
+        with suppress(OSError), self._lock:
+            if path.exists() or not self._reserve(size):
+                return
+            try:
+                with self._partial.open("wb") as file:
+                    checksum = 0
+                    for part in map(_as_bytes, parts):
+                        file.write(part)
+                        checksum = zlib.crc32(part, checksum)
+                    file.write(checksum.to_bytes(4, "little"))
+                self._partial.replace(path)
+            except OSError:
+                # Leave what space remains to the checkpoints.
+                self._budget = 0
+                self._partial.unlink()
+
+    def _reserve(self, size: int) -> bool:
+        """The ledger rises before a write, so a kill leaves it too high, never too low."""
+        noted = self._ledger.read_text()
+        used = int(noted) if noted.isdigit() else sum(file.stat().st_size for file in self._entries())
+        while used + size > self._budget >= size and self._foreign:
+            with suppress(FileNotFoundError):
+                file = self._foreign.pop()
+                freed = file.stat().st_size
+                file.unlink()
+                used -= freed
+        fits = used + size <= self._budget
+        self._ledger.write_text(str(used + size * fits))
+        return fits
+
+    def _entries(self) -> Iterator[Path]:
+        return (file for file in self._folder.iterdir() if ENTRY.fullmatch(file.name))
+
+    def _path(self, input_ids: Ints) -> Path:
+        return self._folder / f"{self._prefix}-{hashlib.sha256(input_ids.astype('<i8')).hexdigest()[:32]}.states"
+
+
+def _as_bytes(tensor: Tensor) -> memoryview:
+    return tensor.view(-1).view(torch.uint8).numpy().data

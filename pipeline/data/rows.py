@@ -1,0 +1,110 @@
+"""Recognise what a row holds, and bring it into one of three forms."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline.data.columns import MEDIA_COLUMNS, MESSAGE_COLUMNS, PROMPT_COLUMNS, RESPONSE_COLUMNS, Columns, column_name
+from pipeline.data.formats import Record
+from pipeline.data.messages import Message, SkipRow, read_messages, read_tools, structured, text_of
+from pipeline.decoding.requests import Grammar
+from pipeline.errors import UserError
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]  # an assistant message whose content is None is yet to be answered
+    tools: list[dict[str, Any]] | None = None
+    grammar: Grammar | None = None
+    tokenizer: str | None = None  # the fingerprint of the tokenizer that any stored token ids belong to
+
+
+@dataclass(frozen=True)
+class Tokens:
+    input_ids: list[int]
+    loss_mask: list[int] | None = None
+    grammar: Grammar | None = None
+
+
+@dataclass(frozen=True)
+class Document:
+    text: str
+    grammar: Grammar | None = None
+
+
+Example = Conversation | Tokens | Document
+
+
+def recognise(record: Record, columns: Columns, need_response: bool = True) -> Example:
+    """Raises SkipRow for a row that cannot be used, and UserError where only the user can say what is meant."""
+    if record.problem:
+        raise SkipRow(record.problem)
+    value = {"messages": record.value} if isinstance(record.value, list) else record.value
+    if not isinstance(value, dict):
+        raise SkipRow("is not an object with named columns")
+    row = {column_name(key): item for key, item in value.items() if item is not None and item != "" and item != []}
+    for name in MEDIA_COLUMNS:
+        if name in row:
+            raise SkipRow(f"has {name}, and only text is supported")
+    grammar = _grammar(row)
+
+    def pick(part: str, names: tuple[str, ...]) -> str | None:
+        if chosen := getattr(columns, part):
+            return column_name(chosen) if column_name(chosen) in row else None
+        found = [name for name in names if name in row]
+        if len(found) > 1:
+            raise UserError(f"{record.where} has both {' and '.join(found)}. Set data.columns.{part} to the one to use.")
+        return found[0] if found else None
+
+    if "input_ids" in row and columns == Columns() and ("loss_mask" in row or not row.keys() & set(MESSAGE_COLUMNS)):
+        return _tokens(row, grammar)
+    if not columns.prompt and (name := pick("messages", MESSAGE_COLUMNS)):
+        turns = structured(row[name], record.where)
+    elif name := pick("prompt", PROMPT_COLUMNS if row.keys() & set(PROMPT_COLUMNS) else ("input",)):
+        turns = _pair(row, name, pick("response", RESPONSE_COLUMNS) if need_response else None)
+    elif isinstance(row.get("text"), str) and columns == Columns():
+        return Document(text_of(row["text"]), grammar)
+    else:
+        raise SkipRow(
+            f"has no prompt among its columns ({', '.join(sorted(row)[:8])}); "
+            "set data.columns.messages, or data.columns.prompt and data.columns.response"
+        )
+    messages = read_messages(turns, record.where)
+    if (system := row.get("system") or row.get("system_prompt")) and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": text_of(system)})
+    return Conversation(messages, read_tools(row.get("tools"), record.where), grammar, row.get("tokenizer"))
+
+
+def _pair(row: dict[str, Any], prompt_column: str, response_column: str | None) -> list[Any]:
+    prompt, response = row[prompt_column], row.get(response_column or "")
+    if isinstance(prompt, list) and all(isinstance(turn, str) for turn in prompt):
+        turns = [part for turn in prompt for part in ({"role": "user", "content": turn}, {"role": "assistant"})][:-1]
+    elif isinstance(prompt, list):
+        turns = list(prompt)
+    else:
+        extra = [row[name] for name in ("input", "context") if name in row and name != prompt_column]
+        turns = [{"role": "user", "content": "\n\n".join(map(text_of, [prompt, *extra]))}]
+    if isinstance(response, list):
+        return turns + response
+    reasoning = {name: row[name] for name in ("reasoning", "reasoning_content", "thinking") if name in row}
+    return turns if response is None else [*turns, {"role": "assistant", "content": response, **reasoning}]
+
+
+def _tokens(row: dict[str, Any], grammar: Grammar | None) -> Tokens:
+    ids, mask = structured(row["input_ids"], "input_ids"), structured(row.get("loss_mask"), "loss_mask")
+    if not isinstance(ids, list) or not ids or not all(type(token) is int for token in ids):
+        raise SkipRow("has input_ids that are not a list of integers")
+    if mask is not None and (not isinstance(mask, list) or len(mask) != len(ids) or any(m not in (0, 1) for m in mask)):
+        raise SkipRow("has a loss_mask that is not one 0 or 1 for each token")
+    return Tokens(ids, mask, grammar)
+
+
+def _grammar(row: dict[str, Any]) -> Grammar | None:
+    found = [Grammar(kind, _as_text(row[kind])) for kind in ("json_schema", "regex", "ebnf") if kind in row]  # type: ignore[arg-type]
+    if len(found) > 1:
+        raise SkipRow("has more than one of json_schema, regex and ebnf")
+    return found[0] if found else None
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)

@@ -1,0 +1,33 @@
+"""Accepted length, and what goes with it, from the rounds of many generations."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+RESAMPLES = 2000
+
+
+def acceptance(accepted_counts: Sequence[Sequence[int]]) -> dict[str, Any]:
+    """Entry [i][n] counts the rounds of prompt i that accepted n proposals.
+
+    Rounds of one prompt are not independent, so the 95% interval resamples whole prompts.
+    """
+    counts = np.zeros((len(accepted_counts), max(map(len, accepted_counts), default=1) or 1))
+    for row, own in zip(counts, accepted_counts, strict=True):
+        row[: len(own)] = own
+    rounds, accepted = counts.sum(1), counts @ np.arange(counts.shape[1])
+    rounds, accepted = rounds[rounds > 0], accepted[rounds > 0]
+    interval = None
+    if len(rounds) > 1:
+        random = np.random.default_rng(0)
+        draws = (random.integers(0, len(rounds), len(rounds)) for _ in range(RESAMPLES))
+        interval = np.percentile([1 + accepted[draw].sum() / rounds[draw].sum() for draw in draws], [2.5, 97.5]).tolist()
+    total = max(rounds.sum(), 1)
+    return {
+        "accept_length": float(1 + accepted.sum() / total),
+        "accept_length_interval": interval,
+        "acceptance_by_position": (counts.sum(0)[::-1].cumsum()[::-1][1:] / total).tolist(),
+        "prompts": len(counts),
+        "rounds": int(rounds.sum()),
+    }

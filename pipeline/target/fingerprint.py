@@ -1,0 +1,29 @@
+"""Tell targets apart by their content, wherever their files lie."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from pipeline.files import cache_home, digest, file_digest
+from pipeline.target.spec import TargetSpec
+
+
+def _remembered_digest(file: Path) -> str:
+    """Large files are read once; the result is kept for as long as the file's size and times stay the same."""
+    stat = file.stat()
+    if stat.st_size < 2**26:
+        return file_digest(file)
+    note = cache_home() / "digests" / digest([str(file.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
+    if note.exists() and len(known := note.read_text()) == 64:
+        return known
+    found = file_digest(file)
+    with suppress(OSError):
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(found)
+    return found
+
+
+def target_fingerprint(target: TargetSpec) -> str:
+    folder = target.folder()
+    with ThreadPoolExecutor(8) as pool:
+        return digest(list(pool.map(_remembered_digest, [folder / "config.json", *sorted(folder.glob("*.safetensors"))])))
