@@ -9,7 +9,7 @@ import torch
 
 from pipeline.checkpoint import Checkpoint
 from pipeline.drafters.config import DrafterConfig
-from pipeline.drafters.folder import write_drafter
+from pipeline.drafters.folder import drafter_with, write_drafter
 from pipeline.files import replacing
 
 SGLANG_MODELS = "actors.sglang_models"  # our package of models for SGLang
@@ -37,7 +37,7 @@ def serve_commands(config: DrafterConfig, target_path: str, target_type: str, fo
 
 def export(checkpoint: Checkpoint, folder: Path) -> None:
     state = checkpoint.state
-    write_drafter(folder, state.config, checkpoint.weights(), getattr(torch, state.dtype))
+    write_drafter(folder, drafter_with(state.config, checkpoint.weights()), getattr(torch, state.dtype))
     write_model_card(checkpoint, folder, None)
 
 

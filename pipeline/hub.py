@@ -23,6 +23,11 @@ def local_folder(name: str, key: str, with_code: bool = False, also: tuple[str, 
     return folder.resolve()
 
 
+def portable_name(name: str, folder: Path) -> str:
+    """What other nodes should open: the absolute path of a local folder, or the Hub id, to fetch for themselves."""
+    return str(folder) if Path(name).expanduser().exists() else name
+
+
 @cache
 def _download(name: str, key: str, patterns: tuple[str, ...]) -> Path:
     from huggingface_hub import snapshot_download

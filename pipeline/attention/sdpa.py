@@ -5,6 +5,8 @@ then enters SDPA over the context as one extra key, whose score is the block's l
 that score in, and carries the key's softmax weight out.
 """
 
+from itertools import pairwise
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -27,7 +29,7 @@ def sdpa_attention(rule: AttentionRule, row: Row, rows: int, device: torch.devic
     own_mask = _between(visible.own_first, visible.own_stop, np.arange(rows), device)[:, None, None]
     sizes, spans, masks = [], [], []
     bounds = np.searchsorted(row.anchors, row.offsets)
-    for sample_first, sample_stop in zip(bounds[:-1], bounds[1:], strict=True):
+    for sample_first, sample_stop in pairwise(bounds):
         for start in range(sample_first, sample_stop, GROUP_BLOCKS):
             blocks = slice(start, min(start + GROUP_BLOCKS, sample_stop))
             first, stop = visible.context_first[blocks].ravel(), visible.context_stop[blocks].ravel()

@@ -52,7 +52,11 @@ def answer(
         for (index, prompt), generation in zip(asked.items(), generate(requests), strict=True):
             example, ids, cut = examples[index], generation.output_ids, not generation.finished
             if not isinstance(example, Conversation):
-                rows[index] = {"input_ids": prompt + ids, "loss_mask": [0] * len(prompt) + [1] * len(ids), "truncated": cut}
+                rows[index] = {
+                    "input_ids": prompt + ids,
+                    "loss_mask": [0] * len(prompt) + [1] * len(ids),
+                    "truncated": cut,
+                }
                 continue
             turn = next(i for i, message in enumerate(example.messages) if message["content"] is None)
             reply = {"role": "assistant", "content": chat.text(ids), "token_ids": ids, "truncated": cut}

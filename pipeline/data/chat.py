@@ -4,7 +4,6 @@ Each reply is placed after the very tokens that a server would build as its prom
 headers, so generation tags are not needed and a user who quotes a header changes nothing.
 """
 
-import os
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -115,7 +114,7 @@ class ChatFormat:
         other = self._render(example, [*earlier, {"role": "assistant", "content": PLACEHOLDER}])
         if PLACEHOLDER not in other:
             raise SkipRow("has a reply that the chat template leaves out")
-        text = plain[len(os.path.commonprefix([plain, other])) :]
+        text = plain[next((i for i, (a, b) in enumerate(zip(plain, other, strict=False)) if a != b), len(plain)) :]
         if prompt_text.rstrip().endswith("<think>") and "</think>" not in text:
             # The prompt opens the reasoning, and the template drops it from finished replies.
             inline = message["content"].rpartition("</think>")[0].removeprefix("<think>")

@@ -167,7 +167,10 @@ def _read_json_values(path: Path, text: IO[str]) -> Iterator[Record]:
             if more := text.read(max(2**16, len(buffer) - at)):
                 buffer, at = buffer[at:] + more, 0
                 continue
-            require(at == len(buffer) and not in_array, f"{where} is not valid JSON ({error.args[0].split(':')[0]}). Mend it.")
+            require(
+                at == len(buffer) and not in_array,
+                f"{where} is not valid JSON ({error.args[0].split(':')[0]}). Mend it.",
+            )
             return
         item = buffer[at:end]
         require(len(item) <= MAX_ROW_CHARACTERS, f"{where} {TOO_LARGE}")

@@ -87,7 +87,9 @@ class Plan:
 
 
 def _weight(row: Row) -> int:
-    return len(row.input_ids) + 4 * int(row.valid_counts.sum())  # a slot passes the layers and the head; a token neither
+    return len(row.input_ids) + 4 * int(
+        row.valid_counts.sum()
+    )  # a slot passes the layers and the head; a token neither
 
 
 def pack(samples: Sequence[Row], max_tokens: int, max_blocks: int) -> list[Row]:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
@@ -53,9 +53,8 @@ def prepare(
     rules: TokenRules,
     cache: Path,
     workers: int = 1,
-    watch: Callable[[Iterable[Tokenised]], Iterable[Tokenised]] = iter,
 ) -> Prepared:
-    """The source's samples, from the cache if they are there. `watch` may wrap the rows in a progress bar."""
+    """The source's samples, from the cache if they are there."""
     chat = ChatFormat(target, rules.template_options)
     key = digest([FORMAT_VERSION, source.fingerprint(), chat.fingerprint(), asdict(rules)])[:24]
     folder = cache / key
@@ -66,7 +65,7 @@ def prepare(
         except (OSError, ValueError):  # absent, interrupted before its summary was written, or cut short since
             shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
-        _write(folder, watch(tokenise(source.records(), target, rules, workers)))
+        _write(folder, tokenise(source.records(), target, rules, workers))
         return Prepared(folder)
 
 

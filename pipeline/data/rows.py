@@ -53,7 +53,9 @@ def recognise(record: Record, columns: Columns, need_response: bool = True) -> E
             return column_name(chosen) if column_name(chosen) in row else None
         found = [name for name in names if name in row]
         if len(found) > 1:
-            raise UserError(f"{record.where} has both {' and '.join(found)}. Set data.columns.{part} to the one to use.")
+            raise UserError(
+                f"{record.where} has both {' and '.join(found)}. Set data.columns.{part} to the one to use."
+            )
         return found[0] if found else None
 
     if "input_ids" in row and columns == Columns() and ("loss_mask" in row or not row.keys() & set(MESSAGE_COLUMNS)):

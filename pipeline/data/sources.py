@@ -58,7 +58,9 @@ class Source:
             ) from error
         for name, feature in rows.features.items():
             kind = type(feature).__name__
-            require(kind not in ("Image", "Audio", "Video"), f"{self.name}: {name} holds {kind.lower()}s. Use text only.")
+            require(
+                kind not in ("Image", "Audio", "Video"), f"{self.name}: {name} holds {kind.lower()}s. Use text only."
+            )
         return rows
 
 

@@ -22,7 +22,9 @@ def acceptance(accepted_counts: Sequence[Sequence[int]]) -> dict[str, Any]:
     if len(rounds) > 1:
         random = np.random.default_rng(0)
         draws = (random.integers(0, len(rounds), len(rounds)) for _ in range(RESAMPLES))
-        interval = np.percentile([1 + accepted[draw].sum() / rounds[draw].sum() for draw in draws], [2.5, 97.5]).tolist()
+        interval = np.percentile(
+            [1 + accepted[draw].sum() / rounds[draw].sum() for draw in draws], [2.5, 97.5]
+        ).tolist()
     total = max(rounds.sum(), 1)
     return {
         "accept_length": float(1 + accepted.sum() / total),

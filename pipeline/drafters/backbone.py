@@ -16,7 +16,7 @@ from pipeline.attention.rule import Attend, AttentionRule
 from pipeline.attention.sdpa import sdpa_attention
 from pipeline.blocks import Row, upload
 from pipeline.drafters.config import DrafterConfig
-from pipeline.drafters.layers import Layer, Mix, Rotary
+from pipeline.drafters.layers import Layer, Mix, Rotary, SwiGLU
 from pipeline.losses.head import HeadInput, HeadOutput
 from pipeline.target.vocabulary import Vocabulary
 
@@ -61,6 +61,14 @@ class Drafter(nn.Module):
     def inherit(self, other: "Drafter") -> None:
         """Take over the weights of a drafter of this kind, or of a bare backbone. Added parts stay as initialised."""
         self.load_state_dict({**self.state_dict(), **other.state_dict()})
+
+    def tune(self, recompute_layers: bool, compile_modules: bool) -> None:
+        """Trade time for memory, and compile time for step time. Neither changes what is computed."""
+        self.recompute_layers = recompute_layers
+        # Only the token-wise parts: their one dynamic dimension compiles once, and flex attention is compiled anyway.
+        for module in self.modules() if compile_modules else ():
+            if isinstance(module, SwiGLU):
+                module.compile(dynamic=True)
 
     def contexts(self, features: Tensor) -> list[Tensor]:
         """[..., taps, H] -> each layer's context [..., H]."""

@@ -82,6 +82,10 @@ class DrafterConfig:
         return False
 
     @property
+    def predicts_confidence(self) -> bool:
+        return False
+
+    @property
     def rows(self) -> int:
         return self.proposals + (not self.anchor_predicts)
 

@@ -33,6 +33,10 @@ class DSparkConfig(DrafterConfig):
     def anchor_predicts(self) -> bool:
         return self.sample_from_anchor
 
+    @property
+    def predicts_confidence(self) -> bool:
+        return self.enable_confidence_head
+
     def served_options(self) -> dict[str, Any]:
         return {**super().served_options(), "markov_head_type": "vanilla"}
 

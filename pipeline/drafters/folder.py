@@ -29,20 +29,22 @@ def _renamed(weights: dict[str, Tensor], modules: dict[str, str]) -> dict[str, T
     return {modules.get(module, module) + dot + rest: tensor for (module, dot, rest), tensor in parts}
 
 
-def check_weights(config: DrafterConfig, weights: dict[str, Tensor]) -> None:
+def drafter_with(config: DrafterConfig, weights: dict[str, Tensor]) -> Drafter:
     """Engines ignore unknown weights and do not report missing ones, so this is the only check that they get."""
-    with torch.device("meta"):
-        shapes = {name: tensor.shape for name, tensor in build_drafter(config).state_dict().items()}
+    drafter = build_drafter(config)
+    shapes = {name: tensor.shape for name, tensor in drafter.state_dict().items()}
     extra, missing = sorted(weights.keys() - shapes), sorted(shapes.keys() - weights)
     require(not extra, f"It has weights that {config.kind} has no place for: {', '.join(extra[:4])}. Check its config.")
     require(not missing, f"It lacks weights that {config.kind} needs: {', '.join(missing[:4])}. Check its config.")
     for name, shape in shapes.items():
         found = weights[name].shape
         require(found == shape, f"Its {name} has shape {list(found)}, but its config.json implies {list(shape)}.")
+    drafter.load_state_dict(weights)
+    return drafter
 
 
-def write_drafter(folder: Path, config: DrafterConfig, weights: dict[str, Tensor], dtype: torch.dtype) -> None:
-    check_weights(config, weights)
+def write_drafter(folder: Path, drafter: Drafter, dtype: torch.dtype) -> None:
+    config, weights = drafter.config, drafter.state_dict()
     folder.mkdir(parents=True, exist_ok=True)
     stored = {
         name: tensor.to("cpu", dtype).contiguous() for name, tensor in _renamed(weights, config.stored_names).items()
@@ -65,18 +67,11 @@ def read_drafter(name: str, target: TargetSpec, key: str = "draft", proposals: i
         config = parse_config(json.loads((folder / "config.json").read_text()), target, proposals)
         weights = _renamed(_read_weights(folder), ALIASES)
         _drop_target_copies(weights, target)
-        check_weights(config, weights)
+        return drafter_with(config, weights)
     except UserError as error:
         raise UserError(f"{key}: {name} cannot be used. {error}") from error
     except (ValueError, TypeError, RuntimeError, EOFError, SafetensorError, pickle.UnpicklingError) as error:
         raise UserError(f"{key}: {name} is damaged ({first_line(error)}). Copy or export it again.") from error
-    return drafter_with(config, weights)
-
-
-def drafter_with(config: DrafterConfig, weights: dict[str, Tensor]) -> Drafter:
-    drafter = build_drafter(config)
-    drafter.load_state_dict(weights)
-    return drafter
 
 
 def _read_weights(folder: Path) -> dict[str, Tensor]:

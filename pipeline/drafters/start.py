@@ -22,9 +22,10 @@ class Start:
     seed: int
     init_from: str | None = None
 
-    def drafter(self) -> Drafter:
+    def drafter(self, fresh: bool = False) -> Drafter:
+        """`fresh` leaves the warm start out, for a caller that is about to load a checkpoint."""
         drafter = build_drafter(self.config, self.seed)
-        if self.init_from is not None:
+        if self.init_from is not None and not fresh:
             drafter.inherit(read_drafter(self.init_from, self.target, "train.init_from", self.config.proposals))
         return drafter
 

@@ -26,4 +26,6 @@ def _remembered_digest(file: Path) -> str:
 def target_fingerprint(target: TargetSpec) -> str:
     folder = target.folder()
     with ThreadPoolExecutor(8) as pool:
-        return digest(list(pool.map(_remembered_digest, [folder / "config.json", *sorted(folder.glob("*.safetensors"))])))
+        return digest(
+            list(pool.map(_remembered_digest, [folder / "config.json", *sorted(folder.glob("*.safetensors"))]))
+        )

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipeline.errors import UserError, first_line, require
-from pipeline.hub import local_folder
+from pipeline.hub import local_folder, portable_name
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -90,7 +90,7 @@ def read_target(path: str, trust_remote_code: bool = False) -> TargetSpec:
     hidden, heads = values["hidden_size"], values["num_attention_heads"]
     scales_embedding = config.model_type.startswith("gemma")
     return TargetSpec(
-        path=str(folder) if Path(path).expanduser().exists() else path,
+        path=portable_name(path, folder),
         trust_remote_code=trust_remote_code,
         model_type=config.model_type,
         depth=values["num_hidden_layers"],

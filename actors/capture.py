@@ -1,0 +1,26 @@
+"""A row's hidden states, in the form that crosses Ray's object store."""
+
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Capture:
+    """NumPy arrays, which Ray maps into the reader without a copy. NumPy has no bf16, so that travels as int16."""
+
+    features: np.ndarray  # [T, taps, H]
+    final_hidden: np.ndarray  # [T, H]
+
+    @classmethod
+    def of(cls, *tensors: Tensor) -> "Capture":
+        return cls(*((t.view(torch.int16) if t.dtype == torch.bfloat16 else t).numpy() for t in tensors))
+
+    def tensors(self) -> list[Tensor]:
+        """Views of the store's memory, which must not be written to."""
+        with warnings.catch_warnings(action="ignore"):  # torch warns of exactly that
+            tensors = [torch.from_numpy(array) for array in (self.features, self.final_hidden)]
+        return [tensor.view(torch.bfloat16) if tensor.dtype == torch.int16 else tensor for tensor in tensors]

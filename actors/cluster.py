@@ -1,0 +1,126 @@
+"""Join the user's Ray cluster, or start a private one that talks to loopback only."""
+
+import logging
+import os
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import ray
+from ray._private import ray_constants
+
+from pipeline.errors import UserError, first_line
+
+LOOPBACK_ONLY = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled://",  # or Ray reports that it does not report
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or it finds its own address through a public DNS server
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+FOLDER_PREFIX = "blockdraft-"
+
+
+@contextmanager
+def environment(values: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+def private_home(folder: Path) -> dict[str, str]:
+    """The environment for a Ray head. Without this file in its home, a head probes cloud metadata addresses."""
+    (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return {"HOME": str(folder)}
+
+
+def cluster_address(configured: str | None) -> str | None:
+    """`ray job submit` sets RAY_ADDRESS. None means a private cluster."""
+    address = configured or os.environ.get("RAY_ADDRESS")
+    return None if address in ("", "local") else address
+
+
+@contextmanager
+def connected(address: str | None, store_gb: float | None = None) -> Iterator[None]:
+    """A connection that is already open is used as it is, and left open."""
+    if ray.is_initialized():
+        yield
+    elif (address := cluster_address(address)) is None:
+        with _private_cluster(store_gb):
+            yield
+    else:
+        try:
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+            raise UserError(
+                f"The Ray cluster at {address} cannot be joined ({first_line(error)}). Check cluster.address, "
+                "RAY_ADDRESS and the cluster's token, or unset both addresses to start a private cluster."
+            ) from error
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
+@contextmanager
+def _private_cluster(store_gb: float | None) -> Iterator[None]:
+    # Ray's sockets lie in this folder, and their paths may not pass 107 bytes.
+    root = Path(min(tempfile.gettempdir(), "/tmp", key=lambda path: len(path) > 16))
+    _remove_abandoned(root)
+    folder = Path(tempfile.mkdtemp(prefix=f"{FOLDER_PREFIX}{os.getpid()}-", dir=root))
+    switches = {**LOOPBACK_ONLY, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    actors_environment = {"HOME": str(Path.home()), "TMPDIR": str(folder)}
+    ray_constants.ENABLE_RAY_CLUSTER = False  # the driver's own copy of the switch was read when ray was imported
+    try:
+        with environment(switches):
+            _reload_authentication()
+            try:
+                with environment(private_home(folder)):
+                    ray.init(
+                        "local",
+                        include_dashboard=False,
+                        object_store_memory=int(store_gb * 1e9) if store_gb else None,
+                        log_to_driver=False,
+                        logging_level=logging.ERROR,
+                        runtime_env={"env_vars": actors_environment},
+                        _temp_dir=str(folder),
+                    )
+            except ValueError as error:
+                raise UserError(
+                    f"Ray cannot start ({first_line(error)}). Check cluster.store_gb and /dev/shm."
+                ) from error
+            yield
+    finally:
+        ray.shutdown(wait_for_processes=True)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _reload_authentication() -> None:
+    """Ray reads its mode and token once, when it is imported."""
+    ray._raylet.Config.initialize("")
+    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
+
+
+def _remove_abandoned(root: Path) -> None:
+    """A job that was killed outright could not remove its own folder."""
+    for folder in root.glob(f"{FOLDER_PREFIX}*-*"):
+        owner = folder.name.split("-")[1]
+        with suppress(OSError):
+            if (
+                owner.isdigit()
+                and not psutil.pid_exists(int(owner))
+                and (folder / "ray_bootstrap_config.yaml").exists()
+            ):
+                shutil.rmtree(folder)

@@ -1,0 +1,60 @@
+"""The actor that scores checkpoints on held-out prompts while training goes on. It shares no state with the trainers."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from actors.placement import Hardware
+from pipeline.checkpoint import Checkpoint
+from pipeline.decoding.decoder import Decoder
+from pipeline.decoding.estimate import Answer, expected_accepted_counts
+from pipeline.decoding.requests import DecodeOptions, Request
+from pipeline.decoding.sampling import Sampling
+from pipeline.decoding.statistics import acceptance
+from pipeline.drafters.folder import drafter_with
+from pipeline.target.model import TargetModel
+from pipeline.target.spec import TargetSpec
+
+
+class Evaluator:
+    def __init__(
+        self,
+        hardware: Hardware,
+        target: TargetSpec,
+        taps: tuple[int, ...],
+        requests: list[Request],
+        options: DecodeOptions,
+    ) -> None:
+        self._where, self._target, self._taps = hardware.claim(), target, taps
+        self._requests, self._options = requests, options
+
+    @cached_property
+    def _model(self) -> TargetModel:
+        return TargetModel(self._target, *self._where)
+
+    @cached_property
+    def _answers(self) -> dict[str, list[Answer]]:
+        """The target's own, made once."""
+        answers: dict[str, list[Answer]] = {}
+        requests = [replace(request, grammar=None) for request in self._requests]
+        for name, temperature in (("greedy", 0.0), ("sampled", 1.0)):
+            generations = Decoder(self._model).decode(requests, replace(self._options, sampling=Sampling(temperature)))
+            for request, generation in zip(requests, generations, strict=True):
+                ids = np.array(request.input_ids + generation.output_ids)
+                states = self._model.capture(ids, self._taps)
+                answers.setdefault(name, []).append(Answer(ids, len(request.input_ids), temperature > 0, *states))
+        return answers
+
+    def score(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        drafter = drafter_with(checkpoint.state.config, checkpoint.weights()).to(*self._where)
+        figures: dict[str, Any] = {"step": checkpoint.state.step}
+        for name, answers in self._answers.items():
+            counts = [expected_accepted_counts(drafter, self._model.vocabulary, answer).tolist() for answer in answers]
+            figures[f"expected_{name}"] = acceptance(counts)["accept_length"]
+        generations = Decoder(self._model).decode(self._requests, self._options, drafter)
+        return {**figures, "accept_length": acceptance([one.accepted_counts for one in generations])["accept_length"]}
+
+    def close(self) -> None:
+        """The model goes with the process."""

@@ -1,0 +1,157 @@
+"""One rank of the DeepSpeed group."""
+
+import logging
+import os
+import socket
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import ray
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from actors.capture import Capture
+from actors.placement import Hardware
+from pipeline.blocks import Row, upload
+from pipeline.checkpoint import Checkpoint, Checkpoints, RunState
+from pipeline.drafters.start import Start
+from pipeline.losses.terms import Denominators, Objective
+from pipeline.target.vocabulary import load_vocabulary
+from pipeline.training import RowLoss
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+BUCKET_ELEMENTS = 50_000_000  # DeepSpeed's default allocates 2 GB
+
+
+@dataclass(frozen=True)
+class TrainerSetup:
+    start: Start
+    betas: tuple[float, float]
+    weight_decay: float
+    clip: float
+    activation_checkpointing: bool = False
+    compile: bool = False
+
+
+@dataclass(frozen=True)
+class StepResult:
+    applied: bool  # False if a capture or the gradient was not finite
+    gradient_norm: float
+    sums: dict[str, Any]  # this rank's figures, summed over its rows
+
+
+class Trainer:
+    def __init__(self, hardware: Hardware, setup: TrainerSetup, rank: int, ranks: int) -> None:
+        self._setup, self._rank, self._ranks = setup, rank, ranks
+        self._device, self._dtype = hardware.claim()
+        self._copies = torch.cuda.Stream() if self._device.type == "cuda" else None
+        self._rows = 0
+        self._sums: dict[str, Tensor] = {}
+
+    def reads(self, file: Path, text: str) -> bool:
+        return file.exists() and file.read_text() == text
+
+    def free_address(self) -> str:
+        with socket.socket() as probe:
+            probe.bind((ray.util.get_node_ip_address(), 0))
+            return "tcp://{}:{}".format(*probe.getsockname())
+
+    def join(self, rendezvous: str, timeout: float, checkpoint: Checkpoint | None) -> None:
+        os.environ.update(RANK=str(self._rank), WORLD_SIZE=str(self._ranks), LOCAL_RANK="0")
+        import deepspeed
+
+        deepspeed.utils.logger.setLevel(logging.ERROR)
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or a CPU run first compiles for a minute
+        backend = "gloo" if self._device.type == "cpu" else "nccl"
+        dist.init_process_group(backend, rendezvous, timedelta(seconds=timeout), self._ranks, self._rank)
+
+        setup = self._setup
+        drafter = setup.start.drafter(fresh=checkpoint is not None)
+        weights = checkpoint.weights() if checkpoint else {k: v.clone() for k, v in drafter.state_dict().items()}
+        drafter.to(self._device, self._dtype).tune(setup.activation_checkpointing, setup.compile)
+        self._parameters = dict(drafter.named_parameters())
+        self._adam = torch.optim.AdamW(
+            drafter.parameters(), 0.0, setup.betas, weight_decay=setup.weight_decay, fused=True
+        )
+        model = RowLoss(drafter, load_vocabulary(setup.start.target, self._device, self._dtype))
+        self._engine = deepspeed.initialize(model=model, optimizer=self._adam, config=self._deepspeed_config())[0]
+        self._restore(weights, checkpoint)
+
+    def accumulate(self, row: Row, capture: Capture, finite: bool, objective: Objective, totals: Denominators) -> None:
+        if finite:
+            loss, figures = self._engine(row, *self._upload(capture), objective, totals)
+            self._engine.backward(loss * self._ranks, scale_wrt_gas=False)  # DeepSpeed averages over ranks
+            self._sums = {name: self._sums.get(name, 0) + value for name, value in figures.items()}
+        else:
+            self._fill_gradients(float("nan"))  # which makes every rank skip the step
+        self._rows += 1
+
+    def apply(self, rows: int, learning_rate: float) -> StepResult:
+        if rows != self._rows:
+            raise RuntimeError(f"rank {self._rank} trained on {self._rows} of its {rows} rows")
+        if rows == 0:
+            self._fill_gradients(0.0)
+        self._adam.param_groups[0]["lr"] = learning_rate
+        self._engine.step()
+        sums, self._sums, self._rows = self._sums, {}, 0
+        figures = {name: value.cpu().numpy() for name, value in sums.items()}
+        return StepResult(self._engine.was_step_applied(), float(self._engine.get_global_grad_norm()), figures)
+
+    def save(self, checkpoints: Checkpoints, state: RunState) -> None:
+        """Every rank takes part in gathering, and the first one writes."""
+        from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
+
+        weights, optimizer = {}, {}
+        for name, parameter in self._parameters.items():
+            whole = safe_get_full_fp32_param(parameter)
+            moments = {f"{moment}.{name}": safe_get_full_optimizer_state(parameter, moment) for moment in MOMENTS}
+            if self._rank == 0:
+                weights[name] = whole.cpu()
+                optimizer.update({key: value.cpu() for key, value in moments.items()})
+        if self._rank == 0:
+            checkpoints.write(state, weights, optimizer)
+
+    def _deepspeed_config(self) -> dict[str, Any]:
+        bf16 = {"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}}
+        buckets = {"reduce_bucket_size": BUCKET_ELEMENTS, "allgather_bucket_size": BUCKET_ELEMENTS}
+        return {
+            "train_micro_batch_size_per_gpu": 1,
+            "managed_gradient_accumulation": False,  # ranks take different numbers of rows
+            "gradient_clipping": self._setup.clip,
+            "zero_optimization": {"stage": 1, **buckets},
+            **(bf16 if self._dtype == torch.bfloat16 else {}),
+        }
+
+    def _restore(self, weights: dict[str, Tensor], checkpoint: Checkpoint | None) -> None:
+        """Set the fp32 master weights, which DeepSpeed would otherwise take from the rounded ones, and Adam's state."""
+        from deepspeed.utils import safe_set_full_fp32_param, safe_set_full_optimizer_state
+
+        self._fill_gradients(0.0)
+        self._engine.step()  # at a rate of zero: Adam has no state to set before its first step
+        moments = checkpoint.optimizer() if checkpoint else {}
+        for name, parameter in self._parameters.items():
+            parameter.data.copy_(weights[name])
+            safe_set_full_fp32_param(parameter, weights[name].to(self._device))
+            for moment in MOMENTS if checkpoint else ():
+                safe_set_full_optimizer_state(parameter, moments[f"{moment}.{name}"].to(self._device), moment)
+        for state in self._adam.state.values():
+            state["step"].fill_(checkpoint.state.step - checkpoint.state.skipped_steps if checkpoint else 0)
+
+    def _fill_gradients(self, value: float) -> None:
+        """ZeRO needs a gradient for every parameter on every rank."""
+        total = torch.stack([parameter.sum() for parameter in self._parameters.values()]).sum()
+        self._engine.backward(total * value, scale_wrt_gas=False)
+
+    def _upload(self, capture: Capture) -> list[Tensor]:
+        if self._copies is None:
+            return capture.tensors()
+        # The host runs a row ahead of the GPU, so this copy overlaps the previous row's work.
+        with torch.cuda.stream(self._copies):
+            tensors = [upload(tensor, self._device) for tensor in capture.tensors()]
+        torch.cuda.current_stream().wait_stream(self._copies)
+        for tensor in tensors:
+            tensor.record_stream(torch.cuda.current_stream())
+        return tensors

@@ -1,0 +1,47 @@
+"""The target in Transformers, with blockdraft's own decoder."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from actors.engine import Draft, EngineSetup
+from actors.placement import Hardware
+from pipeline.blocks import Ints
+from pipeline.decoding.decoder import Decoder
+from pipeline.decoding.requests import DecodeOptions, Generation, Request
+from pipeline.drafters.backbone import Drafter
+from pipeline.drafters.folder import read_drafter
+from pipeline.target.model import TargetModel
+
+
+class TransformersEngine:
+    def __init__(self, setup: EngineSetup, hardware: Hardware) -> None:
+        self._setup, self._where = setup, hardware.claim()
+        self._model = TargetModel(setup.target, *self._where)
+        self._draft: Draft | None = None
+        self._drafter: Drafter | None = None
+
+    @cached_property
+    def _decoder(self) -> Decoder:
+        return Decoder(self._model)
+
+    def capture(self, samples: list[Ints]) -> list[tuple[Tensor, Tensor]]:
+        # One pass each: no padding, and a sample's states do not depend on its neighbours.
+        return [self._model.capture(sample, self._setup.taps) for sample in samples]
+
+    def own_scores(self, input_ids: Ints) -> tuple[Tensor, Tensor]:
+        self._model.check_cached_decoding()  # the run ends by decoding, and that must not be where it fails
+        logits = self._model.own_logits(input_ids).cpu()
+        return logits, torch.arange(logits.shape[1]).expand_as(logits)
+
+    def load(self, draft: Draft | None) -> None:
+        if draft != self._draft:
+            drafter = draft and read_drafter(draft.path, self._setup.target, proposals=draft.proposals).to(*self._where)
+            self._draft, self._drafter = draft, drafter
+
+    def generate(self, requests: list[Request], options: DecodeOptions) -> list[Generation]:
+        return self._decoder.decode(requests, options, self._drafter)
+
+    def close(self) -> None:
+        """The model goes with the process."""

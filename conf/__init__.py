@@ -1,0 +1,1 @@
+"""The YAML defaults and recipes, and the demo corpus."""

@@ -1,0 +1,3 @@
+# The loss of the DFlash paper.
+stages:
+  ce: {share: 1.0, terms: {ce: 1.0}, weighting: decay}

@@ -1,0 +1,35 @@
+"""`blockdraft eval`: measure a drafter by real speculative decoding."""
+
+from actors.engine import Draft
+from jobs.cli import main
+from jobs.console import say
+from jobs.evaluation import check_decode_settings, evaluate, show_summary
+from jobs.inputs import PromptReader, open_sources, open_target
+from jobs.layout import open_layout
+from jobs.outputs import existing_path, output_dir, owned
+from jobs.settings import Settings
+from pipeline.drafters.folder import drafter_folder, read_drafter
+from pipeline.errors import UserError
+from pipeline.hub import portable_name
+
+
+def run(settings: Settings) -> None:
+    if settings.draft is None:
+        raise UserError("eval needs a drafter. Set draft to its folder, such as outputs/train/draft, or its Hub id.")
+    sources = open_sources(settings, settings.data.path, "held-out.jsonl")
+    name = existing_path(settings.draft)
+    draft = Draft(portable_name(name, drafter_folder(name, "draft")), settings.drafter["proposals"])
+    target = open_target(settings)
+    config = read_drafter(draft.path, target, proposals=draft.proposals).config
+    check_decode_settings(settings, config)
+    reader = PromptReader(settings, target, config.proposals)
+    sets = reader.request_sets(sources)
+    folder = output_dir(settings.output_dir, "eval")
+    with owned(folder), open_layout(settings) as layout, layout.target_pool(target) as pool:
+        summary = evaluate(settings, pool, reader.chat, draft, sets, folder)
+    show_summary(summary)
+    say(f"The figures and the generations are in {folder}")
+
+
+if __name__ == "__main__":
+    main("eval")

@@ -1,0 +1,40 @@
+"""Score checkpoints on held-out prompts while the run goes on, and keep the best."""
+
+from actors.pool import Call, Pool
+from jobs.console import say
+from jobs.tracking import StepLog, Tracker
+from pipeline.checkpoint import Checkpoint, Checkpoints
+
+
+class HeldOutScores:
+    """One checkpoint is scored at a time. Without a pool, nothing is."""
+
+    def __init__(self, pool: Pool | None, checkpoints: Checkpoints, history: StepLog, tracker: Tracker) -> None:
+        self._pool, self._checkpoints, self._history, self._tracker = pool, checkpoints, history, tracker
+        self._call: Call | None = None
+        self.in_use: list[int] = []  # the step whose checkpoint must not be pruned yet
+
+    def __bool__(self) -> bool:
+        return self._pool is not None
+
+    def submit(self, checkpoint: Checkpoint) -> None:
+        self.collect(wait=True)
+        if self._pool is not None and all(row["step"] != checkpoint.state.step for row in self._history.rows()):
+            self._call, self.in_use = self._pool.submit("score", checkpoint), [checkpoint.state.step]
+
+    def collect(self, wait: bool = False) -> None:
+        if self._pool is None or self._call is None:
+            return
+        self._pool.wait(seconds=0)
+        if not (wait or self._call.done):
+            return
+        row = self._pool.result(self._call)
+        if all(row["accept_length"] > other["accept_length"] for other in self._history.rows()):
+            self._checkpoints.mark_best(row["step"])
+        self._history.add(row)
+        self._tracker.held_out(row)
+        self._call, self.in_use = None, []
+        say(
+            f"Step {row['step']} on held-out prompts: accepted length {row['accept_length']:.2f}; expected "
+            f"{row['expected_greedy']:.2f} greedy and {row['expected_sampled']:.2f} at temperature 1."
+        )

@@ -1,0 +1,22 @@
+"""Keep libraries from flooding the terminal or reporting home."""
+
+import os
+import sys
+
+SWITCHES = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "HF_HUB_VERBOSITY": "error",
+}
+
+
+def quieten() -> None:
+    """What the user has set stays. Actors of a private cluster inherit the switches."""
+    for name, value in SWITCHES.items():
+        os.environ.setdefault(name, value)
+    # `python -m jobs.COMMAND` has imported these already, and they read their switch only then.
+    for module, name in (("transformers.utils.logging", "TRANSFORMERS"), ("huggingface_hub.utils.logging", "HF_HUB")):
+        if module in sys.modules:
+            sys.modules[module].set_verbosity(sys.modules[module].log_levels.get(os.environ[f"{name}_VERBOSITY"], 30))
