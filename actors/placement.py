@@ -96,7 +96,9 @@ def _fits(bundles: list[dict[str, float]], nodes: list[dict[str, float]]) -> boo
 
 
 @contextmanager
-def reserve(needs: list[Need], device: str, dtype: str | None, threads: int | None, wait_seconds: float) -> Iterator[dict[str, list[Seat]]]:
+def reserve(
+    needs: list[Need], device: str, dtype: str | None, threads: int | None, wait_seconds: float
+) -> Iterator[dict[str, list[Seat]]]:
     """Seats by role. Each actor has a bundle of its own, which keeps an engine's GPUs on one node."""
     bundles: list[dict[str, float]] = []
     places: list[tuple[Need, int, float]] = []

@@ -137,13 +137,13 @@ def plan_run(settings: Settings, folder: Path) -> Run:
         f"data.weights has {len(data.weights or ())} entries and data.path has {len(sources)}. Give one weight each.",
     )
     eval_path = evaluation.path or (str(CORPUS / "held-out.jsonl") if data.path is None else None)
-    eval_sources = open_sources(settings, eval_path, "", "eval.path") if eval_path and evaluation.prompts else []
+    eval_sources = open_sources(settings, eval_path, "", "eval.path") if eval_path else []
     target = open_target(settings)
     chat = ChatFormat(target, data.template_options)
     start = _choose_start(settings, target, chat)
     reader = PromptReader(settings, target, start.config.proposals)
     held_out, prepared = (
-        reader.request_sets(eval_sources, evaluation.prompts),
+        reader.request_sets(eval_sources if evaluation.prompts else [], evaluation.prompts),
         prepare_sources(settings, target, sources),
     )
 

@@ -9,7 +9,7 @@ import numpy as np
 from pipeline.drafters.config import FULL, SIZES, SLIDING, DrafterConfig
 from pipeline.drafters.registry import config_type
 from pipeline.errors import UserError, require
-from pipeline.target.spec import TargetSpec, inherited_rope
+from pipeline.target.spec import ROPE_TYPES, TargetSpec, inherited_rope
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -42,6 +42,15 @@ def choose_mask_token(target: TargetSpec, tokenizer: "PreTrainedTokenizerBase") 
     raise UserError("The target has no spare token to use as the mask. Set drafter.mask_token_id to a rare token's id.")
 
 
+def _checked_rope(rope: dict[str, Any]) -> dict[str, Any]:
+    kind = rope["rope_type"]
+    require(kind in ROPE_TYPES, f"drafter.rope_parameters has the type '{kind}'. Use one of {', '.join(ROPE_TYPES)}.")
+    for name in ("rope_theta", *ROPE_TYPES[kind]):
+        is_number = isinstance(rope.get(name), int | float)
+        require(is_number and rope[name] > 0, f"drafter.rope_parameters.{name} is {rope.get(name)}. Set it above 0.")
+    return inherited_rope(rope)
+
+
 def option_names(kind: str) -> list[str]:
     """What `derive_config` lets a user set."""
     return ["layers", *(field.name for field in fields(config_type(kind)) if field.name not in SHARED_WITH_TARGET)]
@@ -57,7 +66,7 @@ def derive_config(kind: str, target: TargetSpec, **options: Any) -> DrafterConfi
         layers in (None, len(layer_types)),
         f"drafter.layer_types names {len(layer_types)} layers and drafter.layers is {layers}. Make them agree.",
     )
-    rope = inherited_rope({**target.rope_parameters, **options.pop("rope_parameters", {})})
+    rope = _checked_rope({**target.rope_parameters, **options.pop("rope_parameters", {})})
     taps = tuple(options.pop("taps")) if "taps" in options else default_taps(target.depth)
     values = {**{name: getattr(target, name) for name in SIZES}, **options}
     return config_type(kind)(

@@ -11,8 +11,14 @@ from pipeline.hub import local_folder, portable_name
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-# Other kinds change with the sequence length or rotate part of a head, and engines compute them differently.
-INHERITED_ROPE_TYPES = ("default", "linear", "yarn", "llama3")
+# The kinds of RoPE that a drafter can have, each with the numbers it needs. Other kinds change with the sequence's
+# length or rotate part of a head, and engines compute them differently; from those, only the base is inherited.
+ROPE_TYPES = {
+    "default": (),
+    "linear": ("factor",),
+    "yarn": ("factor", "original_max_position_embeddings"),
+    "llama3": ("factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
+}
 
 
 @dataclass(frozen=True)
@@ -62,7 +68,7 @@ def inherited_rope(parameters: dict[str, Any] | None, theta: float | None = None
     kind = rope.pop("type", None)
     kind = rope.get("rope_type") or kind or "default"
     base = float(rope.get("rope_theta") or theta or 10_000.0)
-    if kind == "default" or kind not in INHERITED_ROPE_TYPES:
+    if kind == "default" or kind not in ROPE_TYPES:
         return {"rope_type": "default", "rope_theta": base}
     rope.pop("partial_rotary_factor", None)
     return {**rope, "rope_type": kind, "rope_theta": base}

@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: install demo demo-data test test-sglang test-gpu lint soak
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(PIP) --editable '.[dev]'
+	@# Public CUDA builds of torch bring their own triton; CPU builds bring none.
+	$(BIN)/python -c 'import triton' 2>/dev/null || $(PIP) triton
+	@# The authors' package, which tests compare against. Its own pins conflict with ours.
+	$(PIP) --no-deps dflash
+	touch $@
+
+# SGLang without its CUDA packages. That is enough for tests/sglang/platform to run it on a CPU.
+.venv/.sglang: .venv/.installed tests/sglang/requirements.txt
+	$(PIP) --requirement tests/sglang/requirements.txt
+	$(PIP) --no-deps sglang compressed-tensors
+	touch $@
+
+demo: install
+	$(BIN)/blockdraft train experiment=demo
+
+demo-data: install
+	$(BIN)/blockdraft regenerate decode.max_new_tokens=96 decode.batch_size=90 output_dir=outputs/demo-data
+	cp outputs/demo-data/data.jsonl conf/corpus/answers.jsonl
+
+test: install
+	$(BIN)/pytest
+
+test-sglang: .venv/.sglang
+	$(BIN)/pytest -m sglang
+
+test-gpu: install
+	$(BIN)/pytest -m gpu tests/gpu
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+soak: install
+	$(BIN)/python -m tests.soak
