@@ -35,7 +35,7 @@ test-sglang: .venv/.sglang
 	$(BIN)/pytest -m sglang
 
 test-gpu: install
-	$(BIN)/pytest -m gpu tests/gpu
+	$(BIN)/pytest -m gpu
 
 lint: install
 	$(BIN)/ruff check

@@ -12,7 +12,6 @@ from ray.exceptions import RayError
 
 from actors.faults import Fault, describe
 from actors.placement import Seat, single_node
-from actors.trainer import Trainer, TrainerSetup
 from pipeline.checkpoint import Checkpoint
 from pipeline.errors import require
 
@@ -20,8 +19,8 @@ MEMORY_CURE = "Lower train.row_blocks, train.anchors or train.row_tokens, or set
 
 
 class TrainerGroup:
-    def __init__(self, seats: list[Seat], setup: TrainerSetup, timeout: float) -> None:
-        self._actors = [seat.start(Trainer, setup, rank, len(seats)) for rank, seat in enumerate(seats)]
+    def __init__(self, seats: list[Seat], timeout: float, actor_class: type, setup: object) -> None:
+        self._actors = [seat.start(actor_class, setup, rank, len(seats)) for rank, seat in enumerate(seats)]
         self._timeout, self._progress = timeout, time.monotonic()
         self._calls: list[deque[Any]] = [deque() for _ in seats]
         self._rows: set[Any] = set()

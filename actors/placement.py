@@ -86,7 +86,7 @@ def check_store(row_bytes: int, rows: int) -> None:
     )
 
 
-def _fits(bundles: list[dict[str, float]], nodes: list[dict[str, float]]) -> bool:
+def fits(bundles: list[dict[str, float]], nodes: list[dict[str, float]]) -> bool:
     for bundle in sorted(bundles, key=lambda bundle: (-len(bundle), -bundle.get("GPU", 0))):
         node = next((node for node in nodes if all(node.get(name, 0) >= n for name, n in bundle.items())), None)
         if node is None:
@@ -95,11 +95,8 @@ def _fits(bundles: list[dict[str, float]], nodes: list[dict[str, float]]) -> boo
     return True
 
 
-@contextmanager
-def reserve(
-    needs: list[Need], device: str, dtype: str | None, threads: int | None, wait_seconds: float
-) -> Iterator[dict[str, list[Seat]]]:
-    """Seats by role. Each actor has a bundle of its own, which keeps an engine's GPUs on one node."""
+def bundles_for(needs: list[Need], device: str) -> tuple[list[dict[str, float]], list[tuple[Need, int, float]]]:
+    """The bundles, and each actor's need, bundle and GPUs. A bundle lies on one node, and so does an engine's."""
     bundles: list[dict[str, float]] = []
     places: list[tuple[Need, int, float]] = []
     shared: int | None = None
@@ -110,7 +107,15 @@ def reserve(
             bundles.append({name: amount for name, amount in wanted.items() if name and amount})
             shared = len(bundles) - 1 if 0 < gpus < 1 else shared
         places.append((need, shared if 0 < gpus < 1 and shared is not None else len(bundles) - 1, gpus))
+    return bundles, places
 
+
+@contextmanager
+def reserve(
+    needs: list[Need], device: str, dtype: str | None, threads: int | None, wait_seconds: float
+) -> Iterator[dict[str, list[Seat]]]:
+    """Seats by role."""
+    bundles, places = bundles_for(needs, device)
     asked = ", ".join(
         f"{need.count} {need.role}"
         + f" with {need.gpus:g} GPUs each" * (device == "cuda")
@@ -120,7 +125,7 @@ def reserve(
     )
     total = sum(bundle.get("GPU", 0) for bundle in bundles)
     require(
-        _fits(bundles, _nodes()),
+        fits(bundles, _nodes()),
         f"The job needs {total:g} GPUs ({asked}), and that does not fit the cluster's nodes, which have "
         f"{[int(node.get('GPU', 0)) for node in _nodes()]} GPUs. Add nodes, or ask for less under cluster.*.",
     )

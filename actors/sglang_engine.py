@@ -18,7 +18,7 @@ from actors.placement import Hardware
 from actors.sglang_capture import OWNER, Sheet
 from pipeline.blocks import Ints
 from pipeline.decoding.requests import DecodeOptions, Generation, Request
-from pipeline.drafters.folder import read_drafter, write_drafter
+from pipeline.drafters.folder import drafter_folder, is_our_export, read_drafter, write_drafter
 from pipeline.errors import UserError, first_line, require
 from pipeline.export import SGLANG_MODELS, needs_model_package
 
@@ -114,11 +114,13 @@ class SGLangEngine:
         if draft is None:
             self._start(None, {}, needs_model_package(None, self._setup.target.model_type))
             return
-        # Written afresh, because the folder may be in a dialect that SGLang would misread without a word.
         drafter = read_drafter(draft.path, self._setup.target, proposals=draft.proposals)
-        with tempfile.TemporaryDirectory() as folder:
-            write_drafter(Path(folder), drafter, getattr(torch, self._hardware.dtype))
-            arguments = {"speculative_algorithm": drafter.config.worker, "speculative_draft_model_path": folder}
+        folder = drafter_folder(draft.path, "draft")
+        with tempfile.TemporaryDirectory() as scratch:
+            if not is_our_export(folder):  # SGLang would misread some dialects without a word
+                folder = Path(scratch)
+                write_drafter(folder, drafter, getattr(torch, self._hardware.dtype))
+            arguments = {"speculative_algorithm": drafter.config.worker, "speculative_draft_model_path": str(folder)}
             self._start(draft, arguments, needs_model_package(drafter.config, self._setup.target.model_type))
 
     def generate(self, requests: list[Request], options: DecodeOptions) -> list[Generation]:

@@ -121,5 +121,6 @@ bench:
   shape: auto
   parts: [head, attention, step]
   repeats: 3
+  baseline: true
   tokens: null
   anchors: null

@@ -11,7 +11,7 @@ from actors.group import TrainerGroup
 from actors.placement import Seat, check_store
 from actors.pool import Pool
 from actors.stream import Stream
-from actors.trainer import TrainerSetup
+from actors.trainer import Trainer, TrainerSetup
 from jobs.console import Bar, warn
 from jobs.held_out import HeldOutScores
 from jobs.planning import Run
@@ -57,7 +57,7 @@ class Driver:
         while checkpoint is None or checkpoint.state.step < self.run.steps:
             furthest = self._furthest
             try:
-                with TrainerGroup(self.seats, setup, settings.cluster.timeout) as trainers:
+                with TrainerGroup(self.seats, settings.cluster.timeout, Trainer, setup) as trainers:
                     checkpoint = self._train_from(checkpoint, trainers)
             except Fault as fault:
                 if self._furthest > furthest:

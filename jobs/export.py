@@ -7,7 +7,7 @@ from jobs.console import say, warn
 from jobs.outputs import existing_path, output_dir
 from jobs.settings import Settings
 from pipeline.checkpoint import STATE, Checkpoint, Checkpoints, DamagedCheckpoint, open_checkpoint
-from pipeline.drafters.dialects import FORMAT_KEY
+from pipeline.drafters.folder import is_our_export
 from pipeline.errors import UserError, require
 from pipeline.export import export, serve_commands
 
@@ -41,10 +41,9 @@ def run(settings: Settings) -> None:
         )
     checkpoint = _find(Path(existing_path(settings.checkpoint)).expanduser())
     folder = output_dir(settings.output_dir, "export")
-    config = folder / "config.json"
-    is_ours = config.exists() and FORMAT_KEY in config.read_text(errors="replace")
     require(
-        is_ours or not any((folder / name).exists() for name in ("config.json", "model.safetensors", "README.md")),
+        is_our_export(folder)
+        or not any((folder / name).exists() for name in ("config.json", "model.safetensors", "README.md")),
         f"{folder} holds a model or a README that the export would overwrite. Choose an empty output_dir.",
     )
     export(checkpoint, folder)

@@ -124,6 +124,7 @@ class BenchSettings:
     shape: Literal["auto", "cpu", "gpu", "tiny"]
     parts: list[Literal["head", "attention", "step", "stream"]]
     repeats: Count
+    baseline: bool
     tokens: Annotated[int, Field(ge=16)] | None
     anchors: Count | None
 

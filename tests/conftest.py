@@ -31,3 +31,10 @@ def chats(tmp_path_factory):
     from tests import tiny
 
     return tiny.write_lines(tmp_path_factory.mktemp("data") / "chats.jsonl", tiny.chat_rows(40))
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`pytest -m gpu` runs where Ray and the rest are not installed, so it must not import the other tests."""
+    if config.getoption("markexpr") == "gpu" and collection_path.name.startswith("test_"):
+        return collection_path.parent.name != "gpu"
+    return None

@@ -56,6 +56,11 @@ def write_drafter(folder: Path, drafter: Drafter, dtype: torch.dtype) -> None:
         file.write_text(json.dumps(values, indent=2) + "\n")
 
 
+def is_our_export(folder: Path) -> bool:
+    config = folder / "config.json"
+    return config.exists() and FORMAT_KEY in config.read_text(errors="replace")
+
+
 def drafter_folder(name: str, key: str) -> Path:
     return local_folder(name, key, also=("pytorch_model.bin",))
 

@@ -1,0 +1,3 @@
+# The target and the trainer share one GPU.
+device: cuda
+share_gpu: true

@@ -1,0 +1,7 @@
+# @package _global_
+# Not yet run by us.
+defaults:
+  - shared/published
+  - override /target: qwen3_8b
+  - override /drafter: dspark
+  - override /cluster: node8

@@ -1,0 +1,2 @@
+path: Qwen/Qwen3-4B
+engine: sglang

@@ -1,0 +1,2 @@
+path: Qwen/Qwen3-8B
+engine: sglang

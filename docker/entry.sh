@@ -1,0 +1,56 @@
+#!/usr/bin/env bash
+# entry.sh head | ready | submit COMMAND key=value...
+set -euo pipefail
+
+export RAY_AUTH_MODE=token RAY_AUTH_TOKEN_PATH=${RAY_AUTH_TOKEN_PATH:-/run/ray/token}
+export RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=disabled:// RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0
+port=${DASHBOARD_PORT:-8265}
+address=http://127.0.0.1:$port
+
+case ${1:-} in
+head)
+  store_bytes=$((${STORE_GB:-16} * 1000 * 1000 * 1000))
+  if (($(df --output=size -B1 /dev/shm | tail -n 1) <= store_bytes)); then
+    echo "Shared memory is no larger than the object store of ${STORE_GB:-16} GB. Raise SHM_GB, or lower STORE_GB." >&2
+    exit 1
+  fi
+  [[ -s $RAY_AUTH_TOKEN_PATH ]] || (umask 077 && python3 -c 'import secrets; print(secrets.token_hex(32))' >"$RAY_AUTH_TOKEN_PATH")
+  export SGLANG_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo
+  # Without this file in its home, a head probes cloud metadata addresses.
+  [[ -e $HOME/ray_bootstrap_config.yaml ]] || echo '{}' >"$HOME/ray_bootstrap_config.yaml"
+  exec ray start --head --block --dashboard-host "${DASHBOARD_HOST:-127.0.0.1}" --dashboard-port "$port" \
+    --object-store-memory "$store_bytes" "${@:2}"
+  ;;
+ready)
+  exec ray job list --address "$address" >/dev/null
+  ;;
+submit)
+  job=blockdraft-$(date +%s)-$RANDOM
+  # Ray runs the entrypoint through a shell, so each argument is quoted for it.
+  entrypoint=$(python3 -c 'import shlex, sys; print(shlex.join(["exec", "blockdraft", *sys.argv[1:]]))' "${@:2}")
+  # Ending the submitter would leave the job running. Stop it, which lets it checkpoint.
+  trap 'ray job stop --address "$address" "$job"; exit 130' INT TERM
+  python3 -c '
+import asyncio, sys
+from ray.job_submission import JobStatus, JobSubmissionClient
+
+address, job, entrypoint = sys.argv[1:]
+client = JobSubmissionClient(address)
+client.submit_job(entrypoint=entrypoint, submission_id=job)
+
+async def follow() -> None:
+    async for text in client.tail_job_logs(job):
+        print(text, end="", flush=True)
+    while not client.get_job_status(job).is_terminal():
+        await asyncio.sleep(1)
+
+asyncio.run(follow())
+sys.exit(client.get_job_status(job) != JobStatus.SUCCEEDED)
+' "$address" "$job" "$entrypoint" &
+  wait $!
+  ;;
+*)
+  echo "Usage: entry.sh head | ready | submit COMMAND key=value..." >&2
+  exit 2
+  ;;
+esac

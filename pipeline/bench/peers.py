@@ -1,0 +1,75 @@
+"""The training steps of other trainers, where they are installed, on the benchmark's shapes.
+
+Each draws its own anchors, as many as ours. Written against speculators 0.9.0 and SpecForge 0.2.0.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from pipeline.bench.measure import Work
+from pipeline.bench.shapes import Problem
+from pipeline.blocks import upload
+
+
+def _qwen3_config(problem: Problem, attention: str) -> Any:
+    from transformers import Qwen3Config
+
+    return Qwen3Config(**problem.config.to_json(), attn_implementation=attention)
+
+
+def _speculators(problem: Problem) -> Work:
+    from speculators.losses.utils import resolve_loss_config
+    from speculators.models.dflash import DFlashDraftModel, DFlashSpeculatorConfig
+
+    config, on_cpu = problem.config, problem.device.type == "cpu"
+    model = DFlashDraftModel(
+        DFlashSpeculatorConfig(
+            transformer_layer_config=_qwen3_config(problem, "sdpa" if on_cpu else "simple_flex_attention"),
+            draft_vocab_size=config.vocab_size,
+            block_size=config.rows,
+            aux_hidden_state_layer_ids=[tap + 1 for tap in config.taps],
+            mask_token_id=config.mask_token_id,
+        )
+    ).to(problem.device, problem.dtype)
+    for shared in (model.embed_tokens, model.lm_head, model.verifier_lm_head):
+        shared.requires_grad_(False).weight.data = problem.vocabulary.head
+    ids = upload(problem.row.input_ids, problem.device)[None]
+    inputs = (problem.features.flatten(1)[None], ids, torch.ones_like(ids), problem.final_hidden[None], ids * 0)
+    loss = resolve_loss_config("lk_hybrid", "eager" if on_cpu else "fused")
+
+    def step() -> None:
+        model(*inputs, loss_config=loss, max_anchors=problem.shape.anchors, per_position_loss_weight="dpace")[
+            1
+        ].backward()
+        model.zero_grad()
+
+    return step
+
+
+def _specforge(problem: Problem) -> Work:
+    from specforge.algorithms.common.dflash_family_model import OnlineDFlashModel
+    from specforge.modeling.draft.dflash import DFlashDraftModel
+
+    config, attention = problem.config, "sdpa" if problem.device.type == "cpu" else "flex_attention"
+    embedding, head = torch.nn.Embedding.from_pretrained(problem.vocabulary.head), torch.nn.Linear(1, 1, bias=False)
+    head.weight = embedding.weight
+    drafter = DFlashDraftModel(_qwen3_config(problem, attention)).to(problem.device, problem.dtype)
+    model = OnlineDFlashModel(
+        drafter, head, embedding, config.mask_token_id, config.rows, attention, problem.shape.anchors, loss_type="dpace"
+    )
+    ids = upload(problem.row.input_ids, problem.device)[None]
+
+    def step() -> None:
+        model(ids, problem.features.flatten(1)[None], torch.ones_like(ids).float())[0].backward()
+        model.zero_grad()
+
+    return step
+
+
+# Each peer's step, and the loss that ours is given beside it. SpecForge's DFlash has only cross-entropy.
+PEERS: dict[str, tuple[Callable[[Problem], Work], str]] = {
+    "speculators": (_speculators, "lk_hybrid"),
+    "specforge": (_specforge, "ce"),
+}

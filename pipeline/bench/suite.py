@@ -1,0 +1,133 @@
+"""The head, attention and the whole step, each beside its baseline and its floor."""
+
+from collections.abc import Collection
+from dataclasses import asdict
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from pipeline.attention.flex import flex_block_attention
+from pipeline.attention.sdpa import sdpa_attention
+from pipeline.bench.baseline import baseline_attention, baseline_loss
+from pipeline.bench.floor import attention_products, floor, head_products, step_products
+from pipeline.bench.measure import Work, compare
+from pipeline.bench.peers import PEERS
+from pipeline.bench.shapes import PROPOSALS, Problem, Shape
+from pipeline.drafters.backbone import AttentionPath
+from pipeline.errors import first_line
+from pipeline.losses.fused import fused_head
+from pipeline.losses.head import HeadInput
+from pipeline.losses.terms import Objective
+from pipeline.training import RowLoss
+
+PARTS = ("head", "attention", "step")
+LOSSES = ("lk_hybrid", "e2e_tv")
+
+
+def head_ways(problem: Problem, term: str) -> dict[str, Work]:
+    hidden = problem.random(len(problem.row.anchors), PROPOSALS, problem.shape.hidden_size).requires_grad_()
+    objective = Objective({term: 1.0})
+    totals = objective.denominators(problem.row.valid_counts, PROPOSALS)
+    shared = (problem.row, problem.final_hidden, problem.vocabulary, objective, totals)
+    return {
+        "ours": lambda: torch.autograd.grad(fused_head(HeadInput(hidden), *shared).loss, hidden),
+        "baseline": lambda: torch.autograd.grad(baseline_loss(hidden, *shared), hidden),
+    }
+
+
+def attention_ways(problem: Problem) -> dict[str, Work]:
+    """One layer, forward and backward, with the building of its mask."""
+    config, row, device = problem.config, problem.row, problem.device
+    blocks, keys = (len(row.anchors), config.rows), (config.num_key_value_heads, config.head_dim)
+    sizes = [
+        (*blocks, config.num_attention_heads, config.head_dim),
+        *[blocks + keys] * 2,
+        *[(len(row.input_ids), *keys)] * 2,
+    ]
+    inputs = [problem.random(*size).requires_grad_() for size in sizes]
+
+    def through(path: AttentionPath) -> Work:
+        return lambda: torch.autograd.grad(path(config.rules[0], row, config.rows, device)(*inputs), inputs, inputs[0])
+
+    ours = sdpa_attention if device.type == "cpu" else flex_block_attention
+    return {"ours": through(ours), "baseline": through(baseline_attention)}
+
+
+def step_ways(problem: Problem, term: str) -> dict[str, Work]:
+    drafter, row, vocabulary, objective = problem.drafter, problem.row, problem.vocabulary, Objective({term: 1.0})
+    totals, parameters = objective.denominators(row.valid_counts, PROPOSALS), list(drafter.parameters())
+
+    def ours() -> object:
+        loss, _ = RowLoss(drafter, vocabulary)(row, problem.features, problem.final_hidden, objective, totals)
+        return torch.autograd.grad(loss, parameters)
+
+    def baseline() -> object:
+        hidden = drafter(row, problem.features, vocabulary, baseline_attention)
+        loss = baseline_loss(hidden, row, problem.final_hidden, vocabulary, objective, totals)
+        return torch.autograd.grad(loss, parameters)
+
+    return {"ours": ours, "baseline": baseline}
+
+
+def _with_ratios(figures: dict[str, Any]) -> dict[str, Any]:
+    ours = figures["ours"]
+    if "baseline" in figures:
+        figures["speedup"] = figures["baseline"]["seconds"] / ours["seconds"]
+        figures["memory_ratio"] = ours["extra_bytes"] / max(figures["baseline"]["extra_bytes"], 1)
+    if "floor" in figures:
+        figures["floor_ratio"] = ours["seconds"] / figures["floor"]["seconds"]
+    return figures
+
+
+def _peer(name: str, problem: Problem, repeats: int) -> dict[str, Any]:
+    build, term = PEERS[name]
+    try:
+        ways = {"ours": step_ways(problem, term)["ours"], "baseline": build(problem)}
+        return {"loss": term, **_with_ratios(compare(ways, problem.device, repeats))}
+    except Exception as error:  # another project's code, of a version that we may not know
+        return {"error": f"{type(error).__name__}: {first_line(error)}"}
+
+
+def run_suite(
+    shape: Shape, device: torch.device, parts: Collection[str] = PARTS, repeats: int = 3, baseline: bool = True
+) -> dict[str, Any]:
+    """`baseline` can be left out for shapes at which it does not fit in memory."""
+    problem = Problem(shape, device)
+    cases = {
+        **{f"head/{term}": (head_ways(problem, term), head_products) for term in LOSSES},
+        "attention": (attention_ways(problem), attention_products),
+        **{f"step/{term}": (step_ways(problem, term), step_products) for term in LOSSES},
+    }
+    results = {}
+    for name, (ways, products) in cases.items():
+        if name.partition("/")[0] in parts:
+            ways = {**(ways if baseline else {"ours": ways["ours"]}), "floor": floor(problem, products(problem))}
+            results[name] = _with_ratios(compare(ways, device, repeats))
+    if baseline and "step" in parts:
+        results |= {f"step/{name}": _peer(name, problem, repeats) for name in PEERS if find_spec(name)}
+    head, step = (results.get(f"{part}/lk_hybrid", {}) for part in ("head", "step"))
+    return {
+        "head_speedup": head.get("speedup"),
+        "head_memory_ratio": head.get("memory_ratio"),
+        "step_speedup": step.get("speedup"),
+        "device": torch.cuda.get_device_name() if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads",
+        "torch": torch.__version__,
+        "shape": asdict(shape),
+        "parts": results,
+    }
+
+
+def table(report: dict[str, Any]) -> str:
+    lines = [f"{report['device']}\n{'':<18}{'ours':>20}{'baseline':>20}{'speed-up':>10}{'memory':>8}{'x floor':>9}"]
+    for name, figures in report["parts"].items():
+        cells = [
+            f"{one['seconds'] * 1e3:>8,.0f} ms{one['extra_bytes'] / 1e6:>6,.0f} MB"
+            if (one := figures.get(way))
+            else " " * 20
+            for way in ("ours", "baseline")
+        ]
+        for ratio, width in (("speedup", 10), ("memory_ratio", 8), ("floor_ratio", 9)):
+            cells.append(f"{figures[ratio]:>{width}.2f}" if ratio in figures else " " * width)
+        lines.append(f"{name:<18}" + figures.get("error", "".join(cells)))
+    return "\n".join(lines)

@@ -1,0 +1,101 @@
+import gc
+import os
+import signal
+import time
+from contextlib import contextmanager
+
+import pytest
+
+from actors.faults import Fault
+from actors.group import TrainerGroup
+from actors.placement import Need, reserve
+from actors.pool import Pool, Supervision
+from actors.stream import Stream
+from actors.stream_bench import Receiver, Sender, store_bytes
+from pipeline.errors import UserError
+from tests import runs, tiny
+
+TOKENS, WINDOW = 100, 4
+ROW_BYTES = TOKENS * 48 * 1024
+
+
+class TroubledSender(Sender):
+    """Has its trouble at row 25, for as long as the folder holds a file that asks for it."""
+
+    def __init__(self, hardware, folder):
+        super().__init__(hardware, TOKENS)
+        self.folder = folder
+
+    def capture(self, row):
+        for trouble in sorted(self.folder.iterdir())[: int(row.input_ids[0] == 25)]:
+            trouble.unlink()
+            if trouble.suffix == ".hang":
+                os.kill(os.getpid(), signal.SIGSTOP)
+            raise {".error": OSError, ".memory": MemoryError}[trouble.suffix](f"trouble {trouble.stem}")
+        return super().capture(row)
+
+
+class SlowReceiver(Receiver):
+    def accumulate(self, capture):
+        time.sleep(0.02)
+        assert capture is not None, "the row is missing"
+        super().accumulate(capture)
+
+
+@contextmanager
+def streaming(folder, troubles, warnings):
+    for name in troubles:
+        (folder / name).touch()
+    with (
+        reserve([Need("capturers", 1, 0), Need("trainers", 1, 0)], "cpu", None, 1, 20) as seats,
+        Pool(seats["capturers"], Supervision(15, 1, warnings.append), TroubledSender, folder) as senders,
+        TrainerGroup(seats["trainers"], 60, SlowReceiver, TOKENS) as receivers,
+        Stream((tiny.whole_row([n, n], [0], 1) for n in range(50)), senders, receivers, WINDOW) as stream,
+    ):
+        yield stream, receivers
+
+
+def drain(stream, receivers, held):
+    for _ in range(50):
+        receivers.accumulate(0, stream.next()[0])
+        held.append(store_bytes() / ROW_BYTES)
+    while running := receivers.running():
+        stream.wait(running)
+
+
+def assert_store_empties():
+    gc.collect()
+    runs.wait_until(lambda: store_bytes() < ROW_BYTES / 2, 20)
+
+
+def test_fifty_rows_stay_within_the_window_and_a_hung_actor_is_replaced(cluster, tmp_path):
+    held, warnings = [], []
+    with streaming(tmp_path, ["1.hang"], warnings) as (stream, receivers):
+        drain(stream, receivers, held)
+        waits = stream.take_waits()
+        receivers.accumulate(0, None)
+        with pytest.raises(Fault, match="trainer 0 failed with AssertionError: the row is missing"):
+            runs.wait_until(lambda: not receivers.running())
+    assert WINDOW - 1.5 < max(held) < WINDOW + 0.5
+    assert warnings == [
+        "Restarting an actor: an actor running the target gave no answer within cluster.timeout=15 seconds."
+    ]
+    assert waits.trainer_wait > 10
+    assert waits.capturer_wait > 0
+    assert_store_empties()
+
+
+@pytest.mark.parametrize(
+    ("troubles", "message"),
+    [
+        (["1.error", "2.error"], "Gave up after 2 faults .* OSError: trouble 1"),
+        (["1.memory"], "Lower train.row_tokens"),
+    ],
+)
+def test_an_error_midway_is_reported_and_leaves_the_store_empty(troubles, message, cluster, tmp_path):
+    held = []
+    with pytest.raises(UserError, match=message), streaming(tmp_path, troubles, []) as (stream, receivers):
+        drain(stream, receivers, held)
+    assert 20 < len(held) <= 25
+    assert max(held) < WINDOW + 0.5
+    assert_store_empties()

@@ -1,0 +1,155 @@
+"""A Ray head started by the Docker entry script, with a second node, all on loopback."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from actors.cluster import LOOPBACK_ONLY
+from actors.sglang_engine import free_port
+from tests import runs, tiny
+
+ENTRY = str(tiny.ROOT / "docker" / "entry.sh")
+
+
+@pytest.fixture(scope="module")
+def head(tmp_path_factory):
+    home, port, dashboard = tmp_path_factory.mktemp("home"), free_port(), free_port()
+    environment = {
+        **LOOPBACK_ONLY,
+        "HOME": str(home),
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN_PATH": str(home / "token"),
+        "RAY_JOB_STOP_WAIT_TIME_S": "60",
+        "DASHBOARD_PORT": str(dashboard),
+        "STORE_GB": "1",
+    }
+
+    def call(*command):
+        return subprocess.run(
+            command, capture_output=True, text=True, env=runs.user_environment(**environment), cwd=tiny.ROOT
+        )
+
+    def node(resource):
+        ports = ("--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0")
+        return (f'--resources={{"{resource}": 1}}', "--num-cpus=1", "--num-gpus=0", *ports)
+
+    def worker():
+        command = [
+            "ray",
+            "start",
+            "--block",
+            f"--address=127.0.0.1:{port}",
+            "--object-store-memory=200000000",
+            *node("second"),
+        ]
+        return runs.background(command, home / "worker.log", **environment)
+
+    with tempfile.TemporaryDirectory(dir="/tmp") as sockets:
+        command = [
+            ENTRY,
+            "head",
+            f"--port={port}",
+            f"--temp-dir={sockets}",
+            f"--ray-client-server-port={free_port()}",
+            *node("first"),
+        ]
+        with runs.background(command, home / "head.log", **environment) as process:
+            runs.wait_until(lambda: process.poll() is not None or call(ENTRY, "ready").returncode == 0, pause=1)
+            assert process.poll() is None, (home / "head.log").read_text()
+            job = ("ray", "job")
+            address = f"--address=http://127.0.0.1:{dashboard}"
+            yield SimpleNamespace(
+                home=home,
+                process=process,
+                call=call,
+                worker=worker,
+                environment=environment,
+                address=f"127.0.0.1:{port}",
+                job=lambda action, *rest: call(*job, action, address, *rest),
+            )
+
+
+@pytest.fixture(scope="module")
+def unbroken(cluster, chats, tmp_path_factory):
+    return runs.job("train", tmp_path_factory.mktemp("unbroken"), chats, *LONG)
+
+
+LONG = ("train.steps=60", "train.checkpoint_every=7")
+
+
+def test_ray_job_submit_runs_the_working_directory_stops_with_a_checkpoint_and_resumes(head, chats, unbroken, tmp_path):
+    for package in ("actors", "conf", "jobs", "pipeline"):
+        shutil.copytree(tiny.ROOT / package, tmp_path / package, ignore=shutil.ignore_patterns("__pycache__"))
+    with (tmp_path / "jobs" / "__init__.py").open("a") as file:
+        file.write("print('the submitted copy')\n")
+    arguments = runs.arguments("train", "outputs/submitted", chats, "train.steps=60", "train.checkpoint_every=1000")
+    submit = (f"--working-dir={tmp_path}", "--", "python", "-m", "jobs.train", *arguments)
+    folder = head.home / "blockdraft" / "outputs" / "submitted"  # not in Ray's copy of the working directory
+
+    assert head.job("submit", "--no-wait", "--submission-id=first", *submit).returncode == 0
+    runs.wait_until(lambda: runs.steps_logged(folder) >= 2)
+    (trainer,) = runs.actors_of(head.process, "Trainer")
+    trainer.suspend()  # or the run would end before the request arrives
+    head.job("stop", "--no-wait", "first")
+    runs.wait_until(lambda: "Stopping after a checkpoint" in head.job("logs", "first").stdout, 30)
+    trainer.resume()
+    runs.wait_until(lambda: list(folder.glob("checkpoints/step-*")) and not runs.alive(trainer), 30)
+    stopped_at = runs.steps_logged(folder)
+
+    result = head.job("submit", *submit)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "the submitted copy" in result.stdout
+    assert f"Resuming from step {stopped_at} of 60" in result.stdout
+    runs.assert_same_run(folder, unbroken)
+
+
+def test_capture_and_trainers_on_different_nodes_survive_the_loss_of_one(head, chats, unbroken, tmp_path):
+    places = (f"cluster.address={head.address}", "cluster.capturer_resource=first", "cluster.trainer_resource=second")
+    command = runs.command_line("train", tmp_path / "run", chats, *LONG, *places)
+    with head.worker() as second:
+        runs.wait_until(lambda: "Ray runtime started" in (head.home / "worker.log").read_text())
+        with runs.background(command, tmp_path / "log", **head.environment) as job:
+            runs.wait_until(lambda: runs.steps_logged(tmp_path / "run") >= 10 or job.poll() is not None)
+            found = [
+                [len(runs.actors_of(node, name)) for name in ("Capturer", "Trainer")] for node in (head.process, second)
+            ]
+            runs.kill_all([second, *runs.descendants(second)])
+            assert found == [[1, 0], [0, 1]], (tmp_path / "log").read_text()
+            with head.worker():
+                assert job.wait(240) == 0, (tmp_path / "log").read_text()
+    assert "Restarting the trainers from step" in (tmp_path / "log").read_text()
+    runs.assert_same_run(tmp_path / "run", unbroken)
+
+
+def test_the_entry_script_submits_text_as_text_and_passes_failure_on(head, chats, tmp_path):
+    folder = tmp_path / "it's $(touch x); here"
+    result = head.call(ENTRY, "submit", "train", *runs.arguments("train", folder, chats, "train.steps=2"))
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert (folder / "draft" / "model.safetensors").exists()
+    assert (head.home / "token").stat().st_mode & 0o077 == 0
+    result = head.call(ENTRY, "submit", "train", "sed=1")
+    assert (result.returncode, "Did you mean seed?" in result.stdout) == (1, True)
+
+
+def test_the_compose_file():
+    compose = ["docker-compose"] if shutil.which("docker-compose") else ["docker", "compose"]
+    if not shutil.which(compose[0]) or subprocess.run([*compose, "version"], capture_output=True).returncode:
+        pytest.skip("needs Docker Compose")
+    command = [*compose, "-f", tiny.ROOT / "docker" / "compose.yaml", "config", "--format=json"]
+    result = subprocess.run(command, capture_output=True, check=True, env={**os.environ, "WANDB_API_KEY": "a key"})
+    services = json.loads(result.stdout)["services"]
+    head, train = services["head"], services["train"]
+    assert [port["host_ip"] for port in head["ports"]] == ["127.0.0.1"]
+    assert int(head["shm_size"]) > int(head["environment"]["STORE_GB"]) * 1e9
+    assert head["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+    assert (head["environment"]["WANDB_API_KEY"], head["environment"]["RAY_JOB_STOP_WAIT_TIME_S"]) == ("a key", "300")
+    assert {"/run/ray", "/cache", "/workspace/outputs"} <= {volume["target"] for volume in head["volumes"]}
+    assert [(volume["source"], volume["target"]) for volume in train["volumes"]] == [("token", "/run/ray")]

@@ -1,0 +1,29 @@
+"""Run a blockdraft command with SGLang on a plain CPU: `python -m tests.sglang.on_cpu eval draft=...`."""
+
+import os
+import sys
+from pathlib import Path
+
+ENVIRONMENT = {
+    "PYTHONPATH": str(Path(__file__).parent / "platform"),
+    "TRITON_INTERPRET": "1",
+    "TORCHDYNAMO_DISABLE": "1",
+    "SGLANG_CPU_OMP_THREADS_BIND": "0|1",
+}
+OPTIONS = {
+    "attention_backend": "torch_native",
+    "max_total_tokens": 8192,
+    "max_running_requests": 8,
+    "mem_fraction_static": 0.5,
+    "disable_cuda_graph": True,
+    "disable_overlap_schedule": True,
+    "disable_radix_cache": True,
+}
+OVERRIDES = ["target.engine=sglang", *(f"target.options.{name}={value}" for name, value in OPTIONS.items())]
+
+if __name__ == "__main__":
+    from jobs.cli import main
+
+    os.environ.update(ENVIRONMENT)
+    sys.argv[2:2] = OVERRIDES
+    main()

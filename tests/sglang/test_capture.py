@@ -1,0 +1,116 @@
+import json
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import ray
+import torch
+from torch.testing import assert_close
+
+from actors import sglang_engine
+from actors.capturer import Capturer
+from actors.engine import EngineSetup
+from actors.placement import Need, reserve
+from actors.pool import Pool, Supervision
+from pipeline.blocks import Row
+from pipeline.errors import UserError
+from pipeline.target.model import TargetModel
+from pipeline.target.spec import read_target
+from tests import runs, tiny
+from tests.families import save_family
+from tests.sglang.on_cpu import OPTIONS, OVERRIDES
+
+pytestmark = pytest.mark.sglang
+TAPS = (0, 2, 4)
+
+
+def mixed_row():
+    random = np.random.default_rng(0)
+    prefix = random.integers(0, 44, 64)
+    samples = [random.integers(0, 44, n) for n in (5, 17, 9)] + [np.append(prefix, tail) for tail in ([1, 2], [3])]
+    return Row.join([tiny.whole_row(sample, [0], 1) for sample in samples])
+
+
+@contextmanager
+def engine(target, tensor_parallel=1, warn=pytest.fail, **options):
+    setup = EngineSetup(target, "sglang", TAPS, tensor_parallel, {**OPTIONS, **options})
+    with (
+        reserve([Need("capturers", 1, 0)], "cpu", None, 1, 20) as seats,
+        Pool(seats["capturers"], Supervision(300, 1, warn), Capturer, setup) as pool,
+    ):
+        pool.result(pool.submit("check_teacher"))
+        yield pool
+
+
+def assert_equals_transformers(pool, target, row):
+    call, model = pool.submit("capture", row, returns=2), TargetModel(target, tiny.CPU, torch.float32)
+    assert pool.result(call).finite
+    solo = zip(*(model.capture(sample, TAPS) for sample in row.samples()), strict=True)
+    assert_close(ray.get(call.refs[1]).tensors(), [torch.cat(parts) for parts in solo], atol=1e-4, rtol=1e-4)
+
+
+def test_chunked_prefill_and_an_engine_that_dies(cluster):
+    warnings, shared_memory = [], set(os.listdir("/dev/shm"))
+    with engine(tiny.spec(), warn=warnings.append, chunked_prefill_size=8) as pool:
+        assert_equals_transformers(pool, tiny.spec(), mixed_row())
+        (actor,) = runs.actors_of(psutil.Process(), "Capturer")
+        descriptors = [os.readlink(file) for file in Path(f"/proc/{actor.pid}/fd").iterdir()]
+        assert not any("blockdraft-capture" in name for name in descriptors)
+        children = actor.children(recursive=True)
+        next(child for child in children if "scheduler" in "".join(child.cmdline())).kill()
+        assert_equals_transformers(pool, tiny.spec(), mixed_row())
+    assert len(warnings) == 1
+    runs.wait_until(lambda: not any(map(runs.alive, children)) and set(os.listdir("/dev/shm")) <= shared_memory, 20)
+
+
+def test_two_tensor_parallel_ranks(cluster):
+    with engine(tiny.spec(), tensor_parallel=2) as pool:
+        assert_equals_transformers(pool, tiny.spec(), mixed_row())
+
+
+def test_qwen2_is_captured_and_a_short_capture_is_an_error(cluster, tmp_path):
+    target, row = read_target(str(save_family(tmp_path, "qwen2"))), tiny.whole_row(range(20), [0], 1)
+    with engine(target, disable_radix_cache=False) as pool:
+        assert_equals_transformers(pool, target, row)
+        with pytest.raises(UserError, match="delivered 1 rows of hidden states for a sample of 20 tokens"):
+            pool.result(pool.submit("capture", row, returns=2))
+
+
+def test_train_gives_the_same_losses_and_measures_through_the_engine(cluster, chats, tmp_path):
+    theirs = runs.job("train", tmp_path / "transformers", chats, "eval.prompts=2")
+    ours = runs.job("train", tmp_path / "sglang", chats, "eval.prompts=2", *OVERRIDES)
+    runs.assert_same_run(ours, theirs, tolerance=1e-4)
+    summary = json.loads((ours / "eval" / "summary.json").read_text())
+    assert (summary["engine"], summary["identical_to_plain"]) == ("sglang", True)
+    assert summary["speedup"] == pytest.approx(summary["tokens_per_second"] / summary["plain_tokens_per_second"])
+    texts = [[row["text"] for row in tiny.read_lines(run / "eval" / "generations.jsonl")] for run in (ours, theirs)]
+    assert texts[0] == texts[1]
+
+
+def test_regenerate_gives_the_same_answers(cluster, chats, tmp_path):
+    theirs = runs.job("regenerate", tmp_path / "transformers", chats, "data.limit=6")
+    ours = runs.job("regenerate", tmp_path / "sglang", chats, "data.limit=6", *OVERRIDES)
+    assert (ours / "data.jsonl").read_text() == (theirs / "data.jsonl").read_text()
+
+
+def test_the_plugin_does_nothing_in_other_processes():
+    code = "import sys; from actors.sglang_capture import install; install(); assert 'sglang' not in sys.modules"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_missing_plugin_and_an_untested_version_are_named(monkeypatch):
+    sglang_engine.check_installation(for_capture=True)
+    monkeypatch.setenv("SGLANG_PLUGINS", "another")
+    with pytest.raises(UserError, match="Add blockdraft_capture"):
+        sglang_engine.check_installation(for_capture=True)
+    monkeypatch.setattr(sglang_engine, "PLUGIN", "not_installed")
+    with pytest.raises(UserError, match="cannot find blockdraft's capture plugin"):
+        sglang_engine.check_installation(for_capture=True)
+    monkeypatch.setattr(sglang_engine, "TESTED_VERSION", "0.9")
+    with pytest.raises(UserError, match=r"tested with 0\.9 only"):
+        sglang_engine.check_installation(for_capture=False)
