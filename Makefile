@@ -41,6 +41,7 @@ lint: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 soak: install
 	$(BIN)/python -m tests.soak

@@ -1,4 +1,4 @@
-"""The actor that scores checkpoints on held-out prompts while training goes on. It shares no state with the trainers."""
+"""The actor that scores checkpoints on held-out prompts while training goes on. It shares nothing with the trainers."""
 
 from dataclasses import replace
 from functools import cached_property

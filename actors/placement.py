@@ -72,6 +72,11 @@ def choose_device(device: str) -> str:
     return device if device != "auto" else "cuda" if any(node.get("GPU") for node in _nodes()) else "cpu"
 
 
+def threads_each(busy_actors: int) -> int:
+    """Matrix products slow down several times over when their threads have to share cores."""
+    return max(1, int(max(node.get("CPU", 1) for node in _nodes())) // busy_actors)
+
+
 def single_node() -> bool:
     return len(_nodes()) == 1
 
@@ -111,10 +116,9 @@ def bundles_for(needs: list[Need], device: str) -> tuple[list[dict[str, float]],
 
 
 @contextmanager
-def reserve(
-    needs: list[Need], device: str, dtype: str | None, threads: int | None, wait_seconds: float
-) -> Iterator[dict[str, list[Seat]]]:
+def reserve(needs: list[Need], hardware: Hardware, wait_seconds: float) -> Iterator[dict[str, list[Seat]]]:
     """Seats by role."""
+    device = hardware.device
     bundles, places = bundles_for(needs, device)
     asked = ", ".join(
         f"{need.count} {need.role}"
@@ -136,12 +140,8 @@ def reserve(
             f"The job needs {total:g} GPUs ({asked}), but other jobs leave only "
             f"{ray.available_resources().get('GPU', 0):g} free. Run it later, or raise cluster.wait_seconds to queue.",
         )
-        cores = int(max(node.get("CPU", 1) for node in _nodes()))
         seats: dict[str, list[Seat]] = {need.role: [] for need in needs}
         for need, bundle, gpus in places:
-            # On a CPU the roles take turns, so each may use every core.
-            share = max(1, cores // need.count) if device == "cpu" else max(1, min(8, cores // len(places)))
-            hardware = Hardware(device, dtype or ("float32" if device == "cpu" else "bfloat16"), threads or share)
             seats[need.role].append(Seat(group, bundle, gpus, hardware))
         yield seats
     finally:

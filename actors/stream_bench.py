@@ -67,7 +67,7 @@ def measure_stream(tokens: int, rows: int = 48, window: int = 4) -> dict[str, An
     copy_seconds, seconds, peak = time.perf_counter() - start, 0.0, 0
 
     with (
-        reserve([Need("capturers", 1, 0), Need("trainers", 1, 0)], "cpu", None, 1, TIMEOUT) as seats,
+        reserve([Need("capturers", 1, 0), Need("trainers", 1, 0)], Hardware("cpu", "bfloat16", 1), TIMEOUT) as seats,
         Pool(seats["capturers"], Supervision(TIMEOUT, 0, print), Sender, tokens) as senders,
         TrainerGroup(seats["trainers"], TIMEOUT, Receiver, tokens) as receivers,
     ):

@@ -36,9 +36,11 @@ class TransformersEngine:
         return logits, torch.arange(logits.shape[1]).expand_as(logits)
 
     def load(self, draft: Draft | None) -> None:
-        if draft != self._draft:
-            drafter = draft and read_drafter(draft.path, self._setup.target, proposals=draft.proposals).to(*self._where)
-            self._draft, self._drafter = draft, drafter
+        if draft is None:
+            self._drafter = None
+        elif draft != self._draft:
+            self._drafter = read_drafter(draft.path, self._setup.target, proposals=draft.proposals).to(*self._where)
+        self._draft = draft
 
     def generate(self, requests: list[Request], options: DecodeOptions) -> list[Generation]:
         return self._decoder.decode(requests, options, self._drafter)

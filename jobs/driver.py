@@ -24,6 +24,11 @@ from pipeline.errors import UserError
 from pipeline.losses.schedule import learning_rate
 from pipeline.losses.terms import Denominators, Objective
 
+NOT_FINITE = (
+    "{} steps in a row had hidden states or gradients that were not finite. The last good weights are in {}. "
+    "Check that the target gives finite states on this data, or start warm with a lower train.learning_rate."
+)
+
 
 def stream_window(run: Run, dtype: str) -> int:
     """Rows in flight. By default each actor has one in hand and one waiting."""
@@ -87,11 +92,7 @@ class Driver:
                     ):
                         checkpoint = self._save(state, trainers, stream)
                     if stuck:
-                        raise UserError(
-                            f"{state.skipped_in_a_row} steps in a row had hidden states or gradients that were not finite. "
-                            f"The last good weights are in {self.checkpoints.folder(state.step)}. Check that the target "
-                            "gives finite states on this data, or start warm with a lower train.learning_rate."
-                        )
+                        raise UserError(NOT_FINITE.format(state.skipped_in_a_row, self.checkpoints.folder(state.step)))
                     self.scores.collect()
             except StopRequested:
                 # Rows of the unfinished step have changed gradients only, so the last whole step can still be saved.

@@ -70,8 +70,8 @@ def prepare_sources(settings: Settings, target: TargetSpec, sources: list[Source
         tally, summary = prepared.tally, prepared.summary
         tally.check(source.name, data.max_skipped)
         say(
-            f"{source.name}: {tally.kept:,} rows kept, {tally.skipped:,} skipped, {summary['truncated']:,} truncated at "
-            f"{limit:,} tokens; {summary['supervised_tokens']:,} of {summary['tokens']:,} tokens supervised."
+            f"{source.name}: {tally.kept:,} rows kept, {tally.skipped:,} skipped, {summary['truncated']:,} truncated "
+            f"at {limit:,} tokens; {summary['supervised_tokens']:,} of {summary['tokens']:,} tokens supervised."
         )
         for line in tally.lines():
             say(f"  {line}")

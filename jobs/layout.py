@@ -9,7 +9,7 @@ import ray
 from actors.capturer import CacheSetup, Capturer
 from actors.cluster import cluster_address, connected
 from actors.engine import EngineSetup
-from actors.placement import Need, Seat, choose_device, reserve
+from actors.placement import Hardware, Need, Seat, choose_device, reserve, threads_each
 from actors.pool import Pool, Supervision
 from actors.sglang_engine import check_installation
 from jobs.console import warn
@@ -71,5 +71,8 @@ def open_layout(settings: Settings, training: bool = False, evaluating: bool = F
                 cluster.trainer_resource,
             ),
         ]
-        with reserve(needs, device, cluster.dtype, cluster.threads, cluster.wait_seconds) as seats:
+        actors = sum(need.count for need in needs)
+        threads = cluster.threads or threads_each(min(actors, cluster.window or actors) if training else actors)
+        hardware = Hardware(device, cluster.dtype or ("float32" if device == "cpu" else "bfloat16"), threads)
+        with reserve(needs, hardware, cluster.wait_seconds) as seats:
             yield Layout(settings, **seats)

@@ -62,7 +62,7 @@ class Run:
         require(
             not changed,
             f"{self.folder} holds a run with other settings: {'; '.join(changed[:4])}. Change them back to resume. To "
-            "start afresh, choose another output_dir; to start warm, also set train.init_from to an export of this run.",
+            "start afresh, choose another output_dir; to start warm, also set train.init_from to this run's export.",
         )
 
 

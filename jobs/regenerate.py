@@ -1,4 +1,4 @@
-"""`blockdraft regenerate`: have the target write the replies, so that the drafter learns what it will have to predict."""
+"""`blockdraft regenerate`: have the target write the replies, which are what the drafter has to predict."""
 
 from collections import Counter, deque
 from collections.abc import Iterator

@@ -149,11 +149,11 @@ def time_spent(rows: list[dict[str, Any]]) -> dict[str, Any]:
         "capture": "Capture needs more GPUs: raise cluster.capturers, or cache.budget_gb if samples repeat.",
         "training": "Training needs more GPUs: raise cluster.trainers.",
     }
-    verdict = f"Trainers waited for features {trainers:.0%} of the time, and capturers for room {capturers:.0%}. {advice[side]}"
+    waits = f"Trainers waited for features {trainers:.0%} of the time, and capturers for room {capturers:.0%}."
     return {
         "seconds": total,
         "trainer_wait_share": trainers,
         "capturer_wait_share": capturers,
         "bottleneck": side,
-        "verdict": verdict,
+        "verdict": f"{waits} {advice[side]}",
     }

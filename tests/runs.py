@@ -1,6 +1,8 @@
 """Run the commands on the tiny target, in this process or as a user would."""
 
 import os
+import resource
+import signal
 import subprocess
 import sys
 import time
@@ -129,3 +131,15 @@ def assert_same_run(ours, theirs, tolerance=0.0):
         metrics(ours, "loss", "gradient_norm"), metrics(theirs, "loss", "gradient_norm"), atol=tolerance, rtol=tolerance
     )
     assert_close(final_weights(ours), final_weights(theirs), atol=tolerance, rtol=0)
+
+
+@contextmanager
+def writes_fail_past(size):
+    """The kernel refuses the write part-way, as it does on a full disk."""
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)

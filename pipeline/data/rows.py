@@ -43,9 +43,9 @@ def recognise(record: Record, columns: Columns, need_response: bool = True) -> E
     if not isinstance(value, dict):
         raise SkipRow("is not an object with named columns")
     row = {column_name(key): item for key, item in value.items() if item is not None and item != "" and item != []}
-    for name in MEDIA_COLUMNS:
-        if name in row:
-            raise SkipRow(f"has {name}, and only text is supported")
+    for medium in MEDIA_COLUMNS:
+        if medium in row:
+            raise SkipRow(f"has {medium}, and only text is supported")
     grammar = _grammar(row)
 
     def pick(part: str, names: tuple[str, ...]) -> str | None:

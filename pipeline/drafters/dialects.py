@@ -45,7 +45,7 @@ def _from_speculators(values: dict[str, Any]) -> dict[str, Any]:
     layer = values["transformer_layer_config"]
     require(
         values.get("draft_vocab_size") in (None, layer.get("vocab_size")),
-        "Its draft_vocab_size is smaller than the vocabulary, so it has a head of its own. Use a full-vocabulary drafter.",
+        "Its draft_vocab_size is reduced, so it has a head of its own. Use a drafter with the full vocabulary.",
     )
     values = {**values, **layer, "speculators_model_type": values["speculators_model_type"]}
     if values.get("aux_hidden_state_layer_ids"):

@@ -101,5 +101,5 @@ def _drop_target_copies(weights: dict[str, Tensor], target: TargetSpec) -> None:
         original = vocabulary.head if name == "lm_head.weight" else vocabulary.embedding
         require(
             copy.shape == original.shape and torch.allclose(copy.bfloat16(), original, rtol=1e-2, atol=1e-6),
-            f"Its {name} differs from the target's, which engines would use instead. Use the target it was trained for.",
+            f"Its {name} differs from the target's, which engines would use. Use the target it was trained for.",
         )

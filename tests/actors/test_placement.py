@@ -1,13 +1,13 @@
 import pytest
 
-from actors.placement import Need, bundles_for, check_store, fits, reserve
+from actors.placement import Hardware, Need, bundles_for, check_store, fits, reserve
 from pipeline.errors import UserError
 
 
 def test_a_cluster_without_the_gpus_says_so_with_the_numbers(cluster):
     needs = [Need("capturers", 30, 2), Need("trainers", 4, 1)]
     message = r"needs 64 GPUs \(30 capturers with 2 GPUs each, 4 trainers .* have \[\d+\] GPUs"
-    with pytest.raises(UserError, match=message), reserve(needs, "cuda", None, None, 600):
+    with pytest.raises(UserError, match=message), reserve(needs, Hardware("cuda", "bfloat16", 1), 600):
         pass
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from actors.faults import Fault
 from actors.group import TrainerGroup
-from actors.placement import Need, reserve
+from actors.placement import Hardware, Need, reserve
 from actors.pool import Pool, Supervision
 from actors.stream import Stream
 from actors.stream_bench import Receiver, Sender, store_bytes
@@ -47,7 +47,7 @@ def streaming(folder, troubles, warnings):
     for name in troubles:
         (folder / name).touch()
     with (
-        reserve([Need("capturers", 1, 0), Need("trainers", 1, 0)], "cpu", None, 1, 20) as seats,
+        reserve([Need("capturers", 1, 0), Need("trainers", 1, 0)], Hardware("cpu", "float32", 1), 20) as seats,
         Pool(seats["capturers"], Supervision(15, 1, warnings.append), TroubledSender, folder) as senders,
         TrainerGroup(seats["trainers"], 60, SlowReceiver, TOKENS) as receivers,
         Stream((tiny.whole_row([n, n], [0], 1) for n in range(50)), senders, receivers, WINDOW) as stream,

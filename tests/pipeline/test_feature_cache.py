@@ -1,8 +1,5 @@
-import resource
-import signal
 import subprocess
 import sys
-from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -56,22 +53,10 @@ def test_a_damaged_entry_is_a_miss_and_is_replaced(tmp_path):
         assert not holds(cache, 3)
 
 
-@contextmanager
-def writes_fail_past(size):
-    """The kernel refuses the write part-way, as it does on a full disk."""
-    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        signal.signal(signal.SIGXFSZ, handler)
-
-
 def test_a_full_disk_costs_only_the_entry(tmp_path):
     cache = FeatureCache(tmp_path, 10**6)
     cache.put(*sample(1))
-    with writes_fail_past(1000):
+    with runs.writes_fail_past(1000):
         cache.put(*sample(2))
     assert [holds(cache, number) for number in (1, 2)] == [True, False]
     assert not (tmp_path / ".partial").exists()

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from actors import sglang_engine
 from actors.capturer import Capturer
 from actors.engine import EngineSetup
-from actors.placement import Need, reserve
+from actors.placement import Hardware, Need, reserve
 from actors.pool import Pool, Supervision
 from pipeline.blocks import Row
 from pipeline.errors import UserError
@@ -40,7 +40,7 @@ def mixed_row():
 def engine(target, tensor_parallel=1, warn=pytest.fail, **options):
     setup = EngineSetup(target, "sglang", TAPS, tensor_parallel, {**OPTIONS, **options})
     with (
-        reserve([Need("capturers", 1, 0)], "cpu", None, 1, 20) as seats,
+        reserve([Need("capturers", 1, 0)], Hardware("cpu", "float32", 1), 20) as seats,
         Pool(seats["capturers"], Supervision(300, 1, warn), Capturer, setup) as pool,
     ):
         pool.result(pool.submit("check_teacher"))

@@ -1,0 +1,96 @@
+"""States and gradients that are not finite, and machines that are full."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from actors.capturer import CacheSetup, Capturer
+from actors.engine import EngineSetup
+from actors.group import TrainerGroup
+from actors.placement import Hardware, Need, reserve
+from actors.trainer import Trainer
+from pipeline.checkpoint import Checkpoints
+from pipeline.errors import UserError
+from tests import runs, tiny
+
+
+def target_with_nan_at(token, folder):
+    shutil.copytree(tiny.TARGET, folder)
+    weights = load_file(tiny.TARGET / "model.safetensors")
+    weights["model.embed_tokens.weight"][token] = torch.nan
+    save_file(weights, folder / "model.safetensors")
+    return f"target.path={folder}"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_one_bad_capture_skips_its_step_on_every_rank(dtype, cluster, tmp_path):
+    rows = json.loads(json.dumps(tiny.chat_rows(30)).replace("w43", "w42"))
+    rows[0]["messages"][0]["content"] += " w43"
+    options = (
+        "cluster.trainers=2",
+        f"cluster.dtype={dtype}",
+        "train.steps=8",
+        "train.checkpoint_every=1",
+        "train.keep_checkpoints=9",
+    )
+    folder = runs.job(
+        "train",
+        tmp_path / "run",
+        tiny.write_lines(tmp_path / "data.jsonl", rows),
+        target_with_nan_at(43, tmp_path / "target"),
+        *options,
+    )
+
+    skipped = [step for step, loss, skip in runs.metrics(folder, "step", "loss", "skipped") if skip and loss is None]
+    assert 1 <= len(skipped) == json.loads((folder / "summary.json").read_text())["skipped_steps"] <= 2
+    assert skipped[0] > 1
+    for file in ("weights.safetensors", "optimizer.safetensors"):
+        saved = {step: (folder / "checkpoints" / f"step-{step:08d}" / file).read_bytes() for step in range(1, 9)}
+        assert [step for step in range(2, 9) if saved[step] == saved[step - 1]] == skipped
+    assert all(weight.isfinite().all() for weight in runs.final_weights(folder).values())
+
+
+@pytest.mark.parametrize("token", [44, 47], ids=["in every capture", "in the gradient only"])
+def test_a_streak_stops_the_run_with_good_weights_on_disk(token, cluster, chats, tmp_path):
+    with pytest.raises(UserError, match=r"3 steps in a row .* not finite.*step-00000003"):
+        runs.job(
+            "train",
+            tmp_path / "run",
+            chats,
+            target_with_nan_at(token, tmp_path / "target"),
+            "train.max_skipped_in_a_row=3",
+        )
+    assert all(weight.isfinite().all() for weight in runs.final_weights(tmp_path / "run").values())
+
+
+@pytest.mark.parametrize(("glitches", "finite"), [(1, True), (2, False)])
+def test_a_bad_capture_is_redone_once_and_never_cached(glitches, finite, tmp_path):
+    capturer = Capturer(
+        Hardware("cpu", "float32", 1), EngineSetup(tiny.spec(), "transformers", (1,)), CacheSetup(tmp_path, 10**6, "")
+    )
+    factors = iter([torch.inf] * glitches + [1] * 9)
+    capturer._engine._model._decoder.norm.register_forward_hook(lambda module, inputs, output: output * next(factors))
+    receipt, capture = capturer.capture(tiny.whole_row(range(9), [0], 1))
+    assert receipt.finite == capture.tensors()[1].isfinite().all() == bool(list(tmp_path.glob("*.states"))) == finite
+
+
+def test_running_out_of_memory_names_the_keys_to_lower(cluster, chats, tmp_path):
+    with pytest.raises(UserError, match=r"Trainer 0 ran out of memory .* Lower train\.row_blocks"):
+        runs.job("train", tmp_path, chats, f"drafter.intermediate_size={10**13}")
+    assert Checkpoints(tmp_path / "checkpoints").steps() == []
+
+
+def test_trainers_that_see_another_output_dir_are_refused(cluster, tmp_path, monkeypatch):
+    with (
+        reserve([Need("trainers", 1, 0)], Hardware("cpu", "float32", 1), 20) as seats,
+        TrainerGroup(seats["trainers"], 60, Trainer, None) as trainers,
+    ):
+        monkeypatch.chdir(tmp_path)
+        with pytest.raises(UserError, match=r"Trainers \[0\] do not see"):
+            trainers.join(
+                Path("/proc/self/cwd"), None, lambda running: None
+            )  # one path, another folder in each process

@@ -1,0 +1,259 @@
+import csv
+import gzip
+import io
+import json
+import re
+import shutil
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from pipeline.data import formats, tokenise
+from pipeline.data.sources import PRESETS, find_source
+from pipeline.errors import UserError
+from tests import runs, tiny
+from tests.templates import save_text_target
+
+PAIRS = [
+    ('Two, or "three"?\n\nSay.', "Three; é"),
+    ("What is 6 x 7?", "42"),
+    ("null", "A line\nand another"),
+    ("ünï", "[1, 2]"),
+]
+ROWS = [{"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}]} for q, a in PAIRS]
+FLAT = [{"question": q, "answer": a} for q, a in PAIRS]
+
+
+def lines(rows, end="\n"):
+    return "".join(json.dumps(row, ensure_ascii=False) + end for row in rows)
+
+
+def table(rows=FLAT, **dialect):
+    writer = csv.DictWriter(text := io.StringIO(), list(rows[0]), **dialect)
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+def columnar(write, rows=ROWS):
+    data, sink = pa.Table.from_pylist(rows), io.BytesIO()
+    with write(sink, data.schema) as writer:
+        writer.write_table(data)
+    return sink.getvalue()
+
+
+def alpaca(question, answer):
+    instruction, _, rest = question.partition("\n\n")
+    return {"instruction": instruction, "input": rest, "output": answer}
+
+
+FORMS = {
+    "array.json": json.dumps(ROWS),
+    "indented.json": json.dumps(ROWS, indent=2),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}, indent=2),
+    "objects.jsonl": "\n".join(json.dumps(row, indent=1) for row in ROWS),
+    "lines.json": lines(ROWS),
+    "lists.jsonl": lines(row["messages"] for row in ROWS),
+    "windows.JSONL": ("\r\n" + lines(ROWS, "\r\n\r\n")).encode("utf-8-sig"),
+    "utf16.jsonl": lines(ROWS).encode("utf-16"),
+    "utf16be.json": json.dumps(ROWS).encode("utf-16-be"),
+    "packed.jsonl.gz": gzip.compress(lines(ROWS).encode()),
+    "data.parquet": columnar(pq.ParquetWriter),
+    "file.arrow": columnar(pa.ipc.new_file),
+    "stream.arrow": columnar(pa.ipc.new_stream, FLAT),
+    "plain.csv": table(),
+    "excel.csv": (
+        "Sums, and more\r\n\r\n" + table(delimiter=";").replace("question;answer", "Question; ANSWER") + ";\r\n"
+    ).encode("utf-8-sig"),
+    "utf16.tsv": table(delimiter="\t").encode("utf-16"),
+    "packed.csv.gz": gzip.compress(table([{"messages": json.dumps(row["messages"])} for row in ROWS]).encode()),
+    "sharegpt.jsonl": lines(
+        {"Conversations": [{"From": "Human", "value": q}, {"from": "GPT", "VALUE": a}]} for q, a in PAIRS
+    ),
+    "parts.jsonl": lines(
+        {
+            "messages": [
+                {**m, "content": [{"type": "text", "text": t} for t in (m["content"][:1], m["content"][1:])]}
+                for m in row["messages"]
+            ]
+        }
+        for row in ROWS
+    ),
+    "alpaca.json": json.dumps([alpaca(*pair) for pair in PAIRS]),
+    "pairs.jsonl": lines({"id": 1, "prompt": q, "response": int(a) if a.isdigit() else a} for q, a in PAIRS),
+    "completions.jsonl": lines({"prompt": row["messages"][:1], "completion": row["messages"][1:]} for row in ROWS),
+}
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    return save_text_target(tmp_path_factory.mktemp("target"), "llama3")
+
+
+@pytest.fixture
+def prepare(target, tmp_path):
+    def run(data, *overrides):
+        given = () if any(override.startswith("target.path") for override in overrides) else (f"target.path={target}",)
+        folder = runs.job("prepare", tmp_path / "out", data, *given, f"data.cache_dir={tmp_path / 'cache'}", *overrides)
+        return json.loads((folder / "summary.json").read_text())
+
+    return run
+
+
+def save(path, content):
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+@pytest.fixture
+def expected(prepare, tmp_path):
+    summary = prepare(save(tmp_path / "reference.jsonl", lines(ROWS)))
+    assert (summary["kept"], summary["skipped"]) == (4, 0)
+    assert summary["supervised_tokens"] == sum(len(a.encode()) + 1 - a.count(" a") for _, a in PAIRS)
+    return summary
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_of_one_corpus_gives_one_fingerprint(name, prepare, expected, tmp_path):
+    assert prepare(save(tmp_path / name, FORMS[name])) == expected
+
+
+def test_shards_tokens_and_named_columns_give_it_too(prepare, expected, tmp_path):
+    import datasets
+
+    from pipeline.data.prepared import Prepared
+
+    cached = Prepared(next(path for path in (tmp_path / "cache").iterdir() if path.is_dir()))
+    tokens = [{"input_ids": cached[n][0].tolist(), "loss_mask": cached[n][1].astype(int).tolist()} for n in range(4)]
+    assert prepare(save(tmp_path / "tokens.parquet", columnar(pq.ParquetWriter, tokens))) == expected
+
+    for name, content in (
+        ("2.jsonl", lines(ROWS[:1])),
+        ("9.csv", table(FLAT[1:3])),
+        ("10.parquet", columnar(pq.ParquetWriter, ROWS[3:])),
+    ):
+        save(tmp_path / "shards" / f"part-{name}", content)
+    save(tmp_path / "shards" / "README.md", "Not data.")
+    datasets.Dataset.from_list(ROWS).save_to_disk(tmp_path / "saved")
+    for path in ("shards", "shards/part-*", "saved"):
+        assert prepare(tmp_path / path) == expected
+
+    odd = save(tmp_path / "odd.csv", ("Title\n" + table([{"Ask": q, "Say": a} for q, a in PAIRS])).encode("cp1252"))
+    assert prepare(odd, "data.columns.prompt=Ask", "data.columns.response=Say", "data.encoding=cp1252") == expected
+
+
+def test_a_hub_id_is_loaded_with_its_config_and_split(prepare, expected, tmp_path, monkeypatch):
+    """The Hub's part is played by a local repository, which the real `datasets` loads."""
+    import datasets
+
+    card = "---\nconfigs:\n- config_name: sums\n  data_files:\n  - {split: check, path: a.jsonl}\n---\n"
+    save(tmp_path / "repository" / "README.md", card)
+    save(tmp_path / "repository" / "a.jsonl", lines(ROWS))
+    load, repositories = datasets.load_dataset, {"someone/maths": str(tmp_path / "repository")}
+    monkeypatch.setattr(
+        datasets, "load_dataset", lambda name, *a, **k: load(repositories[name], *a, **k, cache_dir=tmp_path / "hf")
+    )
+    assert (
+        prepare("someone/maths", "data.config=sums", "data.split=check")
+        == prepare("someone/maths:sums:check")
+        == expected
+    )
+    with pytest.raises(UserError, match=r"Check the spelling, data\.config and data\.split"):
+        prepare("someone/maths")
+    assert find_source("gsm8k").hub == ("openai/gsm8k", "main", "test")
+    assert all(find_source(name).hub for name in PRESETS)
+
+
+def test_every_row_is_kept_or_skipped_with_its_reason_and_line(prepare, tmp_path, capsys):
+    user, reply = ROWS[0]["messages"]
+    rows = [
+        ROWS[0],
+        {"messages": [reply, user, reply]},
+        {"messages": [user, {"role": "narrator", "content": "x"}]},
+        {"messages": [user, reply, {"role": "tool", "content": "3"}, reply]},
+        {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": "x.png"}]}, reply]},
+        {"question": "Hear this", "answer": "No", "audio": "x.wav"},
+        {"question": "Alone?"},
+        {"input_ids": [1, 9999], "loss_mask": [1, 1]},
+        {"question": "x" * 200, "answer": "Too late"},
+        {"question": "Long?", "answer": "[bold]y" * 40},
+        7,
+    ]
+    data = save(tmp_path / "mixed.jsonl", lines(rows).encode() + b'{"broken\n{"question": "\xe9", "answer": "no"}\n')
+    with pytest.raises(UserError, match=r"10 of the 13 rows .* data\.max_skipped=0\.25"):
+        prepare(data, "data.max_length=150")
+    summary = prepare(data, "data.max_length=150", "data.max_skipped=1")
+    assert (summary["kept"], summary["skipped"], summary["truncated"]) == (3, 10, 1)
+    reasons = {
+        int(row["where"].split()[-1]): row["reason"] for row in tiny.read_lines(tmp_path / "out" / "skipped.jsonl")
+    }
+    words = {2: "opens with the assistant", 3: "narrator", 5: "image", 6: "audio", 7: "regenerate", 8: "vocabulary"}
+    words |= {9: "data.max_length", 11: "not an object", 12: "not valid JSON", 13: "UTF-8"}
+    assert {line: word for line, word in words.items() if word in reasons.pop(line)} == words
+    shown = capsys.readouterr().out
+    assert all(text in shown for text in ("mixed.jsonl line 3", "Sample lengths", "[[Three; é<stop>]]"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("empty.jsonl", "\n", "has no rows"),
+        (
+            "two.jsonl",
+            lines([{"prompt": "a", "question": "b", "answer": "c"}]),
+            "line 1 has both prompt and question. Set data.columns.prompt",
+        ),
+        (
+            "two.csv",
+            "problem,solution,answer\na,b,c\n",
+            "line 2 has both answer and solution. Set data.columns.response",
+        ),
+        ("odd.jsonl", lines([{"a": "b", "c": "d"}]), "columns (a, c); set data.columns.messages"),
+        ("cut.json", json.dumps(ROWS, indent=1)[:-30], "is not valid JSON"),
+        ("open.json", json.dumps(ROWS)[:-1], "is not valid JSON"),
+        ("quote.csv", 'question,answer\n"a,b\nc,d\n', "line 2 is not valid CSV"),
+        ("cut.jsonl.gz", gzip.compress(lines(ROWS).encode())[:-20], "cannot be read"),
+        ("cut.parquet", columnar(pq.ParquetWriter)[:-20], "is damaged"),
+        ("deep.jsonl", '{"a":' * 70 + "1" + "}" * 70, "limit of 64 levels"),
+        ("deeper.json", "[" * 100_000, "limit of 64 levels"),
+        ("huge.jsonl.gz", gzip.compress(b"{" + b" x" * formats.MAX_ROW_CHARACTERS), "line 1 is longer than the limit"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and re.fullmatch(r"[\w.]+", value) else "",
+)
+def test_a_file_that_cannot_be_used_is_refused_by_name(name, content, message, prepare, tmp_path):
+    with pytest.raises(UserError, match=re.escape(message)):
+        prepare(save(tmp_path / name, content))
+
+
+def test_the_cache_is_reused_until_something_that_it_depends_on_changes(prepare, expected, target, tmp_path):
+    data = tmp_path / "reference.jsonl"
+
+    def built():
+        return {file: file.stat().st_mtime_ns for file in (tmp_path / "cache").glob("*/tokens.bin")}
+
+    before = built()
+    assert (prepare(data), built()) == (expected, before)
+    next(iter(before)).write_bytes(b"cut short")
+    assert prepare(data) == expected
+
+    edited = shutil.copytree(target, tmp_path / "edited") / "chat_template.jinja"
+    edited.write_text(edited.read_text().replace("Be brief.", "Be brief!"))
+    changed = [
+        prepare(data, f"target.path={edited.parent}"),
+        prepare(data, "data.max_length=62"),
+        prepare(save(data, lines(ROWS[1:]))),
+    ]
+    assert len({summary["fingerprint"] for summary in [expected, *changed]}) == len(built()) == 4
+
+
+def test_workers_give_the_serial_result(prepare, tmp_path, monkeypatch):
+    data = save(
+        tmp_path / "many.json", json.dumps([{"question": f"{n}?" * 30, "answer": f"{n}."} for n in range(1200)])
+    )
+    serial = prepare(data, "data.workers=1")
+    shutil.rmtree(tmp_path / "cache")
+    monkeypatch.setattr(tokenise, "BATCH_ROWS", 50)
+    assert prepare(data, "data.workers=2") == serial
+    assert serial["kept"] == 1200

@@ -1,0 +1,63 @@
+import json
+
+import pytest
+
+from pipeline.decoding.requests import DecodeOptions, Request
+from pipeline.errors import UserError
+from tests import runs, tiny
+
+PROMPTS = [{"prompt": f"w{n} w{n + 7} w3"} for n in range(6)]
+
+
+def test_every_turn_is_answered_by_the_target_and_trains_on_those_very_tokens(cluster, tmp_path):
+    from pipeline.data.prepared import Prepared
+
+    talk = [{"role": role, "content": f"w{n}"} for n, role in enumerate(["user", "assistant", "user", "assistant"])]
+    rows = [
+        {"messages": talk, "regex": "w1w2"},
+        {"messages": talk},
+        {"input_ids": tiny.prompts()[0]},
+        PROMPTS[0],
+        PROMPTS[0],
+    ]
+    data = (
+        runs.job("regenerate", tmp_path / "new", tiny.write_lines(tmp_path / "old.jsonl", rows), "cluster.capturers=2")
+        / "data.jsonl"
+    )
+    both, cut, tokens, *twins = tiny.read_lines(data)
+
+    assert [message.get("token_ids") for message in both["messages"]] == [None, [1, 2, 46], None, [1, 2, 46]]
+    assert (both["truncated"], cut["truncated"], len(cut["messages"])) == (False, True, 2)
+    plain = tiny.decoder().decode([Request([44, 0, 46, 45]), Request(tiny.prompts()[0])], DecodeOptions(16))
+    assert cut["messages"][1]["token_ids"] == plain[0].output_ids
+    assert tokens["input_ids"] == tiny.prompts()[0] + plain[1].output_ids
+    assert twins[0] == twins[1]
+
+    runs.job("prepare", tmp_path / "prepared", data, f"data.cache_dir={tmp_path / 'cache'}")
+    assert json.loads((tmp_path / "prepared" / "summary.json").read_text())["kept"] == 5
+    ids, supervised = Prepared(next((tmp_path / "cache").glob("*/")))[1]
+    assert (ids[~supervised].tolist(), ids[supervised].tolist()) == ([44, 0, 46, 45], plain[0].output_ids)
+
+
+def test_a_killed_run_resumes_on_reordered_input_without_loss_or_repeats(cluster, tmp_path, capsys):
+    rows = [{"prompt": f"w{n // 8} w{n % 8}"} for n in range(24)]
+    data, folder = tiny.write_lines(tmp_path / "prompts.jsonl", rows), tmp_path / "run"
+    options = ("decode.temperature=1", "decode.top_k=20", "decode.batch_size=1", "decode.max_new_tokens=40")
+    journal = folder / ".journal.jsonl"
+    with runs.background(runs.command_line("regenerate", folder, data, *options), tmp_path / "log") as job:
+        runs.wait_until(lambda: journal.exists() and journal.read_text().count("\n") > 3, pause=0.002)
+        job.kill()
+    before = journal.read_text()
+    done = before.count("\n") - 1
+    journal.write_text(before + 'half-1 {"messages": [')
+
+    with pytest.raises(UserError, match=r"before decode\.temperature changed"):
+        runs.job("regenerate", folder, data, *options[1:])
+    runs.job("regenerate", folder, tiny.write_lines(data, rows[::-1]), *options)
+    assert 3 <= done < 24
+    assert f"Resuming: {done} of 24" in capsys.readouterr().out
+    assert journal.read_text().startswith(before)
+    assert journal.read_text().count("\n") == 1 + 24
+    resumed = tiny.read_lines(folder / "data.jsonl")
+    assert [row["messages"][0]["content"] for row in resumed] == [row["prompt"] for row in rows[::-1]]
+    assert resumed == tiny.read_lines(runs.job("regenerate", tmp_path / "unbroken", data, *options) / "data.jsonl")

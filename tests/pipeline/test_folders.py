@@ -1,0 +1,177 @@
+"""Drafters in our own format and in other projects', and warm starts from them."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
+
+from jobs.overrides import read_settings
+from jobs.planning import plan_run
+from pipeline.drafters.folder import read_drafter, write_drafter
+from pipeline.drafters.registry import build_drafter
+from pipeline.errors import UserError
+from tests import runs, tiny
+
+ANGELSPEC = {
+    "fc.weight": "context_proj.weight",
+    "hidden_norm.weight": "context_norm.weight",
+    "norm.weight": "final_norm.weight",
+}
+
+
+def variant(folder, name, changes=(), rename=lambda key: key, extra=()):
+    """A golden drafter, rewritten. A change to None removes the key."""
+    source = tiny.GOLDEN / "drafts" / name
+    config = {**json.loads((source / "config.json").read_text()), **dict(changes)}
+    (folder / "config.json").write_text(json.dumps({key: value for key, value in config.items() if value is not None}))
+    weights = {rename(key): value for key, value in load_file(source / "model.safetensors").items()}
+    save_file(
+        {key: value for key, value in {**weights, **dict(extra)}.items() if value is not None},
+        folder / "model.safetensors",
+    )
+    return str(folder)
+
+
+def assert_same(drafter, name, **changes):
+    golden = tiny.golden_drafter(name)
+    assert drafter.config == replace(golden.config, **changes)
+    assert_close(drafter.state_dict(), golden.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("name", tiny.GOLDEN_DRAFTS)
+def test_an_export_has_the_authors_weight_names_and_reads_back(name, tmp_path):
+    write_drafter(tmp_path, tiny.golden_drafter(name), torch.float32)
+    theirs = load_file(tiny.GOLDEN / "drafts" / name / "model.safetensors").keys()
+    assert load_file(tmp_path / "model.safetensors").keys() == theirs - {"embed_tokens.weight", "lm_head.weight"}
+    assert_same(read_drafter(str(tmp_path), tiny.spec()), name)
+    config = json.loads((tmp_path / "config.json").read_text())
+    assert (config["block_size"], config["num_target_layers"]) == (3 if name == "dfly" else 4, 6)
+
+
+def test_nested_keys_win_and_weights_may_be_a_prefixed_bin_file(tmp_path):
+    nested = {"mask_token_id": 47, "target_layer_ids": [0, 2, 4], "block_size": 4}
+    folder = variant(
+        tmp_path, "dflash", {"block_size": 9, "mask_token_id": 1, "dflash_config": nested}, "model.{}".format
+    )
+    torch.save(load_file(tmp_path / "model.safetensors"), tmp_path / "pytorch_model.bin")
+    (tmp_path / "model.safetensors").rename(tmp_path / "unused")
+    assert_same(read_drafter(folder, tiny.spec()), "dflash")
+
+    torch.save({"norm.weight": print}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(UserError, match="Weights only load failed"):
+        read_drafter(folder, tiny.spec())
+
+
+def test_angelspecs_folders(tmp_path):
+    theirs = {"num_target_layers": 3, "architectures": None}
+    folder = variant(
+        tmp_path, "dflash", {**theirs, "model_type": "dflash", "block_size": None}, lambda k: ANGELSPEC.get(k, k)
+    )
+    with pytest.raises(UserError, match=r"Set drafter\.proposals"):
+        read_drafter(folder, tiny.spec())
+    assert_same(read_drafter(folder, tiny.spec(), proposals=3), "dflash")
+    folder = variant(tmp_path, "dspark", {**theirs, "model_type": "dspark"}, lambda key: ANGELSPEC.get(key, key))
+    assert_same(read_drafter(folder, tiny.spec()), "dspark", proposals=3, sample_from_anchor=False)
+
+
+def test_the_old_spelling_of_dfly(tmp_path):
+    old = {"architectures": ["DSparkDraftModel"], "model_type": "dspark", "model_arch": "dfly", "markov_rank": 0}
+    assert_same(read_drafter(variant(tmp_path, "dfly", old), tiny.spec()), "dfly")
+    with pytest.raises(UserError, match=r"no place for: markov_head\.markov_w1\.weight"):
+        read_drafter(
+            variant(tmp_path, "dfly", old, extra={"markov_head.markov_w1.weight": torch.ones(48, 8)}), tiny.spec()
+        )
+
+
+@pytest.mark.parametrize(
+    ("name", "own"),
+    [("dflash-sliding-bidirectional", {"sliding_window_non_causal": True}), ("dspark", {"markov_rank": 8})],
+)
+def test_speculators_folders(name, own, tmp_path):
+    variant(tmp_path, name, extra={"verifier_norm.weight": torch.ones(32)})
+    stored = json.loads((tmp_path / "config.json").read_text())
+    layer = {
+        key: value
+        for key, value in stored.items()
+        if key not in ("dflash_config", "is_causal", "target_layer_ids", "architectures")
+    }
+    config = {
+        "speculators_model_type": name.partition("-")[0],
+        "transformer_layer_config": layer,
+        "block_size": 4,
+        **own,
+    }
+    config |= {"aux_hidden_state_layer_ids": [1, 3, 5], "mask_token_id": 47, "draft_vocab_size": 48}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_same(read_drafter(str(tmp_path), tiny.spec()), name)
+
+
+@pytest.mark.parametrize(
+    ("changes", "extra", "message"),
+    [
+        ({"hidden_size": 64}, {}, "hidden_size is 64 but the target's is 32"),
+        ({"vocab_size": 50}, {}, "vocab_size is 50 but the target's is 48"),
+        ({"num_target_layers": 12}, {}, "num_target_layers is 12 but the target's is 6"),
+        ({"architectures": ["LlamaForCausalLMEagle3"]}, {}, "LlamaForCausalLMEagle3, which is not a drafter"),
+        ({"markov_head_type": "rnn"}, {}, "markov_head_type is rnn"),
+        ({"final_logit_softcapping": 30.0}, {}, "final_logit_softcapping is 30"),
+        ({"blockdraft_format": 99}, {}, "newer blockdraft"),
+        ({"intermediate_size": 40}, {}, "gate_proj.weight has shape"),
+        ({}, {"lm_head.weight": torch.ones(48, 32)}, "lm_head.weight differs from the target's"),
+        ({}, {"norm.weight": None}, "lacks weights that dspark needs: norm.weight"),
+    ],
+)
+def test_a_mismatch_names_the_field(changes, extra, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        read_drafter(variant(tmp_path, "dspark", changes, extra=extra), tiny.spec())
+
+
+def test_weights_depend_on_the_seed_alone():
+    def weights(seed):
+        return torch.cat([p.flatten() for p in build_drafter(tiny.make_config("dspark"), seed).parameters()])
+
+    assert torch.equal(weights(1), weights(1))
+    assert not torch.equal(weights(1), weights(2))
+
+
+def test_dfly_starts_with_each_layer_on_the_tap_at_its_depth():
+    def nearest(layers):
+        return build_drafter(tiny.make_config("dfly", layers=layers)).layer_fusion_weights.tolist()
+
+    assert (nearest(1), nearest(3)[1:]) == ([[0, -2, -4]], [[-2, 0, -2], [-4, -2, 0]])
+
+
+def warm(name, chats, tmp_path, *overrides):
+    arguments = runs.arguments("train", tmp_path, chats, f"train.init_from={tiny.GOLDEN / 'drafts' / name}", *overrides)
+    return plan_run(read_settings(arguments), tmp_path).start.drafter()
+
+
+@pytest.mark.parametrize("kind", tiny.KINDS)
+def test_a_dflash_folder_starts_any_drafter_with_its_logits_unchanged(kind, chats, tmp_path):
+    options = [f"drafter.{name}={value}" for name, value in tiny.SMALL.get(kind, {}).items()]
+    drafter = warm(
+        "dflash-sliding",
+        chats,
+        tmp_path,
+        f"drafter={kind}",
+        *options,
+        *["drafter.sample_from_anchor=false"] * (kind == "dspark"),
+    )
+    row = tiny.random_row()
+    logits = [
+        tiny.block_logits(one, row, tiny.random_states(row)[0])
+        for one in (drafter, tiny.golden_drafter("dflash-sliding"))
+    ]
+    assert drafter.config.kind == kind
+    assert_close(*logits, atol=1e-4, rtol=1e-4)
+
+
+def test_a_warm_start_takes_its_kind_and_shape_from_the_folder(chats, tmp_path):
+    assert_same(warm("dspark", chats, tmp_path, "drafter.proposals=6"), "dspark", proposals=6)
+    with pytest.raises(UserError, match=r"drafter\.taps is \(1, 2, 3\), but train\.init_from"):
+        warm("dspark", chats, tmp_path, "drafter.taps=[1,2,3]")
+    with pytest.raises(UserError, match="Set drafter=dspark"):
+        warm("dspark", chats, tmp_path, "drafter=dfly")

@@ -1,0 +1,76 @@
+"""Chat templates written to behave as those of real families do, on a tokenizer that can spell anything."""
+
+import json
+import shutil
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from tests import tiny
+
+TEMPLATES = {
+    # Keeps reasoning only after the last user turn, and with thinking off closes it in the prompt.
+    "qwen3": """
+{%- set last = namespace(user=0) %}
+{%- for m in messages %}{% if m.role == 'user' %}{% set last.user = loop.index0 %}{% endif %}{% endfor %}
+{%- if tools %}{{ '<open>system\n' + tools | tojson + '<stop>\n' }}{% endif %}
+{%- for m in messages %}
+  {{- '<open>' + m.role + '\n' }}
+  {%- if m.role == 'assistant' and loop.index0 > last.user and (loop.last or m.reasoning_content) %}
+    {{- '<think>\n' + (m.reasoning_content or '') + '\n</think>\n\n' }}
+  {%- endif %}
+  {{- m.content }}
+  {%- for call in m.tool_calls or [] %}{{ '<call>' + call.function | tojson + '</call>' }}{% endfor %}
+  {{- '<stop>\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<open>assistant\n' }}
+  {%- if enable_thinking is false %}{{ '<think>\n\n</think>\n\n' }}{% endif %}
+{%- endif %}""",
+    # Writes its own opening token and a system turn, trims content, and marks replies with generation tags.
+    "llama3": """
+{{- bos_token }}{% if messages[0].role != 'system' %}{{ '<open>system\n\nBe brief.<stop>' }}{% endif %}
+{%- for m in messages %}{{ '<open>' + m.role + '\n\n' }}
+  {%- if m.role == 'assistant' %}{% generation %}{{ m.content | trim + '<stop>' }}{% endgeneration %}
+  {%- else %}{{ m.content | trim + '<stop>' }}{% endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<open>assistant\n\n' }}{% endif %}""",
+    # Calls the assistant "model", refuses other roles, and ends turns with a token that is not the tokenizer's end.
+    "gemma": """
+{{- bos_token }}
+{%- for m in messages %}
+  {%- if m.role not in ['user', 'assistant'] %}{{ raise_exception('Only user and model turns') }}{% endif %}
+  {{- '<open>' + ('model' if m.role == 'assistant' else 'user') + '\n' + m.content | trim + '<turn>\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<open>model\n' }}{% endif %}""",
+    # Has no generation prompt, and puts the system text into a user turn only while that turn is the last.
+    "mistral": """
+{{- bos_token }}
+{%- for m in messages if m.role != 'system' %}
+  {%- if m.role == 'user' %}
+    {%- set system = messages[0].content + '\n\n' if loop.last and messages[0].role == 'system' else '' %}
+    {{- '[INST] ' + system + m.content + '[/INST]' }}
+  {%- else %}{{ ' ' + m.content + '<stop>' }}{% endif %}
+{%- endfor %}""",
+    # Opens the reasoning in the prompt, and drops it from every finished reply.
+    "r1": """
+{%- for m in messages %}{{ '<open>' + m.role + ':' + m.content.split('</think>')[-1] + '<stop>' }}{% endfor %}
+{%- if add_generation_prompt %}{{ '<open>assistant:<think>\n' }}{% endif %}""",
+    "none": None,
+}
+SPECIAL = ["<start>", "<open>", "<stop>", "<turn>"]
+
+
+def save_text_target(folder, template):
+    """Enough of a target to tokenise for. Its weights do not fit its vocabulary."""
+    vocabulary = {token: index for index, token in enumerate(SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    merges = [("Ċ", "Ċ"), ("Ġ", "a")]  # so that tokens can span the border between a prompt and its reply
+    vocabulary |= {"".join(pair): len(vocabulary) + index for index, pair in enumerate(merges)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False, use_regex=False), decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL)
+    options = {"bos_token": "<start>", "eos_token": "<stop>", "chat_template": TEMPLATES[template]}
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, **options).save_pretrained(folder)
+    config = json.loads((tiny.TARGET / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({**config, "vocab_size": len(vocabulary), "eos_token_id": [2, 3]}))
+    shutil.copy(tiny.TARGET / "model.safetensors", folder)
+    return folder
