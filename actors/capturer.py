@@ -70,9 +70,9 @@ class Capturer:
         """Teacher logits rebuilt from a capture, as a trainer rebuilds them, must be the target's own."""
         target, dtype = self._setup.target, getattr(torch, self._hardware.dtype)
         input_ids = probe_tokens(target)
-        ((_, final_hidden),) = self._engine.capture([input_ids])
         scores, ids = self._engine.own_scores(input_ids)
-        rebuilt = load_vocabulary(target, torch.device("cpu"), torch.float32).teacher_logits(final_hidden.float().cpu())
+        final_hidden = self._engine.capture([input_ids])[0][1].to("cpu", torch.float32, copy=True)
+        rebuilt = load_vocabulary(target, torch.device("cpu"), torch.float32).teacher_logits(final_hidden)
         check_close(rebuilt[: len(ids)].gather(1, ids), scores, dtype, "The teacher rebuilt from a capture")
 
     def capture(self, row: Row) -> tuple[Receipt, Capture]:

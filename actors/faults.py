@@ -1,8 +1,10 @@
 """Tell what a user must put right from what a restart may cure."""
 
 import re
+from pathlib import Path
 
-from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
+import ray
+from ray.exceptions import ActorDiedError, OutOfMemoryError, RayError, RayTaskError
 
 from pipeline.errors import UserError, first_line
 
@@ -13,12 +15,23 @@ class Fault(Exception):
     """A process died, hung or raised."""
 
 
+def _last_words(error: BaseException) -> str:
+    """An engine that fails takes its actor with it, and the cause is then only in the actor's log."""
+    process = re.search(r"pid: (\d+)", str(error)) if isinstance(error, ActorDiedError) else None
+    if process is None:
+        return ""
+    for log in Path(ray._private.worker._global_node.get_logs_dir_path()).glob(f"worker-*-{process[1]}.err"):
+        if raised := re.findall(r"^[\w.]*(?:Error|Exception): .*", log.read_text(errors="replace"), re.MULTILINE):
+            return f" (its log ends with {raised[-1][:300]})"
+    return ""
+
+
 def describe(error: RayError, who: str, memory_cure: str) -> Fault:
     """The fault that an actor's error amounts to. Raises UserError where trying again cannot help."""
     cause = error.cause if isinstance(error, RayTaskError) else error
     if isinstance(cause, UserError):
         raise UserError(str(cause)) from None
-    text = f"{type(cause).__name__}: {first_line(cause)}"
+    text = f"{type(cause).__name__}: {first_line(cause).rstrip('.')}{_last_words(cause)}"
     if isinstance(cause, OutOfMemoryError) or OUT_OF_MEMORY.search(text):
         raise UserError(f"{who.capitalize()} ran out of memory ({text}). {memory_cure}") from error
     fault = Fault(f"{who} failed with {text}")

@@ -46,6 +46,7 @@ class _Worker:
 class Pool:
     def __init__(self, seats: list[Seat], supervision: Supervision, actor_class: type, *arguments: object) -> None:
         self._supervision, self._actor_class, self._arguments = supervision, actor_class, arguments
+        self._opening: str | None = None
         self._workers = [_Worker(seat, Attempts(supervision.restarts)) for seat in seats]
         for worker in self._workers:
             worker.actor = worker.seat.start(actor_class, *arguments)
@@ -69,6 +70,11 @@ class Pool:
 
     def on_each(self, method: str, *arguments: object) -> list[Call]:
         return [self._send(worker, Call(method, arguments)) for worker in self._workers]
+
+    def on_every_start(self, method: str) -> None:
+        """Call each actor now, and each replacement before its other calls. An error ends whatever wait it meets."""
+        self._opening = method
+        self.on_each(method)
 
     def result(self, call: Call) -> Any:
         while not call.done:
@@ -111,8 +117,10 @@ class Pool:
             except RayError as error:
                 self._replace(worker, describe(error, who, MEMORY_CURE))
                 return
-            worker.calls.popleft().done, worker.since = True, time.monotonic()
-            worker.attempts.succeeded()
+            call = worker.calls.popleft()
+            call.done, worker.since = True, time.monotonic()
+            if call.method != self._opening:
+                worker.attempts.succeeded()
         if worker.calls and time.monotonic() - worker.since > timeout:
             self._replace(worker, Fault(f"{who} gave no answer within cluster.timeout={timeout:g} seconds"))
 
@@ -122,5 +130,7 @@ class Pool:
         self._supervision.warn(f"Restarting an actor: {fault}.")
         worker.actor = worker.seat.start(self._actor_class, *self._arguments)
         calls, worker.calls = worker.calls, deque()
+        if self._opening and calls[0].method != self._opening:
+            calls.appendleft(Call(self._opening, ()))
         for call in calls:
             self._send(worker, call)

@@ -56,8 +56,8 @@ train:
   steps: null
   epochs: 3
   batch_size: 4
-  anchors: 32
-  learning_rate: 2.0e-3
+  anchors: 16
+  learning_rate: 1.0e-3
   warmup: 0.04
   betas: [0.9, 0.95]
   weight_decay: 0.0
@@ -65,6 +65,7 @@ train:
   row_tokens: 2048
   row_blocks: 512
   init_from: null
+  copy_target_layers: true
   checkpoint_every: 500
   keep_checkpoints: 2
   max_skipped_in_a_row: 5

@@ -31,9 +31,9 @@ from pipeline.hub import portable_name
 from pipeline.target.fingerprint import target_fingerprint
 from pipeline.target.spec import TargetSpec
 
-DEFAULT_KIND, DEFAULT_SHAPE = "dfly", {"layers": 1, "proposals": 3}
+DEFAULT_KIND, DEFAULT_SHAPE = "dfly", {"layers": 2, "proposals": 6}
 HELD_OUT_SHARE = 0.05  # at most, when evaluation prompts come out of the training data
-DECIDING = ("batch_size", "anchors", "learning_rate", "warmup", "betas", "weight_decay", "clip")
+DECIDING = ("batch_size", "anchors", "learning_rate", "warmup", "betas", "weight_decay", "clip", "copy_target_layers")
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ def _choose_start(settings: Settings, target: TargetSpec, chat: ChatFormat) -> S
         f"taps {list(config.taps)}, mask token {config.mask_token_id} ({why})."
     )
     _check_drafter(settings, config)
-    return Start(config, target, settings.seed, name)
+    return Start(config, target, settings.seed, name, settings.train.copy_target_layers)
 
 
 def _check_drafter(settings: Settings, config: DrafterConfig) -> None:

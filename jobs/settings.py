@@ -56,6 +56,7 @@ class TrainSettings:
     row_tokens: Count
     row_blocks: Count
     init_from: str | None
+    copy_target_layers: bool
     checkpoint_every: Count
     keep_checkpoints: Count
     max_skipped_in_a_row: Count

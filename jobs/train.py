@@ -66,7 +66,7 @@ def _train(run: Run, checkpoints: Checkpoints, checkpoint: Checkpoint | None) ->
 
         target, taps = run.start.target, run.start.config.taps
         capturers = stack.enter_context(layout.target_pool(target, taps, _feature_cache(run), stopper.check))
-        capturers.on_each("check_teacher")  # it runs before any capture, and its error ends the first wait
+        capturers.on_every_start("check_teacher")
         tracker = stack.enter_context(Tracker(settings, folder, beginning.run_id))
         history = StepLog(folder / "eval" / "history.jsonl")
         history.rewind(checkpoint.state.step if checkpoint else 0)

@@ -19,6 +19,8 @@ COMMON = {"target.path": tiny.TARGET, "cluster.threads": 1, "cluster.device": "c
 # Several rows a step, both stages in six steps, and nothing that a test has not asked for.
 TRAIN = {
     "train.steps": 6,
+    "train.learning_rate": 0.002,
+    "drafter.proposals": 3,
     "train.batch_size": 5,
     "train.anchors": 6,
     "train.row_tokens": 48,

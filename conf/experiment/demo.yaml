@@ -1,5 +1,8 @@
 # @package _global_
 output_dir: outputs/demo
-train: {steps: 360}
-cache: {budget_gb: 2}
+drafter: {layers: 1, proposals: 3}
+train: {steps: 270, anchors: 24, learning_rate: 2.0e-3}
+cache: {budget_gb: 1}  # the second and third epoch skip the target
 decode: {max_new_tokens: 96}
+# The target and the trainer take turns, each with every core. On a small machine that beats sharing the cores out.
+cluster: {window: 1}

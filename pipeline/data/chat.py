@@ -114,7 +114,10 @@ class ChatFormat:
         other = self._render(example, [*earlier, {"role": "assistant", "content": PLACEHOLDER}])
         if PLACEHOLDER not in other:
             raise SkipRow("has a reply that the chat template leaves out")
-        text = plain[next((i for i, (a, b) in enumerate(zip(plain, other, strict=False)) if a != b), len(plain)) :]
+        start = next((i for i, (a, b) in enumerate(zip(plain, other, strict=False)) if a != b), len(plain))
+        if plain[:start].rstrip()[-1:] == prompt_text[-1:]:
+            start = len(plain[:start].rstrip())  # white space after the header is the reply's, as the prompt lacks it
+        text = plain[start:]
         if prompt_text.rstrip().endswith("<think>") and "</think>" not in text:
             # The prompt opens the reasoning, and the template drops it from finished replies.
             inline = message["content"].rpartition("</think>")[0].removeprefix("<think>")

@@ -94,7 +94,9 @@ class FeatureCache:
         return (file for file in self._folder.iterdir() if ENTRY.fullmatch(file.name))
 
     def _path(self, input_ids: Ints) -> Path:
-        return self._folder / f"{self._prefix}-{hashlib.sha256(input_ids.astype('<i8').tobytes()).hexdigest()[:32]}.states"
+        return (
+            self._folder / f"{self._prefix}-{hashlib.sha256(input_ids.astype('<i8').tobytes()).hexdigest()[:32]}.states"
+        )
 
 
 def _as_bytes(tensor: Tensor) -> memoryview:

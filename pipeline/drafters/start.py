@@ -1,4 +1,4 @@
-"""The drafter that a run starts from: new, or warm from somebody's folder."""
+"""The drafter that a run starts from: new, with the target's last layers, or warm from somebody's folder."""
 
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -10,6 +10,7 @@ from pipeline.drafters.folder import read_drafter
 from pipeline.drafters.registry import build_drafter
 from pipeline.errors import require
 from pipeline.target.spec import TargetSpec
+from pipeline.target.weights import layer_weights
 
 # Changing these leaves every weight's shape and meaning as it was.
 FREE_IN_A_WARM_START = ("proposals", "sliding_window", "is_causal", "layer_types", "max_position_embeddings")
@@ -21,12 +22,20 @@ class Start:
     target: TargetSpec
     seed: int
     init_from: str | None = None
+    copy_target_layers: bool = False
 
     def drafter(self, fresh: bool = False) -> Drafter:
-        """`fresh` leaves the warm start out, for a caller that is about to load a checkpoint."""
+        """`fresh` takes no weights from anywhere, for a caller that is about to load a checkpoint."""
         drafter = build_drafter(self.config, self.seed)
-        if self.init_from is not None and not fresh:
+        if fresh:
+            return drafter
+        if self.init_from is not None:
             drafter.inherit(read_drafter(self.init_from, self.target, "train.init_from", self.config.proposals))
+        elif self.copy_target_layers and not self.target.model_type.startswith("gemma"):  # its norms mean another thing
+            for layer, source in zip(reversed(drafter.layers), reversed(range(self.target.depth)), strict=False):
+                own = layer.state_dict()
+                theirs = layer_weights(self.target, source, list(own))
+                layer.load_state_dict({**own, **{n: w for n, w in theirs.items() if w.shape == own[n].shape}})
         return drafter
 
 

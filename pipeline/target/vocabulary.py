@@ -1,14 +1,14 @@
-"""The target's embedding and head, which the drafter shares. Nothing else of the target is loaded for training."""
+"""The target's embedding and head, which the drafter shares."""
 
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from pipeline.errors import UserError, first_line, require
+from pipeline.errors import UserError, require
 from pipeline.target.spec import TargetSpec
+from pipeline.target.weights import read_weight, weight_files
 
 
 @dataclass(frozen=True)
@@ -39,13 +39,7 @@ class Vocabulary:
 
 def locate_vocabulary(target: TargetSpec) -> list[tuple[str, str]]:
     """The (file, tensor name) of the embedding and of the head. Reads headers only."""
-    files = {}
-    for file in sorted(target.folder().glob("*.safetensors")):
-        try:
-            with safe_open(file, "pt") as opened:
-                files.update(dict.fromkeys(opened.keys(), str(file)))
-        except SafetensorError as error:
-            raise UserError(f"{file} is damaged ({first_line(error)}). Copy or download it again.") from error
+    files = weight_files(target)
 
     def find(ending: str) -> str | None:
         return min((name for name in files if f".{name}".endswith(ending)), key=len, default=None)
@@ -67,8 +61,5 @@ def locate_vocabulary(target: TargetSpec) -> list[tuple[str, str]]:
 
 def load_vocabulary(target: TargetSpec, device: torch.device, dtype: torch.dtype) -> Vocabulary:
     places = locate_vocabulary(target)
-    tensors = {}
-    for file, name in set(places):
-        with safe_open(file, "pt") as opened:
-            tensors[name] = opened.get_tensor(name).to(device, dtype)
+    tensors = {name: read_weight(file, name).to(device, dtype) for file, name in set(places)}
     return Vocabulary.of(target, *(tensors[name] for _, name in places))

@@ -12,6 +12,7 @@ from jobs.overrides import read_settings
 from jobs.planning import plan_run
 from pipeline.drafters.folder import read_drafter, write_drafter
 from pipeline.drafters.registry import build_drafter
+from pipeline.drafters.start import Start
 from pipeline.errors import UserError
 from tests import runs, tiny
 
@@ -175,3 +176,12 @@ def test_a_warm_start_takes_its_kind_and_shape_from_the_folder(chats, tmp_path):
         warm("dspark", chats, tmp_path, "drafter.taps=[1,2,3]")
     with pytest.raises(UserError, match="Set drafter=dspark"):
         warm("dspark", chats, tmp_path, "drafter=dfly")
+
+
+@pytest.mark.parametrize("copied", [True, False])
+def test_layers_start_from_the_targets_last_ones_where_the_shapes_agree(copied):
+    drafter = Start(tiny.make_config(intermediate_size=40), tiny.spec(), 0, copy_target_layers=copied).drafter()
+    theirs = load_file(tiny.TARGET / "model.safetensors")
+    for layer, source in zip(drafter.layers, (4, 5), strict=True):
+        same = {n for n, w in layer.state_dict().items() if torch.equal(w, theirs[f"model.layers.{source}.{n}"])}
+        assert same == {name for name in layer.state_dict() if copied and not name.startswith("mlp")}

@@ -43,7 +43,7 @@ def engine(target, tensor_parallel=1, warn=pytest.fail, **options):
         reserve([Need("capturers", 1, 0)], Hardware("cpu", "float32", 1), 20) as seats,
         Pool(seats["capturers"], Supervision(300, 1, warn), Capturer, setup) as pool,
     ):
-        pool.result(pool.submit("check_teacher"))
+        pool.on_every_start("check_teacher")
         yield pool
 
 

@@ -13,6 +13,7 @@ train:
   learning_rate: 6.0e-4
   warmup: 0.04
   clip: 1.0
+  copy_target_layers: false
   row_tokens: 8192
   row_blocks: 1024
   checkpoint_every: 100

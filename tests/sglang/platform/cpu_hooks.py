@@ -53,6 +53,11 @@ def check_dspark_arguments(original, arguments):
         return original(arguments)
 
 
+def cap_logits(original, logits, cap):
+    """SGLang's kernel calls a tanh that Triton's interpreter does not have."""
+    return logits.div_(cap).tanh_().mul_(cap)
+
+
 def record_block(result, runner, batch, *arguments, **options):
     if batch.forward_mode.is_target_verify() and not runner.is_draft_worker:
         with open(os.environ["VERIFIED_BLOCKS"], "a") as file:
@@ -68,6 +73,7 @@ def install():
     add_draft_attention_backend_choices(["torch_native"])
     torch.Tensor.record_stream = lambda tensor, stream: None
     hooks = {
+        "layers.logits_processor.fused_softcap": cap_logits,
         "layers.attention.torch_native_backend.TorchNativeAttnBackend.forward_extend": attend_to_block,
         "arg_groups.speculative_hook._handle_dspark": check_dspark_arguments,
     }
