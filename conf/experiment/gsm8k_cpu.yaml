@@ -2,7 +2,7 @@
 # SmolLM2 on its own answers to GSM8K questions, in under 45 minutes on two cores. docs/results.md has the commands.
 output_dir: outputs/gsm8k
 data: {path: outputs/gsm8k-answers/data.jsonl, limit: 1232}
-train: {steps: 1900, checkpoint_every: 100}
+train: {steps: 1500, checkpoint_every: 100}
 cache: {budget_gb: 5}
 eval: {prompts: 0}
 decode: {max_new_tokens: 160}

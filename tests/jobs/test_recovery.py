@@ -134,7 +134,7 @@ def test_resuming_two_trainers_as_one_and_one_as_two(dtype, tolerance, cluster, 
 def test_an_earlier_releases_checkpoint_resumes_to_the_same_weights(cluster, tmp_path):
     stored = tiny.ROOT / "tests" / "formats" / "1"
     shutil.copytree(stored / "step-00000004", tmp_path / "checkpoints" / "step-00000004")
-    runs.job("train", tmp_path, stored / "chats.jsonl", "train.row_tokens=48")
+    runs.job("train", tmp_path, stored / "chats.jsonl")
     exports = [runs.load_file(folder / "draft" / "model.safetensors") for folder in (tmp_path, stored)]
     assert runs.metrics(tmp_path, "step") == [[5], [6]]
     torch.testing.assert_close(*exports, atol=1e-4, rtol=0)
