@@ -1,17 +1,13 @@
 """The actor that scores checkpoints on held-out prompts while training goes on. It shares nothing with the trainers."""
 
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
-
-import numpy as np
 
 from actors.placement import Hardware
 from pipeline.checkpoint import Checkpoint
 from pipeline.decoding.decoder import Decoder
-from pipeline.decoding.estimate import Answer, expected_accepted_counts
+from pipeline.decoding.estimate import Answer, expected_accepted_counts, own_answers
 from pipeline.decoding.requests import DecodeOptions, Request
-from pipeline.decoding.sampling import Sampling
 from pipeline.decoding.statistics import acceptance
 from pipeline.drafters.folder import drafter_with
 from pipeline.target.model import TargetModel
@@ -36,16 +32,7 @@ class Evaluator:
 
     @cached_property
     def _answers(self) -> dict[str, list[Answer]]:
-        """The target's own, made once."""
-        answers: dict[str, list[Answer]] = {}
-        requests = [replace(request, grammar=None) for request in self._requests]
-        for name, temperature in (("greedy", 0.0), ("sampled", 1.0)):
-            generations = Decoder(self._model).decode(requests, replace(self._options, sampling=Sampling(temperature)))
-            for request, generation in zip(requests, generations, strict=True):
-                ids = np.array(request.input_ids + generation.output_ids)
-                states = self._model.capture(ids, self._taps)
-                answers.setdefault(name, []).append(Answer(ids, len(request.input_ids), temperature > 0, *states))
-        return answers
+        return own_answers(self._model, self._taps, self._requests, self._options)
 
     def score(self, checkpoint: Checkpoint) -> dict[str, Any]:
         drafter = drafter_with(checkpoint.state.config, checkpoint.weights()).to(*self._where)

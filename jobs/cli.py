@@ -1,6 +1,7 @@
 """`blockdraft COMMAND key=value...`, which is the same as `python -m jobs.COMMAND key=value...`."""
 
 import importlib
+import io
 import os
 import signal
 import sys
@@ -52,6 +53,8 @@ def main(command: str | None = None) -> None:
             print(USAGE)
             return
         command, *arguments = arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the data's text may not fit the terminal's encoding
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         if command not in COMMANDS:

@@ -196,7 +196,8 @@ def _read_table(path: Path, lines: Iterator[str]) -> Iterator[Record]:
     if not opening:
         return
     skipped, delimiter = _find_header(opening)
-    reader = csv.reader(chain(opening[skipped:], lines), delimiter=delimiter, strict=True)
+    spaced = f"{delimiter} " in opening[skipped]
+    reader = csv.reader(chain(opening[skipped:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     header: list[str] = []
     while True:
         where = f"{path} line {skipped + reader.line_num + 1}"
@@ -210,7 +211,7 @@ def _read_table(path: Path, lines: Iterator[str]) -> Iterator[Record]:
             header = cells
             names = [column_name(cell) for cell in cells if cell.strip()]
             require(len(set(names)) == len(names), f"{where} names a column twice. Rename one of them.")
-        elif cells == header or not any(cell.strip() for cell in cells):
+        elif cells in (header, ["```"]) or not any(cell.strip() for cell in cells):
             continue
         elif any(UNDECODED.search(cell) for cell in cells):
             yield Record(where, problem="is not valid UTF-8 (set data.encoding)")

@@ -4,7 +4,7 @@ The mean over uniform anchors runs high, because real rounds mostly start after 
 and the walk moves from anchor to anchor as a decoder would.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -12,7 +12,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pipeline.blocks import Ints, Row, upload
+from pipeline.decoding.decoder import Decoder
+from pipeline.decoding.requests import DecodeOptions, Request
+from pipeline.decoding.sampling import Sampling
 from pipeline.drafters.backbone import Drafter
+from pipeline.target.model import TargetModel
 from pipeline.target.vocabulary import Vocabulary
 
 CHUNK_BLOCKS = 64
@@ -27,6 +31,20 @@ class Answer:
     sampled: bool
     features: Tensor  # [T, taps, H]
     final_hidden: Tensor  # [T, H]
+
+
+def own_answers(
+    model: TargetModel, taps: tuple[int, ...], requests: list[Request], options: DecodeOptions
+) -> dict[str, list[Answer]]:
+    """The target's "greedy" and "sampled" answers, without any grammar."""
+    answers: dict[str, list[Answer]] = {"greedy": [], "sampled": []}
+    requests = [replace(request, grammar=None) for request in requests]
+    for temperature, group in enumerate(answers.values()):
+        generations = Decoder(model).decode(requests, replace(options, sampling=Sampling(temperature)))
+        for request, generation in zip(requests, generations, strict=True):
+            ids = np.array(request.input_ids + generation.output_ids)
+            group.append(Answer(ids, len(request.input_ids), temperature > 0, *model.capture(ids, taps)))
+    return answers
 
 
 @torch.no_grad()

@@ -66,6 +66,7 @@ FORMS = {
     "excel.csv": (
         "Sums, and more\r\n\r\n" + table(delimiter=";").replace("question;answer", "Question; ANSWER") + ";\r\n"
     ).encode("utf-8-sig"),
+    "pasted.csv": "```csv\n" + table(quoting=csv.QUOTE_ALL).replace('","', '", "') + "```\n",
     "utf16.tsv": table(delimiter="\t").encode("utf-16"),
     "packed.csv.gz": gzip.compress(table([{"messages": json.dumps(row["messages"])} for row in ROWS]).encode()),
     "sharegpt.jsonl": lines(
