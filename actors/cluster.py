@@ -113,14 +113,17 @@ def _reload_authentication() -> None:
     ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
 
 
+def _is_running(process_id: int) -> bool:
+    try:
+        return psutil.Process(process_id).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 def _remove_abandoned(root: Path) -> None:
     """A job that was killed outright could not remove its own folder."""
     for folder in root.glob(f"{FOLDER_PREFIX}*-*"):
         owner = folder.name.split("-")[1]
-        with suppress(OSError):
-            if (
-                owner.isdigit()
-                and not psutil.pid_exists(int(owner))
-                and (folder / "ray_bootstrap_config.yaml").exists()
-            ):
+        with suppress(OSError, psutil.AccessDenied):
+            if owner.isdigit() and not _is_running(int(owner)) and (folder / "ray_bootstrap_config.yaml").exists():
                 shutil.rmtree(folder)

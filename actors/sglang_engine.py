@@ -5,10 +5,12 @@ import os
 import socket
 import tempfile
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
 
@@ -54,6 +56,18 @@ def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def _unlink_engine_files() -> None:
+    """Take the names off the shared memory that a started engine has mapped. It would outlive the engine otherwise."""
+    mapped: set[int] = set()
+    for process in psutil.Process().children(recursive=True):
+        with suppress(OSError):
+            regions = Path(f"/proc/{process.pid}/maps").read_text().splitlines()
+            mapped.update(int(region.split()[4]) for region in regions if " /dev/shm/" in region)
+    for entry in os.scandir("/dev/shm"):
+        if entry.name.startswith(("sglang_loads_", "sgl_shm_mq_", "sem.mp-")) and entry.inode() in mapped:
+            Path(entry.path).unlink(missing_ok=True)
 
 
 class SGLangEngine:
@@ -183,6 +197,7 @@ class SGLangEngine:
             except (TypeError, ValueError, AssertionError) as error:
                 raise UserError(f"SGLang refused to start ({first_line(error)}). Check target.options.") from error
         self._purpose = purpose
+        _unlink_engine_files()
 
 
 def _generation(reply: dict[str, Any]) -> Generation:

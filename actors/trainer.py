@@ -73,9 +73,9 @@ class Trainer:
         weights = checkpoint.weights() if checkpoint else {k: v.clone() for k, v in drafter.state_dict().items()}
         drafter.to(self._device, self._dtype).tune(setup.activation_checkpointing, setup.compile)
         self._parameters = dict(drafter.named_parameters())
-        self._adam = torch.optim.AdamW(
-            drafter.parameters(), 0.0, setup.betas, weight_decay=setup.weight_decay, fused=True
-        )
+        # DeepSpeed lays parameters end to end. Odd sizes go last, or they would misalign the matrices behind them.
+        aligned = sorted(drafter.parameters(), key=lambda parameter: parameter.numel() % 128 != 0)
+        self._adam = torch.optim.AdamW(aligned, 0.0, setup.betas, weight_decay=setup.weight_decay, fused=True)
         model = RowLoss(drafter, load_vocabulary(setup.start.target, self._device, self._dtype))
         self._engine = deepspeed.initialize(model=model, optimizer=self._adam, config=self._deepspeed_config())[0]
         self._restore(weights, checkpoint)
@@ -121,6 +121,8 @@ class Trainer:
             "train_micro_batch_size_per_gpu": 1,
             "managed_gradient_accumulation": False,  # ranks take different numbers of rows
             "gradient_clipping": self._setup.clip,
+            "communication_data_type": "fp32",  # or the fp32 gradients are summed over ranks in bf16
+            "timers": {"throughput": {"enabled": False}},  # it waits for the GPU before every row
             "zero_optimization": {"stage": 1, **buckets},
             **(bf16 if self._dtype == torch.bfloat16 else {}),
         }

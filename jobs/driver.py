@@ -14,9 +14,10 @@ from actors.stream import Stream
 from actors.trainer import Trainer, TrainerSetup
 from jobs.console import Bar, warn
 from jobs.held_out import HeldOutScores
+from jobs.metrics import step_figures
 from jobs.planning import Run
 from jobs.stopping import Stopper, StopRequested
-from jobs.tracking import Tracker, step_figures
+from jobs.tracking import Tracker
 from pipeline.blocks import Row
 from pipeline.checkpoint import Checkpoint, Checkpoints, RunState
 from pipeline.data.plan import deal

@@ -1,5 +1,8 @@
 """`blockdraft eval`: measure a drafter by real speculative decoding."""
 
+import json
+from dataclasses import asdict
+
 from actors.engine import Draft
 from jobs.cli import main
 from jobs.console import say
@@ -9,7 +12,7 @@ from jobs.layout import open_layout
 from jobs.outputs import existing_path, output_dir, owned
 from jobs.settings import Settings
 from pipeline.drafters.folder import drafter_folder, read_drafter
-from pipeline.errors import UserError
+from pipeline.errors import UserError, require
 from pipeline.hub import portable_name
 
 
@@ -21,6 +24,12 @@ def run(settings: Settings) -> None:
     draft = Draft(portable_name(name, drafter_folder(name, "draft")), settings.drafter["proposals"])
     target = open_target(settings)
     config = read_drafter(draft.path, target, proposals=draft.proposals).config
+    stored = json.loads(json.dumps({**asdict(config), "kind": config.kind, "layers": len(config.layer_types)}))
+    for option, value in settings.drafter.items():
+        require(
+            value in (None, stored.get(option)),
+            f"drafter.{option} is {value}, but eval takes draft as it is, with {stored.get(option)}. Leave it unset.",
+        )
     check_decode_settings(settings, config)
     reader = PromptReader(settings, target, config.proposals)
     sets = reader.request_sets(sources)

@@ -93,7 +93,12 @@ def evaluate(
     folder.mkdir(parents=True, exist_ok=True)
     with replacing(folder / "generations.jsonl") as file, file.open("w", encoding="utf-8") as lines:
         for name, request, generation in zip(names, requests, ours.generations, strict=True):
-            row = {"set": name, "input_ids": request.input_ids, "text": chat.text(generation.output_ids)}
+            row = {
+                "set": name,
+                "where": request.where,
+                "input_ids": request.input_ids,
+                "text": chat.text(generation.output_ids),
+            }
             lines.write(json.dumps({**row, **asdict(generation)}) + "\n")
     write_json(folder / "summary.json", summary)
     return summary

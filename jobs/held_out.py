@@ -1,9 +1,12 @@
 """Score checkpoints on held-out prompts while the run goes on, and keep the best."""
 
+from contextlib import suppress
+
 from actors.pool import Call, Pool
 from jobs.console import say
-from jobs.tracking import StepLog, Tracker
-from pipeline.checkpoint import Checkpoint, Checkpoints
+from jobs.metrics import StepLog
+from jobs.tracking import Tracker
+from pipeline.checkpoint import Checkpoint, Checkpoints, DamagedCheckpoint, open_checkpoint
 
 
 class HeldOutScores:
@@ -16,6 +19,14 @@ class HeldOutScores:
 
     def __bool__(self) -> bool:
         return self._pool is not None
+
+    def catch_up(self, step: int, every: int) -> None:
+        """Score what a stopped job saved for scoring, up to `step`, and did not get to."""
+        scored = {row["step"] for row in self._history.rows()}
+        for saved in self._checkpoints.steps() if self else ():
+            if saved <= step and saved % every == 0 and saved not in scored:
+                with suppress(DamagedCheckpoint):
+                    self.submit(open_checkpoint(self._checkpoints.folder(saved)))
 
     def submit(self, checkpoint: Checkpoint) -> None:
         self.collect(wait=True)

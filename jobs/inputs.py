@@ -1,6 +1,5 @@
 """From settings to the target, the data sources and the prompts that every command starts with."""
 
-import codecs
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from pipeline.data.chat import ChatFormat
 from pipeline.data.messages import SkipRow
 from pipeline.data.prepared import Prepared, prepare
 from pipeline.data.rows import Example, recognise
-from pipeline.data.sources import Source, find_source
+from pipeline.data.sources import PRESETS, Source, find_source
 from pipeline.data.tally import Tally
 from pipeline.data.tokenise import TokenRules
 from pipeline.decoding.grammar import GrammarCompiler
@@ -47,19 +46,25 @@ def open_sources(
 ) -> list[Source]:
     data = settings.data
     try:
-        codecs.lookup(data.encoding)
+        "".encode(data.encoding)
     except LookupError:
         raise UserError(f"data.encoding is '{data.encoding}'. Give one that Python knows, such as cp1252.") from None
     if paths is None:
         say(f"No {key} is set, so the demo's model-written {demo_file} is used.")
     paths = paths if isinstance(paths, list) else [paths or str(CORPUS / demo_file)]
     if key != "data.path":
-        return [find_source(path, key, encoding=data.encoding) for path in paths]
+        return [find_source(existing_path(path), key, encoding=data.encoding) for path in paths]
     return [find_source(existing_path(path), key, data.config, data.split, data.limit, data.encoding) for path in paths]
+
+
+def warn_of_test_sets(sources: list[Source]) -> None:
+    for name in PRESETS.keys() & {source.name for source in sources if source.hub}:
+        warn(f"data.path={name} is the evaluation set {PRESETS[name]}. To train, give the Hub id and its own split.")
 
 
 def prepare_sources(settings: Settings, target: TargetSpec, sources: list[Source]) -> list[Prepared]:
     data = settings.data
+    warn_of_test_sets(sources)
     limit = min(data.max_length, target.max_position_embeddings - SPARE_POSITIONS)
     rules = TokenRules(limit, data.columns, data.template_options)
     cache = lasting_path(data.cache_dir) if data.cache_dir else cache_home() / "prepared"
@@ -104,6 +109,7 @@ def _run_grammar(decode: DecodeSettings) -> Grammar | None:
 
 @dataclass(frozen=True)
 class Prompt:
+    where: str
     example: Example
     input_ids: list[int]
     grammar: Grammar | None
@@ -125,7 +131,7 @@ class PromptReader:
         self._check(self.grammar, "decode")
 
     def prompts(self, source: Source, tally: Tally, every_turn: bool = False) -> Iterator[Prompt]:
-        for record in source.records():
+        for record in source.records(self._settings.data.columns):
             try:
                 example = recognise(record, self._settings.data.columns, need_response=False)
                 example = without_replies(example) if every_turn else example
@@ -137,7 +143,7 @@ class PromptReader:
                 continue
             self._check(example.grammar, record.where)
             tally.kept += 1
-            yield Prompt(example, input_ids, example.grammar or self.grammar)
+            yield Prompt(record.where, example, input_ids, example.grammar or self.grammar)
 
     def request_sets(self, sources: list[Source], limit: int | None = None) -> dict[str, list[Request]]:
         sets: dict[str, list[Request]] = {}
@@ -146,11 +152,14 @@ class PromptReader:
             prompts = list(islice(self.prompts(source, tally), limit))
             self.account(source, tally)
             name = source.name if source.name not in sets else f"{source.name}-{len(sets) + 1}"
-            sets[name] = [self.request(prompt.input_ids, index, prompt.grammar) for index, prompt in enumerate(prompts)]
+            sets[name] = [
+                self.request(prompt.input_ids, index, prompt.grammar, prompt.where)
+                for index, prompt in enumerate(prompts)
+            ]
         return sets
 
-    def request(self, input_ids: list[int], index: int, grammar: Grammar | None = None) -> Request:
-        return Request(input_ids, seed_for(self._settings.seed, index, input_ids), grammar or self.grammar)
+    def request(self, input_ids: list[int], index: int, grammar: Grammar | None = None, where: str = "") -> Request:
+        return Request(input_ids, seed_for(self._settings.seed, index, input_ids), grammar or self.grammar, where)
 
     def account(self, source: Source, tally: Tally) -> None:
         tally.check(source.name, self._settings.data.max_skipped)

@@ -17,7 +17,8 @@ from jobs.settings import Settings
 from pipeline.errors import require
 from pipeline.target.spec import TargetSpec
 
-SHARED_ENGINE_MEMORY = 0.35  # of a GPU that the trainer uses too
+# SGLang fills a share of whatever is free when it starts. Beside a trainer, a count of tokens has to bound it instead.
+SHARED_GPU_OPTIONS = {"mem_fraction_static": 0.9, "max_total_tokens": 32_768}
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Layout:
     ) -> Pool:
         chosen = self.settings.target
         shares = chosen.engine == "sglang" and 0 < self.capturers[0].gpus < 1
-        options = {**({"mem_fraction_static": SHARED_ENGINE_MEMORY} if shares else {}), **chosen.options}
+        options = {**(SHARED_GPU_OPTIONS if shares else {}), **chosen.options}
         setup = EngineSetup(target, chosen.engine, taps, chosen.tensor_parallel, options)
         return Pool(
             self.capturers, self.supervision(check), Capturer, setup, cache, self.settings.data.template_options

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from pipeline.errors import UserError, first_line
+from pipeline.errors import UserError, first_line, require
 
 OUTPUT_ROOT = "BLOCKDRAFT_OUTPUT_ROOT"
 
@@ -35,7 +35,12 @@ def existing_path(path: str) -> str:
 
 
 def output_dir(configured: str | None, command: str) -> Path:
-    return lasting_path(configured or f"outputs/{command}")
+    folder = lasting_path(configured or f"outputs/{command}")
+    require(
+        command not in ("eval", "prepare") or not (folder / "metrics.jsonl").exists(),
+        f"{folder} holds a training run, whose summary {command} would overwrite. Choose another output_dir.",
+    )
+    return folder
 
 
 @contextmanager

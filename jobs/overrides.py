@@ -1,6 +1,7 @@
 """Hydra overrides -> Settings, or one message that says what is wrong with them."""
 
 import difflib
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -56,11 +57,21 @@ def _for_hydra(override: str, known: list[str]) -> str:
         return f"++{override}"
     is_known = name in GROUPS or name.startswith(OPEN) or any(f"{other}.".startswith(f"{name}.") for other in known)
     require(is_known, f"There is no setting {name}. {suggestion(name, [*known, *GROUPS])}")
+    require(name not in GROUPS or value != "null", f"{name} is a group. Leave it out to get its default.")
     require(value or not equals, f"{name} has no value. Give it one, or write {name}=null to unset it.")
-    already_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
-    if name in TEXT and not (value == "null" or already_quoted or (name in MAY_BE_LISTS and value.startswith("["))):
-        return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
-    return override
+    if name not in TEXT or value == "null" or not equals:
+        return override
+    if name in MAY_BE_LISTS and value.startswith("[") and value.endswith("]"):
+        items = re.findall(r"""\s*('[^']*'|"[^"]*"|[^,]+)""", value[1:-1])
+        return f"{key}=[{','.join(_quoted(item.strip()) for item in items)}]"
+    return f"{key}={_quoted(value, keep_quotes=name == 'decode.regex')}"
+
+
+def _quoted(text: str, keep_quotes: bool = False) -> str:
+    """As a Hydra string. Quotes around the whole text are taken to be Hydra's own, unless they are to be kept."""
+    if not keep_quotes and re.fullmatch("'[^']*'|\"[^\"]*\"", text):
+        return text
+    return QuotedString(text, Quote.single).with_quotes()
 
 
 def read_settings(overrides: Sequence[str]) -> Settings:

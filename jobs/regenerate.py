@@ -8,7 +8,7 @@ from typing import Any
 
 from jobs.cli import main
 from jobs.console import Bar, say
-from jobs.inputs import PromptReader, decode_options, open_sources, open_target
+from jobs.inputs import PromptReader, decode_options, open_sources, open_target, warn_of_test_sets
 from jobs.layout import open_layout
 from jobs.outputs import output_dir, owned
 from jobs.settings import Settings
@@ -74,6 +74,7 @@ def run(settings: Settings) -> None:
         not any(result in source.files for source in sources) and (notes.exists() or not result.exists()),
         f"{result} would be overwritten, and is the input or was not written by regenerate. Choose another output_dir.",
     )
+    warn_of_test_sets(sources)
     target = open_target(settings)
     reader = PromptReader(settings, target)
     keys = [question.key for question in _questions(reader, sources, report=True)]

@@ -10,9 +10,9 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from jobs.metrics import time_spent
 from jobs.overrides import flatten
 from jobs.planning import Run
-from jobs.tracking import time_spent
 from pipeline.checkpoint import Checkpoint
 from pipeline.export import serve_commands
 from pipeline.files import replacing

@@ -16,12 +16,13 @@ from jobs.export import show_serving
 from jobs.held_out import HeldOutScores
 from jobs.inputs import decode_options
 from jobs.layout import Layout, open_layout
+from jobs.metrics import StepLog, time_spent
 from jobs.outputs import lasting_path, output_dir, owned
 from jobs.planning import Run, plan_run
 from jobs.report import write_report
 from jobs.settings import Settings
 from jobs.stopping import Stopper, StopRequested
-from jobs.tracking import StepLog, Tracker, time_spent
+from jobs.tracking import Tracker
 from pipeline.checkpoint import Checkpoint, Checkpoints, RunState
 from pipeline.export import export, write_model_card
 from pipeline.files import cache_home, replacing, write_json
@@ -72,6 +73,7 @@ def _train(run: Run, checkpoints: Checkpoints, checkpoint: Checkpoint | None) ->
         history.rewind(checkpoint.state.step if checkpoint else 0)
         evaluators = stack.enter_context(_evaluators(run, layout, stopper)) if layout.evaluators else None
         scores = HeldOutScores(evaluators, checkpoints, history, tracker)
+        scores.catch_up(checkpoint.state.step if checkpoint else 0, settings.eval.every)
 
         driver = Driver(run, beginning, layout.trainers, window, capturers, checkpoints, tracker, scores, stopper)
         checkpoint = driver.train(checkpoint)

@@ -15,11 +15,13 @@ TEMPLATES = {
 {%- for m in messages %}{% if m.role == 'user' %}{% set last.user = loop.index0 %}{% endif %}{% endfor %}
 {%- if tools %}{{ '<open>system\n' + tools | tojson + '<stop>\n' }}{% endif %}
 {%- for m in messages %}
+  {%- set inline, _, content = m.content.rpartition('</think>\n\n') %}
+  {%- set reasoning = m.reasoning_content or inline.replace('<think>', '') | trim %}
   {{- '<open>' + m.role + '\n' }}
-  {%- if m.role == 'assistant' and loop.index0 > last.user and (loop.last or m.reasoning_content) %}
-    {{- '<think>\n' + (m.reasoning_content or '') + '\n</think>\n\n' }}
+  {%- if m.role == 'assistant' and loop.index0 > last.user and (loop.last or reasoning) %}
+    {{- '<think>\n' + reasoning + '\n</think>\n\n' }}
   {%- endif %}
-  {{- m.content }}
+  {{- content }}
   {%- for call in m.tool_calls or [] %}{{ '<call>' + call.function | tojson + '</call>' }}{% endfor %}
   {{- '<stop>\n' }}
 {%- endfor %}

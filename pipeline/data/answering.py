@@ -29,7 +29,7 @@ def without_replies(example: Example) -> Example:
         return example
     blank = {"role": "assistant", "content": None}
     messages = [blank if _is_for_the_target(example.messages, i) else turn for i, turn in enumerate(example.messages)]
-    return replace(example, messages=messages, tokenizer=None)
+    return replace(example, messages=messages, tokenizer=None, template_options=None)
 
 
 def answer(
@@ -66,6 +66,7 @@ def answer(
                 "messages": messages[: turn + 1],
                 **({"tools": json.dumps(example.tools, ensure_ascii=False)} if example.tools else {}),
                 "tokenizer": chat.vocabulary_fingerprint,
+                **({"template_options": json.dumps(chat.options)} if chat.options else {}),
                 "truncated": cut or turn + 1 < len(messages),
             }
             if turn + 1 < len(messages) and not cut:

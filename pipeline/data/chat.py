@@ -4,15 +4,16 @@ Each reply is placed after the very tokens that a server would build as its prom
 headers, so generation tags are not needed and a user who quotes a header changes nothing.
 """
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from jinja2 import TemplateError
 
-from pipeline.data.messages import Message, SkipRow
+from pipeline.data.messages import Message, SkipRow, text_of
 from pipeline.data.rows import Conversation, Document, Example, Tokens
-from pipeline.errors import first_line
+from pipeline.errors import first_line, require
 from pipeline.files import digest
 from pipeline.target.spec import TargetSpec
 
@@ -28,7 +29,7 @@ class Sample:
 
 class ChatFormat:
     def __init__(self, target: TargetSpec, template_options: dict[str, Any] | None = None) -> None:
-        self.tokenizer, self._target, self._options = target.tokenizer(), target, template_options or {}
+        self.tokenizer, self._target, self.options = target.tokenizer(), target, template_options or {}
 
     @cached_property
     def vocabulary_fingerprint(self) -> str:
@@ -40,7 +41,7 @@ class ChatFormat:
         tokenizer, target = self.tokenizer, self._target
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else self.vocabulary_fingerprint
         special = {name: str(token) for name, token in tokenizer.special_tokens_map.items()}
-        return digest([rules, special, tokenizer.chat_template, self._options, target.stop_ids, target.vocab_size])
+        return digest([rules, special, tokenizer.chat_template, self.options, target.stop_ids, target.vocab_size])
 
     def prompt(self, example: Example) -> list[int]:
         """What the target is given to produce the first unanswered reply, or else the last one."""
@@ -69,6 +70,8 @@ class ChatFormat:
         samples: list[Sample] = []
         for index, message in enumerate(example.messages):
             if message["content"] is None:
+                if samples and index + 1 < len(example.messages):
+                    raise SkipRow("has an empty reply before its last turn")
                 break
             if message["role"] != "assistant":
                 continue
@@ -90,7 +93,7 @@ class ChatFormat:
     def _turn(self, example: Conversation, index: int) -> tuple[list[int], list[int]]:
         message, prompt_text = example.messages[index], self._render(example, example.messages[:index], for_reply=True)
         prompt = self._encode(prompt_text)
-        if isinstance(message.get("token_ids"), list) and example.tokenizer == self.vocabulary_fingerprint:
+        if self._has_own_tokens(example, message):
             return prompt, message["token_ids"]
         text = self._reply_text(example, index, prompt_text)
         # Some tokenizers spell a text's first word differently from the same word further on.
@@ -101,13 +104,26 @@ class ChatFormat:
             reply, ends = [*reply, self.tokenizer.eos_token_id], [len(reply)]
         return prompt, reply[: ends[-1] + (not message.get("truncated"))] if ends else reply
 
+    def _has_own_tokens(self, example: Conversation, message: Message) -> bool:
+        """Whether this tokenizer's `regenerate` wrote the reply, and nobody has edited its text since."""
+        if not isinstance(message.get("token_ids"), list) or example.tokenizer != self.vocabulary_fingerprint:
+            return False
+        require(
+            (example.template_options or {}) == self.options,
+            f"The answers were regenerated with data.template_options={example.template_options or {}}, and it is now "
+            f"{self.options}. They would follow the wrong prompts. Use the same options, or regenerate them.",
+        )
+        return self.text(self._checked(message["token_ids"])) == message["content"]
+
     def _reply_text(self, example: Conversation, index: int, prompt_text: str) -> str:
         earlier, message = example.messages[:index], example.messages[index]
         whole = self._render(example, [*earlier, message])
         if whole.startswith(prompt_text):
             return whole[len(prompt_text) :]
         # The prompt may close the reasoning before it starts, as it does with thinking switched off.
-        plain = self._render(example, [*earlier, {k: v for k, v in message.items() if k != "reasoning_content"}])
+        bare = {**message, "content": re.sub(r"(?s)^.*</think>\n*", "", message["content"])}
+        bare.pop("reasoning_content", None)
+        plain = self._render(example, [*earlier, bare])
         if plain.startswith(prompt_text):
             return plain[len(prompt_text) :]
         # The template writes the history differently once a reply follows it. The reply starts where two replies part.
@@ -129,14 +145,14 @@ class ChatFormat:
             return "\n".join([message["content"] for message in messages] + [""] * for_reply)
         try:
             return self.tokenizer.apply_chat_template(
-                messages, tools=example.tools, add_generation_prompt=for_reply, tokenize=False, **self._options
+                messages, tools=example.tools, add_generation_prompt=for_reply, tokenize=False, **self.options
             )
         except (TemplateError, TypeError, ValueError) as error:
             raise SkipRow(f"is refused by the chat template ({first_line(error)[:100]})") from error
 
     def _encode(self, text: str, opening: bool = True) -> list[int]:
         # A template writes its own opening tokens.
-        return self.tokenizer.encode(text, add_special_tokens=opening and not self.tokenizer.chat_template)
+        return self.tokenizer.encode(text_of(text), add_special_tokens=opening and not self.tokenizer.chat_template)
 
     def _checked(self, ids: list[int]) -> list[int]:
         if not all(type(token) is int and 0 <= token < self._target.vocab_size for token in ids):

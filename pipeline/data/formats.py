@@ -7,13 +7,14 @@ import io
 import json
 import re
 import zlib
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, cast
 
-from pipeline.data.columns import KNOWN_COLUMNS, column_name
+from pipeline.data.columns import KNOWN_COLUMNS, Columns, column_name
 from pipeline.errors import UserError, first_line, require
 
 SUFFIXES = (".jsonl", ".json", ".ndjson", ".parquet", ".arrow", ".feather", ".csv", ".tsv")
@@ -26,7 +27,7 @@ BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
-TOO_LARGE = f"is longer than the limit of {MAX_ROW_CHARACTERS:,} characters a row. Split or remove it."
+TOO_LARGE = f"is longer than the limit of {MAX_ROW_CHARACTERS:,} characters a row. Save one shorter row a line."
 TOO_DEEP = f"is nested deeper than the limit of {MAX_NESTING} levels. Flatten or remove it."
 UNDECODED = re.compile("[\udc80-\udcff]")  # how bytes that are not valid text arrive
 
@@ -38,7 +39,7 @@ class Record:
     problem: str | None = None  # why the row could not be read
 
 
-def read_file(path: Path, encoding: str = "utf-8") -> Iterator[Record]:
+def read_file(path: Path, encoding: str, columns: Columns) -> Iterator[Record]:
     try:
         with path.open("rb") as raw:
             stream = cast(IO[bytes], gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw)
@@ -50,7 +51,7 @@ def read_file(path: Path, encoding: str = "utf-8") -> Iterator[Record]:
                 return
             with io.TextIOWrapper(stream, _encoding(start, encoding), errors="surrogateescape", newline="") as text:
                 is_table = path.name.lower().removesuffix(".gz").endswith((".csv", ".tsv", ".txt"))
-                yield from _read_text(path, text, is_table)
+                yield from _read_text(path, text, is_table, columns)
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise UserError(f"{path} cannot be read ({first_line(error)}). Copy or save it again.") from error
 
@@ -88,12 +89,12 @@ def _lines(path: Path, text: IO[str]) -> Iterator[str]:
         yield line.removeprefix("\ufeff")  # files that were joined keep their marks
 
 
-def _read_text(path: Path, text: IO[str], is_table: bool) -> Iterator[Record]:
+def _read_text(path: Path, text: IO[str], is_table: bool, columns: Columns) -> Iterator[Record]:
     start = text.read(2**16).lstrip()
     text.seek(0)
     first, _, rest = start.partition("\n")
     if is_table and not start.startswith("{"):
-        return _read_table(path, _lines(path, text))
+        return _read_table(path, text, columns)
     lines_of_lists = first.rstrip().endswith("]") and rest.lstrip().startswith("[")
     laid_out = first.strip() == "{" or (start.startswith("{") and first.rstrip().endswith("["))
     if laid_out or (start.startswith("[") and not lines_of_lists):
@@ -178,26 +179,51 @@ def _read_json_values(path: Path, text: IO[str]) -> Iterator[Record]:
         line, at, started = line + item.count("\n"), end, True
 
 
-def _find_header(lines: list[str]) -> tuple[int, str]:
-    """The header's line and the delimiter: the line that names the most known columns, or else has the most cells."""
+def _find_header(lines: list[str], known: set[str]) -> tuple[int, str]:
+    """The header's line and the delimiter: the first record that names a known column, or looks like names."""
+    choices = []
+    for delimiter in ",\t;|":
+        reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 0
+        for record in reader:
+            cells = [cell for cell in record if cell.strip()]
+            names = sum(column_name(cell) in known for cell in cells)
+            looks_like_names = len(cells) > 1 and all(re.fullmatch(r"[^\W\d][\w -]{0,40}", cell) for cell in cells)
+            choices.append(((2 if names else looks_like_names, -line, names, len(cells)), line, delimiter))
+            line = reader.line_num
+    return max(choices, key=lambda choice: choice[0])[1:]
 
-    def score(choice: tuple[int, str]) -> tuple[int, int, int]:
-        cells = [cell for cell in next(csv.reader([lines[choice[0]]], delimiter=choice[1]), []) if cell.strip()]
-        names = sum(column_name(cell) in KNOWN_COLUMNS for cell in cells)
-        looks_like_names = len(cells) > 1 and all(re.fullmatch(r"\s*[^\W\d][\w -]{0,40}", cell) for cell in cells)
-        return names, looks_like_names, -choice[0]
 
-    return max(((index, delimiter) for index in range(len(lines)) for delimiter in ",\t;|"), key=score)
+def _quotes_are_in_order(lines: Iterator[str], delimiter: str) -> bool:
+    try:
+        deque(csv.reader(lines, delimiter=delimiter, strict=True), maxlen=0)
+    except csv.Error:
+        return False
+    return True
 
 
-def _read_table(path: Path, lines: Iterator[str]) -> Iterator[Record]:
+def _read_table(path: Path, text: IO[str], columns: Columns) -> Iterator[Record]:
+    def lines(start: int = 0) -> Iterator[str]:
+        text.seek(0)
+        return islice(_lines(path, text), start, None)
+
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    opening = list(islice(lines, 20))
+    opening = list(islice(lines(), 20))
     if not opening:
         return
-    skipped, delimiter = _find_header(opening)
-    spaced = f"{delimiter} " in opening[skipped]
-    reader = csv.reader(chain(opening[skipped:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    try:
+        skipped, delimiter = _find_header(
+            opening, KNOWN_COLUMNS | {column_name(n) for n in vars(columns).values() if n}
+        )
+    except csv.Error as error:
+        raise UserError(f"{path} is not valid CSV ({error}). Check its quotes and its length.") from error
+    unquoted = delimiter == "\t" and not _quotes_are_in_order(lines(skipped), delimiter)  # as much TSV is written
+    reader = csv.reader(
+        lines(skipped),
+        delimiter=delimiter,
+        skipinitialspace=f"{delimiter} " in opening[skipped],
+        quoting=csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL,
+        strict=True,
+    )
     header: list[str] = []
     while True:
         where = f"{path} line {skipped + reader.line_num + 1}"

@@ -65,7 +65,7 @@ def prepare(
         except (OSError, ValueError):  # absent, interrupted before its summary was written, or cut short since
             shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
-        _write(folder, tokenise(source.records(), target, rules, workers))
+        _write(folder, tokenise(source.records(rules.columns), target, rules, workers))
         return Prepared(folder)
 
 

@@ -1,6 +1,7 @@
 """Recognise what a row holds, and bring it into one of three forms."""
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ class Conversation:
     tools: list[dict[str, Any]] | None = None
     grammar: Grammar | None = None
     tokenizer: str | None = None  # the fingerprint of the tokenizer that any stored token ids belong to
+    template_options: dict[str, Any] | None = None  # those that their prompts were made with
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,9 @@ def recognise(record: Record, columns: Columns, need_response: bool = True) -> E
 
     def pick(part: str, names: tuple[str, ...]) -> str | None:
         if chosen := getattr(columns, part):
-            return column_name(chosen) if column_name(chosen) in row else None
+            if column_name(chosen) not in row:
+                raise SkipRow(f"has nothing in the column '{chosen}', which data.columns.{part} names")
+            return column_name(chosen)
         found = [name for name in names if name in row]
         if len(found) > 1:
             raise UserError(
@@ -62,8 +66,16 @@ def recognise(record: Record, columns: Columns, need_response: bool = True) -> E
         return _tokens(row, grammar)
     if not columns.prompt and (name := pick("messages", MESSAGE_COLUMNS)):
         turns = structured(row[name], record.where)
+        ends_unanswered = read_messages(turns, record.where)[-1]["content"] is None
+        if need_response and ends_unanswered and columns.response:
+            turns = turns + _reply(row, pick("response", RESPONSE_COLUMNS))
+        elif need_response and ends_unanswered and (name := pick("response", RESPONSE_COLUMNS)):
+            raise UserError(
+                f"{record.where} has a chat that ends unanswered, and a column '{name}'. "
+                f"If that holds the reply, set data.columns.response={name}; if not, remove it."
+            )
     elif name := pick("prompt", PROMPT_COLUMNS if row.keys() & set(PROMPT_COLUMNS) else ("input",)):
-        turns = _pair(row, name, pick("response", RESPONSE_COLUMNS) if need_response else None)
+        turns = _prompt(row, name) + (_reply(row, pick("response", RESPONSE_COLUMNS)) if need_response else [])
     elif isinstance(row.get("text"), str) and columns == Columns():
         return Document(text_of(row["text"]), grammar)
     else:
@@ -74,22 +86,45 @@ def recognise(record: Record, columns: Columns, need_response: bool = True) -> E
     messages = read_messages(turns, record.where)
     if (system := row.get("system") or row.get("system_prompt")) and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": text_of(system)})
-    return Conversation(messages, read_tools(row.get("tools"), record.where), grammar, row.get("tokenizer"))
+    tools, options = read_tools(row.get("tools"), record.where), structured(row.get("template_options"), record.where)
+    return Conversation(messages, tools, grammar, row.get("tokenizer"), options)
 
 
-def _pair(row: dict[str, Any], prompt_column: str, response_column: str | None) -> list[Any]:
-    prompt, response = row[prompt_column], row.get(response_column or "")
+def _as_messages(value: Any, where: str) -> list[Any] | None:
+    """A list of messages, also as JSON text. Other JSON in a prompt or a reply is what the user wrote."""
+    value = structured(value, where) if isinstance(value, str) and re.match(r'\s*\[\s*\{\s*"', value) else value
+    if isinstance(value, list) and all(
+        isinstance(m, dict) and {"role", "from"} & set(map(column_name, m)) for m in value
+    ):
+        return value
+    return None
+
+
+def _prompt(row: dict[str, Any], column: str) -> list[Any]:
+    prompt = structured(row[column], column) if column == "turns" else row[column]
+    if messages := _as_messages(prompt, column):
+        return messages
     if isinstance(prompt, list) and all(isinstance(turn, str) for turn in prompt):
-        turns = [part for turn in prompt for part in ({"role": "user", "content": turn}, {"role": "assistant"})][:-1]
-    elif isinstance(prompt, list):
-        turns = list(prompt)
-    else:
-        extra = [row[name] for name in ("input", "context") if name in row and name != prompt_column]
-        turns = [{"role": "user", "content": "\n\n".join(map(text_of, [prompt, *extra]))}]
-    if isinstance(response, list):
-        return turns + response
+        return [part for turn in prompt for part in ({"role": "user", "content": turn}, {"role": "assistant"})][:-1]
+    history = structured(row.get("history", []), "history")
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise SkipRow("has a history that is not a list of prompt and reply pairs")
+    earlier = [
+        {"role": role, "content": text}
+        for pair in history
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+    extra = [row[name] for name in ("input", "context") if name in row and name != column]
+    return [*earlier, {"role": "user", "content": "\n\n".join(map(text_of, [prompt, *extra]))}]
+
+
+def _reply(row: dict[str, Any], column: str | None) -> list[Any]:
+    if column is None:
+        return []
+    if isinstance(row[column], list) and all(isinstance(item, str) for item in row[column]):
+        raise SkipRow(f"has a list of texts in {column}, not one reply")
     reasoning = {name: row[name] for name in ("reasoning", "reasoning_content", "thinking") if name in row}
-    return turns if response is None else [*turns, {"role": "assistant", "content": response, **reasoning}]
+    return _as_messages(row[column], column) or [{"role": "assistant", "content": row[column], **reasoning}]
 
 
 def _tokens(row: dict[str, Any], grammar: Grammar | None) -> Tokens:

@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from pipeline.data.columns import Columns
 from pipeline.data.formats import SUFFIXES, Record, read_file
 from pipeline.errors import UserError, first_line, require
 from pipeline.files import digest, file_digest
@@ -33,11 +34,11 @@ class Source:
     limit: int | None = None
     encoding: str = "utf-8"
 
-    def records(self) -> Iterator[Record]:
+    def records(self, columns: Columns) -> Iterator[Record]:
         if self.hub is not None:
             records = (Record(f"{self.name} row {number}", row) for number, row in enumerate(self._data_set, 1))
             return islice(records, self.limit)
-        return islice((record for file in self.files for record in read_file(file, self.encoding)), self.limit)
+        return islice((record for file in self.files for record in read_file(file, self.encoding, columns)), self.limit)
 
     def fingerprint(self) -> str:
         """Changes whenever the rows, or the names that they are reported under, might."""
@@ -54,7 +55,7 @@ class Source:
         except Exception as error:  # datasets passes on whatever its loaders and the network raise
             raise UserError(
                 f"{self.hub[0]} is not a file here and could not be loaded from the Hub ({first_line(error)}). "
-                "Check the spelling, data.config and data.split; for a private data set, set HF_TOKEN."
+                "Check the spelling, the config and the split; for a private data set, set HF_TOKEN."
             ) from error
         for name, feature in rows.features.items():
             kind = type(feature).__name__
@@ -68,7 +69,7 @@ def find_source(
     path: str,
     key: str = "data.path",
     config: str | None = None,
-    split: str = "train",
+    split: str | None = None,
     limit: int | None = None,
     encoding: str = "utf-8",
 ) -> Source:
@@ -76,6 +77,9 @@ def find_source(
     local = Path(path).expanduser()
     if local.is_file():
         return Source(local.name.partition(".")[0], (local.resolve(),), None, limit, encoding)
+    if (local / "dataset_dict.json").exists():
+        require(split and (local / split).is_dir(), f"{key}: {path} holds several splits. Give the folder of one.")
+        local /= str(split)
     if local.is_dir() or glob.has_magic(path):
         found = _files_in(local) if local.is_dir() else map(Path, glob.glob(str(local), recursive=True))
         files = sorted((file.resolve() for file in found if file.is_file()), key=_natural_order)
@@ -86,12 +90,15 @@ def find_source(
         looks_like_hub_id(hub_id) and Path(hub_id).suffix.lower() not in (*SUFFIXES, ".gz"),
         f"{key}: there is no file or folder {path}. Give a path, a glob, a Hub id or one of {', '.join(PRESETS)}.",
     )
-    return Source(path, (), (hub_id, own_config or config, own_split or split), limit, encoding)
+    require(
+        own_split or split, f"{key}: {path} names no split. Write it as id:config:split, where config may be empty."
+    )
+    return Source(path, (), (hub_id, own_config or config, own_split or str(split)), limit, encoding)
 
 
 def _files_in(folder: Path) -> Iterator[Path]:
     for file in folder.rglob("*"):
-        hidden = any(part.startswith(".") for part in file.relative_to(folder).parts)
+        hidden = any(part.startswith(".") for part in file.relative_to(folder).parts) or file.match("cache-*.arrow")
         if file.name.lower().removesuffix(".gz").endswith(SUFFIXES) and file.name not in NOT_DATA and not hidden:
             yield file
 

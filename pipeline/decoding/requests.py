@@ -18,6 +18,7 @@ class Request:
     input_ids: list[int]
     seed: int = 0
     grammar: Grammar | None = None
+    where: str = ""  # the file and line that it came from
 
 
 @dataclass(frozen=True)

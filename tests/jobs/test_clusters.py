@@ -90,7 +90,9 @@ def test_ray_job_submit_runs_the_working_directory_stops_with_a_checkpoint_and_r
         shutil.copytree(tiny.ROOT / package, tmp_path / package, ignore=shutil.ignore_patterns("__pycache__"))
     with (tmp_path / "jobs" / "__init__.py").open("a") as file:
         file.write("print('the submitted copy')\n")
-    arguments = runs.arguments("train", "outputs/submitted", chats, "train.steps=60", "train.checkpoint_every=1000")
+    arguments = runs.arguments(
+        "train", "outputs/submitted", chats, "train.steps=60", "train.checkpoint_every=1000", "wandb.mode=offline"
+    )
     submit = (f"--working-dir={tmp_path}", "--", "python", "-m", "jobs.train", *arguments)
     folder = head.home / "blockdraft" / "outputs" / "submitted"  # not in Ray's copy of the working directory
 

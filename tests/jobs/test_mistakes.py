@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 import jobs.layout
+from jobs.overrides import read_settings
 from pipeline.errors import UserError
 from tests import runs, tiny
 
@@ -53,7 +54,11 @@ def ray_must_not_start(monkeypatch):
         ("train", ["train.init_from=/no/draft"], "train.init_from: there is no folder"),
         ("train", ["cluster.share_gpu=true", "cluster.trainers=2"], "cluster.share_gpu"),
         ("train", [f"data.path={tiny.GOLDEN / 'prompts.jsonl'}"], "blockdraft regenerate"),
+        ("train", ["eval.path=someone/prompts"], "names no split"),
+        ("train", ["drafter=null"], "drafter is a group"),
+        ("train", ["data.encoding=hex"], "data.encoding is 'hex'"),
         ("eval", [], "Set draft"),
+        ("eval", [DRAFT, "drafter.proposals=5"], "as it is, with 3"),
         ("eval", [DRAFT, "decode.max_new_tokens=600"], "leaves no room"),
         ("eval", [DRAFT, "decode.top_p=0"], "decode.top_p is 0"),
         ("eval", [DRAFT, "decode.confidence_threshold=0.5"], "no confidence head"),
@@ -73,3 +78,11 @@ def test_the_message_names_the_mistake(command, overrides, message, chats, tmp_p
 def test_the_command_line_prints_one_line_and_no_traceback(chats, tmp_path):
     result = subprocess.run(runs.command_line("train", tmp_path, chats, "sed=1"), capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (1, "There is no setting sed. Did you mean seed?\n")
+
+
+def test_the_users_text_is_not_read_as_hydras_grammar():
+    settings = read_settings(
+        ['decode.regex="[a-z]+"', "data.path=[a b.jsonl, données/*.csv,'c,d']", "output_dir=it's (1)"]
+    )
+    assert (settings.decode.regex, settings.output_dir) == ('"[a-z]+"', "it's (1)")
+    assert settings.data.path == ["a b.jsonl", "données/*.csv", "c,d"]

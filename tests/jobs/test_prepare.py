@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeline.data import formats, tokenise
+from pipeline.data.columns import Columns
 from pipeline.data.sources import PRESETS, find_source
 from pipeline.errors import UserError
 from tests import runs, tiny
@@ -67,6 +68,9 @@ FORMS = {
         "Sums, and more\r\n\r\n" + table(delimiter=";").replace("question;answer", "Question; ANSWER") + ";\r\n"
     ).encode("utf-8-sig"),
     "pasted.csv": "```csv\n" + table(quoting=csv.QUOTE_ALL).replace('","', '", "') + "```\n",
+    "lists.csv": table(
+        [{"prompt": json.dumps(r["messages"][:1]), "completion": json.dumps(r["messages"][1:])} for r in ROWS]
+    ),
     "utf16.tsv": table(delimiter="\t").encode("utf-16"),
     "packed.csv.gz": gzip.compress(table([{"messages": json.dumps(row["messages"])} for row in ROWS]).encode()),
     "sharegpt.jsonl": lines(
@@ -137,7 +141,9 @@ def test_shards_tokens_and_named_columns_give_it_too(prepare, expected, tmp_path
     ):
         save(tmp_path / "shards" / f"part-{name}", content)
     save(tmp_path / "shards" / "README.md", "Not data.")
-    datasets.Dataset.from_list(ROWS).save_to_disk(tmp_path / "saved")
+    splits = {"test": datasets.Dataset.from_list(FLAT[:1]), "train": datasets.Dataset.from_list(ROWS)}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path / "saved")
+    save(tmp_path / "saved" / "train" / "cache-0a.arrow", FORMS["stream.arrow"])
     for path in ("shards", "shards/part-*", "saved"):
         assert prepare(tmp_path / path) == expected
 
@@ -161,7 +167,7 @@ def test_a_hub_id_is_loaded_with_its_config_and_split(prepare, expected, tmp_pat
         == prepare("someone/maths:sums:check")
         == expected
     )
-    with pytest.raises(UserError, match=r"Check the spelling, data\.config and data\.split"):
+    with pytest.raises(UserError, match=r"Check the spelling, the config and the split"):
         prepare("someone/maths")
     assert find_source("gsm8k").hub == ("openai/gsm8k", "main", "test")
     assert all(find_source(name).hub for name in PRESETS)
@@ -258,3 +264,20 @@ def test_workers_give_the_serial_result(prepare, tmp_path, monkeypatch):
     monkeypatch.setattr(tokenise, "BATCH_ROWS", 50)
     assert prepare(data, "data.workers=2") == serial
     assert serial["kept"] == 1200
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "row"),
+    [
+        (
+            "cell.csv",
+            'id,prompt\n1,"A table:\n| Input | Output |"\n',
+            {"id": "1", "prompt": "A table:\n| Input | Output |"},
+        ),
+        ("named.csv", 'ask,say\nq,"A\nSolution\nB"\n', {"ask": "q", "say": "A\nSolution\nB"}),
+        ("bare.tsv", 'prompt\tanswer\n"Hi" in French?\tSalut\n', {"prompt": '"Hi" in French?', "answer": "Salut"}),
+    ],
+)
+def test_a_tables_cells_are_not_taken_for_its_structure(name, content, row, tmp_path):
+    records = find_source(str(save(tmp_path / name, content))).records(Columns(prompt="ask"))
+    assert [record.value for record in records] == [row]

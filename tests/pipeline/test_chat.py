@@ -11,6 +11,7 @@ from pipeline.data.columns import Columns
 from pipeline.data.formats import Record
 from pipeline.data.messages import SkipRow
 from pipeline.data.rows import recognise
+from pipeline.errors import UserError
 from pipeline.target.spec import read_target
 from tests.templates import save_text_target
 
@@ -82,9 +83,10 @@ def test_only_replies_are_supervised_and_each_follows_its_serving_prompt(
     assert replies(chat, {"messages": messages}) == served
 
 
-def test_turns_share_a_sample_unless_the_template_rewrites_history(chat):
+@pytest.mark.parametrize("reply", [{"reasoning": "hmm"}, {"content": "<think>\nhmm\n</think>\n\ntwo"}])
+def test_turns_share_a_sample_unless_the_template_rewrites_history(chat, reply):
     messages = turns("one", "two", "three", "four")
-    messages[1]["reasoning"] = "hmm"
+    messages[1] |= reply
     assert len(samples(chat("llama3"), messages)) == 1
     assert len(samples(chat("qwen3"), messages)) == 2
     (_, first), (prompt, _) = replies(chat("qwen3"), messages)
@@ -137,3 +139,24 @@ def test_stored_token_ids_are_used_with_their_own_tokenizer_only(chat):
     (other,) = samples(llama3, {"messages": messages, "tokenizer": "another"})
     assert (own.input_ids[-3:], sum(own.supervised), sum(other.supervised)) == (spelled_out, 3, 2)
     assert texts(llama3, messages) == ["b a"]  # an answer that was cut off has no terminator
+    messages[1]["content"] = "edited"
+    assert texts(llama3, {"messages": messages, "tokenizer": llama3.vocabulary_fingerprint}) == ["edited"]
+    with pytest.raises(UserError, match="answers were regenerated with"):
+        samples(
+            chat("llama3", enable_thinking=False), {"messages": messages, "tokenizer": llama3.vocabulary_fingerprint}
+        )
+
+
+def test_no_part_of_a_row_is_dropped_without_a_word(chat):
+    gemma, whole = chat("gemma"), turns("one", "two", "three", "four")
+    assert samples(gemma, {"instruction": "three", "output": "four", "history": [["one", "two"]]}) == samples(
+        gemma, whole
+    )
+    split = Record("here", {"messages": whole[:3], "response": "four"})
+    assert gemma.samples(recognise(split, Columns(response="response"))) == samples(gemma, whole)
+    with pytest.raises(UserError, match=r"set data\.columns\.response=response"):
+        recognise(split, Columns())
+    with pytest.raises(SkipRow, match="nothing in the column 'repsonse'"):
+        recognise(split, Columns(response="repsonse"))
+    with pytest.raises(SkipRow, match="empty reply before its last turn"):
+        samples(gemma, turns("one", "two", "three", "", "five", "six"))

@@ -61,3 +61,11 @@ def test_memory_kept_for_backward_does_not_grow_with_the_vocabulary():
 
 def test_bf16_tv_gradient_is_within_a_percent_of_float64():
     assert tv_gradient_error(TorchPasses) < 0.01
+
+
+def test_recomputing_and_compiling_change_no_gradient():
+    row, objective, tuned = tiny.random_row(), Objective({"lk_hybrid": 1}), tiny.random_drafter("dfly")
+    tuned.tune(recompute_layers=True, compile_modules=True)
+    with torch.compiler.set_stance(force_backend="aot_eager"):  # the default backend needs a C++ compiler, and a minute
+        ours = loss_and_gradients(tuned, row, objective, fused_head)
+    assert_close(ours, loss_and_gradients(tiny.random_drafter("dfly"), row, objective, fused_head))

@@ -69,8 +69,10 @@ def test_chunked_prefill_and_an_engine_that_dies(cluster):
 
 
 def test_two_tensor_parallel_ranks(cluster):
+    shared_memory = set(os.listdir("/dev/shm"))
     with engine(tiny.spec(), tensor_parallel=2) as pool:
         assert_equals_transformers(pool, tiny.spec(), mixed_row())
+    assert set(os.listdir("/dev/shm")) <= shared_memory
 
 
 def test_qwen2_is_captured_and_a_short_capture_is_an_error(cluster, tmp_path):
