@@ -16,6 +16,15 @@ from actors.sglang_engine import free_port
 from tests import runs, tiny
 
 ENTRY = str(tiny.ROOT / "docker" / "entry.sh")
+# `ray start` adds no node to a cluster that is held to loopback, so this does what it would.
+SECOND_NODE = """
+import signal, sys
+from ray._private import node, parameter
+options = {"resources": {"second": 1}, "num_cpus": 1, "num_gpus": 0, "object_store_memory": 200_000_000}
+second = node.Node(parameter.RayParams(gcs_address=sys.argv[1], dashboard_agent_listen_port=0, **options))
+print("The node has joined", flush=True)
+signal.pause()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -37,30 +46,14 @@ def head(tmp_path_factory):
             command, capture_output=True, text=True, env=runs.user_environment(**environment), cwd=tiny.ROOT
         )
 
-    def node(resource):
-        ports = ("--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0")
-        return (f'--resources={{"{resource}": 1}}', "--num-cpus=1", "--num-gpus=0", *ports)
-
     def worker():
-        command = [
-            "ray",
-            "start",
-            "--block",
-            f"--address=127.0.0.1:{port}",
-            "--object-store-memory=200000000",
-            *node("second"),
-        ]
+        command = [sys.executable, "-c", SECOND_NODE, f"127.0.0.1:{port}"]
         return runs.background(command, home / "worker.log", **environment)
 
     with tempfile.TemporaryDirectory(dir="/tmp") as sockets:
-        command = [
-            ENTRY,
-            "head",
-            f"--port={port}",
-            f"--temp-dir={sockets}",
-            f"--ray-client-server-port={free_port()}",
-            *node("first"),
-        ]
+        ports = (f"--port={port}", f"--ray-client-server-port={free_port()}", "--dashboard-agent-listen-port=0")
+        resources = ('--resources={"first": 1}', "--num-cpus=1", "--num-gpus=0")
+        command = [ENTRY, "head", f"--temp-dir={sockets}", *ports, *resources]
         with runs.background(command, home / "head.log", **environment) as process:
             runs.wait_until(lambda: process.poll() is not None or call(ENTRY, "ready").returncode == 0, pause=1)
             assert process.poll() is None, (home / "head.log").read_text()
@@ -117,7 +110,8 @@ def test_capture_and_trainers_on_different_nodes_survive_the_loss_of_one(head, c
     places = (f"cluster.address={head.address}", "cluster.capturer_resource=first", "cluster.trainer_resource=second")
     command = runs.command_line("train", tmp_path / "run", chats, *LONG, *places)
     with head.worker() as second:
-        runs.wait_until(lambda: "Ray runtime started" in (head.home / "worker.log").read_text())
+        runs.wait_until(lambda: "has joined" in (head.home / "worker.log").read_text() or second.poll() is not None)
+        assert second.poll() is None, (head.home / "worker.log").read_text()
         with runs.background(command, tmp_path / "log", **head.environment) as job:
             runs.wait_until(lambda: runs.steps_logged(tmp_path / "run") >= 10 or job.poll() is not None)
             found = [
