@@ -51,10 +51,10 @@ class Receiver:
 
 
 def store_bytes() -> int:
-    """What the cluster's object stores hold now, spilled objects included."""
+    """What is pinned in the cluster's stores, and all that was ever spilled. Released objects make way on demand."""
     state = internal_api.get_state_from_address(ray.get_runtime_context().gcs_address)
     stats = internal_api.get_memory_info_reply(state).store_stats
-    return stats.object_store_bytes_used + stats.spilled_bytes_total
+    return stats.object_store_bytes_primary_copy + stats.spilled_bytes_total
 
 
 def measure_stream(tokens: int, rows: int = 48, window: int = 4) -> dict[str, Any]:

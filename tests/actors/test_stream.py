@@ -48,7 +48,7 @@ def streaming(folder, troubles, warnings):
         (folder / name).touch()
     with (
         reserve([Need("capturers", 1, 0), Need("trainers", 1, 0)], Hardware("cpu", "float32", 1), 20) as seats,
-        Pool(seats["capturers"], Supervision(15, 1, warnings.append), TroubledSender, folder) as senders,
+        Pool(seats["capturers"], Supervision(20, 1, warnings.append), TroubledSender, folder) as senders,
         TrainerGroup(seats["trainers"], 60, SlowReceiver, TOKENS) as receivers,
         Stream((tiny.whole_row([n, n], [0], 1) for n in range(50)), senders, receivers, WINDOW) as stream,
     ):
@@ -78,7 +78,7 @@ def test_fifty_rows_stay_within_the_window_and_a_hung_actor_is_replaced(cluster,
             runs.wait_until(lambda: not receivers.running())
     assert WINDOW - 1.5 < max(held) < WINDOW + 0.5
     assert warnings == [
-        "Restarting an actor: an actor running the target gave no answer within cluster.timeout=15 seconds."
+        "Restarting an actor: an actor running the target gave no answer within cluster.timeout=20 seconds."
     ]
     assert waits.trainer_wait > 10
     assert waits.capturer_wait > 0

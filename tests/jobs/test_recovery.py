@@ -51,12 +51,14 @@ def kill_in_mid_checkpoint(job, folder):
             trainer.resume()
 
 
-def leftovers():
-    return {*Path("/dev/shm").iterdir(), *Path(tempfile.gettempdir()).glob("blockdraft-*")}
+def private_folders(job):
+    return list(Path("/tmp").glob(f"blockdraft-{job.pid}-*")) + list(
+        Path(tempfile.gettempdir()).glob(f"blockdraft-{job.pid}-*")
+    )
 
 
 def test_killing_and_stopping_the_whole_job(unbroken, chats, tmp_path, capsys):
-    folder, log, before = tmp_path / "run", tmp_path / "log", leftovers()
+    folder, log = tmp_path / "run", tmp_path / "log"
     command = runs.command_line("train", folder, chats, *LONG, "wandb.mode=offline")
 
     with runs.background(command, log) as job:
@@ -66,16 +68,24 @@ def test_killing_and_stopping_the_whole_job(unbroken, chats, tmp_path, capsys):
         job.resume()
         kill_in_mid_checkpoint(job, folder)
     assert (folder / "checkpoints" / ".writing").exists()
+    (abandoned,) = set(private_folders(job))
 
     for step, stop in ((32, lambda job: os.killpg(job.pid, signal.SIGINT)), (44, lambda job: job.terminate())):
         with runs.background(command, log) as job:
             pause_at(job, folder, step)
             children = runs.descendants(job)
+            mapped = {
+                m.path
+                for child in filter(runs.alive, children)
+                for m in child.memory_maps()
+                if m.path.startswith("/dev/shm/")
+            }
             stop(job)
             job.resume()
             assert job.wait(60) == 130, log.read_text()
         runs.wait_until(lambda children=children: not any(map(runs.alive, children)), 10)
-        assert leftovers() <= before
+        assert mapped
+        assert [path for path in (abandoned, *private_folders(job), *map(Path, mapped)) if path.exists()] == []
         assert max((folder / "checkpoints").iterdir()).name == f"step-{runs.steps_logged(folder):08d}"
 
     with runs.background(command, log) as job:

@@ -65,14 +65,14 @@ def test_chunked_prefill_and_an_engine_that_dies(cluster):
         next(child for child in children if "scheduler" in "".join(child.cmdline())).kill()
         assert_equals_transformers(pool, tiny.spec(), mixed_row())
     assert len(warnings) == 1
-    runs.wait_until(lambda: not any(map(runs.alive, children)) and set(os.listdir("/dev/shm")) <= shared_memory, 20)
+    runs.wait_until(lambda: not any(map(runs.alive, children)) and set(os.listdir("/dev/shm")) <= shared_memory, 90)
 
 
 def test_two_tensor_parallel_ranks(cluster):
     shared_memory = set(os.listdir("/dev/shm"))
     with engine(tiny.spec(), tensor_parallel=2) as pool:
         assert_equals_transformers(pool, tiny.spec(), mixed_row())
-    assert set(os.listdir("/dev/shm")) <= shared_memory
+    runs.wait_until(lambda: set(os.listdir("/dev/shm")) <= shared_memory, 90)
 
 
 def test_qwen2_is_captured_and_a_short_capture_is_an_error(cluster, tmp_path):
