@@ -1,7 +1,8 @@
 """The training loop, and its recovery from faults."""
 
 import time
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,6 +26,7 @@ from pipeline.errors import UserError
 from pipeline.losses.schedule import learning_rate
 from pipeline.losses.terms import Denominators, Objective
 
+PROGRESS = "{stage}  loss {loss:.3f}  expected length {expected_accept_length:.2f}  {tokens_per_second:,.0f} tokens/s"
 NOT_FINITE = (
     "{} steps in a row had hidden states or gradients that were not finite. The last good weights are in {}. "
     "Check that the target gives finite states on this data, or start warm with a lower train.learning_rate."
@@ -83,14 +85,13 @@ class Driver:
             stream.take_waits()
             try:
                 while state.step < run.steps:
-                    state = self._step(state, trainers, stream, bar)
+                    self.stopper.check()
+                    figures = self._step(state.step, trainers, stream)
+                    state = state.after_step(figures["skipped"])
+                    self._record(figures, bar)
                     stuck = state.skipped_in_a_row >= train.max_skipped_in_a_row
-                    if (
-                        stuck
-                        or state.step % train.checkpoint_every == 0
-                        or self._scored(state)
-                        or state.step == run.steps
-                    ):
+                    due = state.step % train.checkpoint_every == 0 or state.step == run.steps
+                    if due or stuck or self._scored(state):
                         checkpoint = self._save(state, trainers, stream)
                     if stuck:
                         raise UserError(NOT_FINITE.format(state.skipped_in_a_row, self.checkpoints.folder(state.step)))
@@ -102,14 +103,14 @@ class Driver:
                 raise
         return checkpoint
 
-    def _step(self, state: RunState, trainers: TrainerGroup, stream: Stream, bar: Bar) -> RunState:
+    def _step(self, step: int, trainers: TrainerGroup, stream: Stream) -> dict[str, Any]:
+        """Train the 0-based `step`, and return its row of metrics.jsonl."""
         run, train, started = self.run, self.run.settings.train, time.monotonic()
-        self.stopper.check()
-        rows = run.plan.rows(state.step)
+        rows = run.plan.rows(step)
         ranks = deal(rows, len(trainers))
-        stage, objective = run.settings.schedule.stage_at(state.step, run.steps)
+        stage, objective = run.settings.schedule.stage_at(step, run.steps)
         totals = objective.denominators(np.concatenate([row.valid_counts for row in rows]), run.start.config.proposals)
-        rate = learning_rate(state.step, run.steps, train.learning_rate, train.warmup)
+        rate = learning_rate(step, run.steps, train.learning_rate, train.warmup)
 
         cached = 0
         for row, rank in zip(rows, ranks, strict=True):
@@ -118,8 +119,8 @@ class Driver:
             results = trainers.on_each("apply", stream.wait, lambda rank: (ranks.count(rank), rate))
 
         seconds, tokens = time.monotonic() - started, sum(len(row.input_ids) for row in rows)
-        figures = {
-            "step": state.step + 1,
+        return {
+            "step": step + 1,
             "stage": stage,
             **step_figures(results),
             "learning_rate": rate,
@@ -129,21 +130,14 @@ class Driver:
             **asdict(stream.take_waits()),
             "cached_share": cached / train.batch_size,
         }
+
+    def _record(self, figures: dict[str, Any], bar: Bar) -> None:
         self.tracker.step(figures)
-        self._furthest = max(self._furthest, state.step + 1)
+        self._furthest = max(self._furthest, figures["step"])
         if figures["skipped"]:
-            warn(f"Step {state.step + 1} was skipped: its hidden states or its gradient were not finite.")
-            return replace(
-                state,
-                step=state.step + 1,
-                skipped_steps=state.skipped_steps + 1,
-                skipped_in_a_row=state.skipped_in_a_row + 1,
-            )
-        shown = (
-            "{stage}  loss {loss:.3f}  expected length {expected_accept_length:.2f}  {tokens_per_second:,.0f} tokens/s"
-        )
-        bar.update(state.step + 1, shown.format(**figures))
-        return replace(state, step=state.step + 1, skipped_in_a_row=0)
+            warn(f"Step {figures['step']} was skipped: its hidden states or its gradient were not finite.")
+        else:
+            bar.update(figures["step"], PROGRESS.format(**figures))
 
     @staticmethod
     def _hand_over(

@@ -7,7 +7,7 @@ import json
 import re
 import shutil
 from collections.abc import Callable, Collection
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,10 @@ class RunState:
     identity: dict[str, Any]  # every setting and fingerprint that decides the result
     drafter_kind: str
     drafter: dict[str, Any]
+
+    def after_step(self, skipped: bool) -> "RunState":
+        streak = self.skipped_in_a_row + 1 if skipped else 0
+        return replace(self, step=self.step + 1, skipped_steps=self.skipped_steps + skipped, skipped_in_a_row=streak)
 
     @property
     def config(self) -> DrafterConfig:
