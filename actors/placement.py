@@ -12,6 +12,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from pipeline.errors import require
 
+SPILL_THRESHOLD = 0.8  # Ray's
 TOKEN_CPU = 0.01  # actors ask for almost no CPU, so that a small machine can hold them all
 
 
@@ -84,9 +85,10 @@ def single_node() -> bool:
 def check_store(row_bytes: int, rows: int) -> None:
     smallest = min(node.get("object_store_memory", 0) for node in _nodes())
     require(
-        rows * row_bytes <= smallest,
+        rows * row_bytes <= SPILL_THRESHOLD * smallest,
         f"The stream holds up to {rows} rows of {row_bytes / 1e9:.2f} GB, {rows * row_bytes / 1e9:.2f} GB in all, but "
-        f"a node's object store has {smallest / 1e9:.2f} GB. Lower cluster.window or train.row_tokens, or enlarge the "
+        f"a node's object store has {smallest / 1e9:.2f} GB and spills to disk past {SPILL_THRESHOLD:.0%} of that. "
+        "Lower cluster.window or train.row_tokens, or enlarge the "
         "store (cluster.store_gb, or ray start --object-store-memory, and /dev/shm).",
     )
 

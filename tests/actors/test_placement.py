@@ -12,9 +12,9 @@ def test_a_cluster_without_the_gpus_says_so_with_the_numbers(cluster):
 
 
 def test_a_store_that_is_too_small_says_so_with_the_numbers(cluster):
-    check_store(200_000_000, 4)
+    check_store(190_000_000, 4)
     with pytest.raises(
-        UserError, match=r"6 rows of 0\.20 GB, 1\.20 GB in all, .* has 1\.00 GB\. Lower cluster\.window"
+        UserError, match=r"6 rows of 0\.20 GB, 1\.20 GB in all, .* has 1\.00 GB .* Lower cluster\.window"
     ):
         check_store(200_000_000, 6)
 

@@ -1,6 +1,4 @@
 import gc
-import os
-import signal
 import time
 from contextlib import contextmanager
 
@@ -30,7 +28,7 @@ class TroubledSender(Sender):
         for trouble in sorted(self.folder.iterdir())[: int(row.input_ids[0] == 25)]:
             trouble.unlink()
             if trouble.suffix == ".hang":
-                os.kill(os.getpid(), signal.SIGSTOP)
+                time.sleep(3600)
             raise {".error": OSError, ".memory": MemoryError}[trouble.suffix](f"trouble {trouble.stem}")
         return super().capture(row)
 
@@ -55,10 +53,18 @@ def streaming(folder, troubles, warnings):
         yield stream, receivers
 
 
+def settled_rows():
+    """Ray unpins a released row a moment later. The stream stands still meanwhile, so a row that it holds stays."""
+    deadline = time.monotonic() + 5
+    while (rows := store_bytes() / ROW_BYTES) > WINDOW + 0.5 and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return rows
+
+
 def drain(stream, receivers, held):
     for _ in range(50):
         receivers.accumulate(0, stream.next()[0])
-        held.append(store_bytes() / ROW_BYTES)
+        held.append(settled_rows())
     while running := receivers.running():
         stream.wait(running)
 
