@@ -63,6 +63,8 @@ class Pool:
             ray.wait(idle, num_returns=len(idle), timeout=30)
         for worker in self._workers:
             ray.kill(worker.actor)
+            for call in worker.calls:
+                call.refs.clear()
 
     def submit(self, method: str, *arguments: object, returns: int = 1) -> Call:
         """To the actor with the least to do."""

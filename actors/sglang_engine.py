@@ -77,6 +77,7 @@ class SGLangEngine:
         check_installation(for_capture=bool(setup.taps))
         self._setup, self._hardware = setup, hardware
         self._engine: Any = None
+        self._proposals = 0  # of the drafter being served
         self._purpose: Draft | str | None = None
 
     def capture(self, samples: list[Ints]) -> list[tuple[Tensor, Tensor]]:
@@ -126,10 +127,11 @@ class SGLangEngine:
         if self._engine is not None and self._purpose == draft:
             return
         if draft is None:
+            self._proposals = 0
             self._start(None, {}, needs_model_package(None, self._setup.target.model_type))
             return
         drafter = read_drafter(draft.path, self._setup.target, proposals=draft.proposals)
-        folder = drafter_folder(draft.path, "draft")
+        folder, self._proposals = drafter_folder(draft.path, "draft"), drafter.config.proposals
         with tempfile.TemporaryDirectory() as scratch:
             if not is_our_export(folder):  # SGLang would misread some dialects without a word
                 folder = Path(scratch)
@@ -153,7 +155,7 @@ class SGLangEngine:
                 replies += self._engine.generate(input_ids=[r.input_ids for r in batch], sampling_params=parameters)
             except ValueError as error:
                 raise UserError(f"SGLang refused a request ({first_line(error)}). Check decode.*.") from error
-        return [_generation(reply) for reply in replies]
+        return [_generation(reply, self._proposals) for reply in replies]
 
     def close(self) -> None:
         if self._engine is not None:
@@ -200,9 +202,10 @@ class SGLangEngine:
         _unlink_engine_files()
 
 
-def _generation(reply: dict[str, Any]) -> Generation:
+def _generation(reply: dict[str, Any], proposals: int) -> Generation:
     meta = reply["meta_info"]
     reason = meta["finish_reason"]
     require(reason["type"] != "abort", f"SGLang gave up on a request ({reason.get('message')}). Check decode.*.")
     counts = list(meta.get("spec_correct_drafts_histogram") or [])
+    counts += [0] * (proposals + 1 - len(counts)) if proposals else []
     return Generation(list(reply["output_ids"]), reason["type"] == "stop", accepted_counts=counts)

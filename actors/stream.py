@@ -42,7 +42,8 @@ class Stream:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._ahead.clear()  # or a traceback that holds this object would hold its rows in the store
+        for call in self._ahead:
+            del call.refs[1:]  # or a traceback that holds the call would hold its row in the store
 
     def next(self) -> tuple[Any, Receipt]:
         """A reference to the next row's capture. Hand it to a trainer before asking again."""

@@ -1,6 +1,11 @@
-"""Targets that SGLang can tap for EAGLE-3 but not for block drafters. The taps are the same; only a name is missing."""
+"""Targets that SGLang can tap for EAGLE-3 but not for block drafters."""
 
 from sglang.srt.models import gemma3_causal, qwen2
+from torch import Tensor, nn
+
+
+def _add_residual(layer: nn.Module, inputs: object, output: tuple[Tensor, Tensor]) -> tuple[Tensor, None]:
+    return output[0] + output[1], None
 
 
 class Qwen2ForCausalLM(qwen2.Qwen2ForCausalLM):
@@ -11,6 +16,9 @@ class Qwen2ForCausalLM(qwen2.Qwen2ForCausalLM):
 class Gemma3ForCausalLM(gemma3_causal.Gemma3ForCausalLM):
     def set_dflash_layers_to_capture(self, layer_ids: list[int]) -> None:
         self.set_eagle3_layers_to_capture(layer_ids)
+        # A layer hands on its last branch and its residual apart, and this model taps the branch alone.
+        for layer_id in layer_ids:
+            self.model.layers[layer_id].register_forward_hook(_add_residual)
 
     def get_dflash_noise_embedding_scale(self) -> float:
         """As for Gemma 4, the DFLASH worker takes the embedding without its scale."""

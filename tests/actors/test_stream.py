@@ -34,8 +34,11 @@ class TroubledSender(Sender):
 
 
 class SlowReceiver(Receiver):
+    rows = 0
+
     def accumulate(self, capture):
-        time.sleep(0.02)
+        self.rows += 1
+        time.sleep(5 if self.rows == 40 else 0.02)
         assert capture is not None, "the row is missing"
         super().accumulate(capture)
 
