@@ -109,9 +109,7 @@ def test_a_trained_export_makes_the_same_proposals(kind, options, cluster, own_a
 def test_both_workers_on_a_target_that_scales_its_embedding_and_caps_its_logits(
     kind, cluster, verified_blocks, tmp_path
 ):
-    folder = save_family(
-        tmp_path / "target", "gemma3_text", layer_types=["full_attention"] * 6, tie_word_embeddings=False
-    )
+    folder = save_family(tmp_path / "target", "gemma3_text", layer_types=["full_attention"] * 6)
     target, prompt = TargetModel(read_target(str(folder)), tiny.CPU, torch.float32), tiny.prompts()[1]
     (answer,) = Decoder(target).decode([Request(prompt)], DecodeOptions(24))
     drafter = build_drafter(tiny.make_config(kind, target.spec))
