@@ -5,7 +5,9 @@ loss and its slopes along those statistics; a pass that writes the closed-form g
 product that takes it back to the hidden states.
 """
 
+import mmap
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,6 +55,16 @@ def _default_passes(device: torch.device) -> type[RowPasses]:
     return TritonPasses
 
 
+def _logit_buffer(rows: int, head: Tensor) -> Tensor:
+    if head.device.type != "cpu":
+        return head.new_empty(rows, len(head))
+    # Huge pages spare the matrix products tens of thousands of page faults.
+    memory = mmap.mmap(-1, rows * len(head) * head.itemsize, mmap.MAP_PRIVATE)
+    with suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=head.dtype).view(rows, len(head))
+
+
 @torch.no_grad()
 def _spread(values: Tensor, slots: Tensor, valid: Tensor) -> Tensor:
     """[4, N] of the valid slots -> [4, blocks, K], zero elsewhere."""
@@ -76,7 +88,7 @@ def fused_head(
     chunks = list(_chunks(row, proposals, chunk_rows or CHUNK_ROWS[device.type]))
     valid = upload(row.valid(proposals), device)
     labels = upload(row.input_ids[row.slot_indices(proposals, shift=1)].ravel(), device)
-    buffer = head.new_empty(max(len(chunk.slots) + len(chunk.positions) for chunk in chunks), len(head))
+    buffer = _logit_buffer(max(len(chunk.slots) + len(chunk.positions) for chunk in chunks), head)
 
     hidden = inputs.hidden.flatten(0, 1)
     bias = () if inputs.bias_latent is None or inputs.bias_weight is None else (inputs.bias_latent, inputs.bias_weight)
@@ -90,12 +102,13 @@ def fused_head(
         local = upload(chunk.slots, device)
         slots, chunk_valid = local + int(chunk.blocks.start) * proposals, valid[chunk.blocks]
         with torch.no_grad():
-            logits = torch.mm(hidden[slots], head.T, out=buffer[: len(slots)])
+            states = torch.cat([hidden[slots], final_hidden[upload(chunk.positions, device)]])
+            # One product for both, so that the head is read once.
+            logits, teacher = torch.mm(states, head.T, out=buffer[: len(states)]).tensor_split([len(slots)])
+            vocabulary.scale_and_cap(teacher)
             if bias:
                 logits.addmm_(sources[1][slots], sources[2].T)
             candidate_ids[slots] = best_with_label(logits, labels[slots], candidates)
-            teacher = buffer[len(slots) :][: len(chunk.positions)]
-            vocabulary.teacher_logits(final_hidden[upload(chunk.positions, device)], out=teacher)
             rows = passes(logits, teacher, upload(chunk.teacher_of, device), labels[slots], objective.teacher_top_k)
             statistics = _spread(rows.statistics(), local, chunk_valid)
         with torch.enable_grad():

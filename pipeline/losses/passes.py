@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 # Logits per tile. A tile, its teacher and one scratch copy stay in a CPU's cache for all of their operations.
-TILE_ELEMENTS = 400_000
+TILE_ELEMENTS = 800_000
 
 
 class RowPasses(Protocol):
@@ -60,8 +60,8 @@ class TorchPasses:
     def gradient(self, slopes: Tensor) -> Tensor:
         for rows, q, p, scratch in self._slot_tiles():
             ce, kl, top_kl, overlap = slopes[:, rows, None]
-            # The sign of the clamped gap is m, and is much faster than a comparison written out as floats.
-            below = torch.sub(p, q, out=scratch).sign_().clamp_(min=0).mul_(q)
+            # q where q < p, and 0 elsewhere. This is ReLU's backward kernel: `where` and boolean masks are far slower.
+            below = torch.ops.aten.threshold_backward(q, torch.sub(p, q, out=scratch), 0, grad_input=scratch)
             q.mul_(ce + kl - overlap * below.sum(-1, keepdim=True) + self._top_mass(p, rows) * top_kl)
             q.addcmul_(below, overlap).addcmul_(p, kl, value=-1)
             if self._threshold is not None:

@@ -25,9 +25,12 @@ class Vocabulary:
         rows = F.embedding(ids, self.embedding)
         return rows * self.embedding_scale if scaled and self.embedding_scale != 1 else rows
 
-    def teacher_logits(self, final_hidden: Tensor, out: Tensor | None = None) -> Tensor:
-        """[N, H] -> the target's own logits [N, V]. Only the teacher is scaled and capped; draft workers do neither."""
-        logits = torch.mm(final_hidden, self.head.T, out=out)
+    def teacher_logits(self, final_hidden: Tensor) -> Tensor:
+        """[N, H] -> the target's own logits [N, V]."""
+        return self.scale_and_cap(final_hidden @ self.head.T)
+
+    def scale_and_cap(self, logits: Tensor) -> Tensor:
+        """In place, and for the teacher only: draft workers do neither."""
         if self.logit_scale != 1:
             logits.mul_(self.logit_scale)
         return logits if self.logit_cap is None else logits.div_(self.logit_cap).tanh_().mul_(self.logit_cap)
