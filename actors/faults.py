@@ -8,6 +8,7 @@ from ray.exceptions import ActorDiedError, OutOfMemoryError, RayError, RayTaskEr
 
 from pipeline.errors import UserError, first_line
 
+CLEAN_UP_NOISE = "FileNotFoundError: [Errno 2] No such file or directory"  # of semaphores that are already unlinked
 OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemoryError|can't allocate memory|\bMemoryError")
 
 
@@ -21,7 +22,8 @@ def _last_words(error: BaseException) -> str:
     if process is None:
         return ""
     for log in Path(ray._private.worker._global_node.get_logs_dir_path()).glob(f"worker-*-{process[1]}.err"):
-        if raised := re.findall(r"^[\w.]*(?:Error|Exception): .*", log.read_text(errors="replace"), re.MULTILINE):
+        raised = re.findall(r"^[\w.]*(?:Error|Exception): .*", log.read_text(errors="replace"), re.MULTILINE)
+        if raised := [line for line in raised if line != CLEAN_UP_NOISE]:
             return f" (its log ends with {raised[-1][:300]})"
     return ""
 

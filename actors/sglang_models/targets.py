@@ -1,5 +1,7 @@
 """Targets that SGLang can tap for EAGLE-3 but not for block drafters."""
 
+from typing import Any
+
 from sglang.srt.models import gemma3_causal, qwen2
 from torch import Tensor, nn
 
@@ -14,6 +16,11 @@ class Qwen2ForCausalLM(qwen2.Qwen2ForCausalLM):
 
 
 class Gemma3ForCausalLM(gemma3_causal.Gemma3ForCausalLM):
+    def __init__(self, config: Any, quant_config: Any = None, prefix: str = "") -> None:
+        super().__init__(config, quant_config, prefix)
+        if config.tie_word_embeddings:  # the head is then a plain embedding, without what the DSPARK worker reads
+            self.lm_head.quant_method, self.lm_head.org_vocab_size = None, config.vocab_size
+
     def set_dflash_layers_to_capture(self, layer_ids: list[int]) -> None:
         self.set_eagle3_layers_to_capture(layer_ids)
         # A layer hands on its last branch and its residual apart, and this model taps the branch alone.
