@@ -32,7 +32,8 @@ SEEDS = (0, 1)
 def cell(by_seed: list[list[list[float]]]) -> str:
     pooled = acceptance(np.sum(by_seed, 0).tolist())
     seeds = ", ".join(f"{acceptance(counts)['accept_length']:.3f}" for counts in by_seed)
-    return "{:.2f} ({:.2f} to {:.2f}) | {}".format(pooled["accept_length"], *pooled["accept_length_interval"], seeds)
+    low, high = pooled["accept_length_interval"]
+    return f"{pooled['accept_length']:.2f} ({low:.2f} to {high:.2f}) | {seeds}"
 
 
 def main(overrides: list[str]) -> None:

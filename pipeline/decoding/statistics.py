@@ -8,7 +8,7 @@ import numpy as np
 RESAMPLES = 2000
 
 
-def acceptance(accepted_counts: Sequence[Sequence[int]]) -> dict[str, Any]:
+def acceptance(accepted_counts: Sequence[Sequence[float]]) -> dict[str, Any]:
     """Entry [i][n] counts the rounds of prompt i that accepted n proposals.
 
     Rounds of one prompt are not independent, so the 95% interval resamples whole prompts.
