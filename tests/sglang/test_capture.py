@@ -37,13 +37,14 @@ def mixed_row():
 
 
 @contextmanager
-def engine(target, tensor_parallel=1, warn=pytest.fail, **options):
+def engine(target, tensor_parallel=1, warn=pytest.fail, check_teacher=True, **options):
     setup = EngineSetup(target, "sglang", TAPS, tensor_parallel, {**OPTIONS, **options})
     with (
         reserve([Need("capturers", 1, 0)], Hardware("cpu", "float32", 1), 20) as seats,
         Pool(seats["capturers"], Supervision(300, 1, warn), Capturer, setup) as pool,
     ):
-        pool.on_every_start("check_teacher")
+        if check_teacher:
+            pool.on_every_start("check_teacher")
         yield pool
 
 
@@ -77,7 +78,8 @@ def test_two_tensor_parallel_ranks(cluster):
 
 def test_qwen2_is_captured_and_a_short_capture_is_an_error(cluster, tmp_path):
     target, row = read_target(str(save_family(tmp_path, "qwen2"))), tiny.whole_row(range(20), [0], 1)
-    with engine(target, disable_radix_cache=False) as pool:
+    # The teacher check sends its probe twice, so it would trip over the prefix cache before this test does.
+    with engine(target, check_teacher=False, disable_radix_cache=False) as pool:
         assert_equals_transformers(pool, target, row)
         with pytest.raises(UserError, match="delivered 1 rows of hidden states for a sample of 20 tokens"):
             pool.result(pool.submit("capture", row, returns=2))
