@@ -24,7 +24,7 @@ from pipeline.drafters.folder import read_drafter
 from pipeline.files import write_json
 from pipeline.target.model import TargetModel
 
-BUDGET = ["train.steps=60", "train.anchors=32", "train.learning_rate=0.002", "drafter.layers=1", "drafter.proposals=3"]
+BUDGET = ["train.steps=100", "train.anchors=32", "train.learning_rate=0.002", "drafter.layers=1", "drafter.proposals=3"]
 RECIPES = [*((kind, "lk_then_e2e") for kind in ("dflash", "dspark", "dflash2", "dfly")), ("dfly", "lk"), ("dfly", "ce")]
 SEEDS = (0, 1)
 

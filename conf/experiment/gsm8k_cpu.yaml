@@ -6,3 +6,5 @@ train: {steps: 1500, checkpoint_every: 100}
 cache: {budget_gb: 5}
 eval: {prompts: 0}
 decode: {max_new_tokens: 160}
+# Over twice as fast on a CPU with bf16 instructions, and slower on one without: there, set float32.
+cluster: {dtype: bfloat16, threads: 1}
