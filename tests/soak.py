@@ -56,9 +56,10 @@ def run_with_kills(folder, data, stored):
         with start(folder, data) as job:
             while waiting:
                 step, victim = waiting.pop(0)
+                step = max(step, runs.steps_logged(folder) + 3)  # so that the last fault is over
                 runs.wait_until(lambda step=step: runs.steps_logged(folder) >= step, 600)
+                stored.append(store_bytes())  # this asks the driver too, so it must not be suspended yet
                 job.suspend()
-                stored.append(store_bytes())
                 print(f"Step {runs.steps_logged(folder)}: killing the {victim.lower()}", flush=True)
                 if victim == "job":
                     break
