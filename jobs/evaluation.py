@@ -109,7 +109,8 @@ def show_summary(summary: dict[str, Any]) -> None:
     for name, figures in {**{f" on {name}": own for name, own in several.items()}, "": summary}.items():
         interval = figures["accept_length_interval"]
         spread = f"95% interval {interval[0]:.2f} to {interval[1]:.2f}, " if interval else ""
-        say(f"Accepted length{name}: {figures['accept_length']:.2f} ({spread}{figures['prompts']} prompts)")
+        prompts = "1 prompt" if figures["prompts"] == 1 else f"{figures['prompts']} prompts"
+        say(f"Accepted length{name}: {figures['accept_length']:.2f} ({spread}{prompts})")
     say("Acceptance by position: " + " ".join(f"{share:.0%}" for share in summary["acceptance_by_position"]))
     if summary["identical_prompts"] is not None:
         say(f"Output identical to plain decoding: {summary['identical_prompts']} of {summary['prompts']} prompts")
