@@ -58,7 +58,7 @@ def time_spent(rows: list[dict[str, Any]]) -> dict[str, Any]:
         math.fsum(row[name] for row in rows) for name in ("seconds", "trainer_wait", "capturer_wait")
     )
     trainers, capturers = starved / (total or 1), blocked / (total or 1)
-    side = "neither" if max(trainers, capturers) < 0.1 else "capture" if trainers > capturers else "training"
+    side = "neither" if abs(trainers - capturers) < 0.1 else "capture" if trainers > capturers else "training"
     advice = {
         "neither": "The two sides are in balance.",
         "capture": "Capture needs more GPUs: raise cluster.capturers, or cache.budget_gb if samples repeat.",
