@@ -55,7 +55,7 @@ def write_model_card(checkpoint: Checkpoint, folder: Path, measured: dict[str, A
         lines += ["Install blockdraft beside SGLang first: it holds model code that this pair needs.", ""]
     for engine, command in serve_commands(config, state.target_path, state.target_type, folder).items():
         lines += [f"{engine}:", "", f"    {command}", ""]
-    lines += ["## Recipe", "", f"Exported after step {state.step}, trained with:", ""]
+    lines += ["## Recipe", "", f"Exported after step {state.step}. The target and the data are given by hash.", ""]
     lines += [f"    {name}: {json.dumps(value)}" for name, value in state.identity.items()]
     with replacing(folder / "README.md") as file:
         file.write_text("\n".join(lines) + "\n", encoding="utf-8")
