@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: install demo demo-data test test-sglang test-gpu lint soak
+.PHONY: install demo demo-data test test-sglang test-gpu test-gpu-dry lint soak
 
 install: .venv/.installed
 
@@ -34,8 +34,14 @@ test: install
 test-sglang: .venv/.sglang
 	$(BIN)/pytest -m sglang
 
-test-gpu: install
-	$(BIN)/pytest -m gpu
+test-gpu-dry: install
+	$(BIN)/pytest -m gpu_dry
+
+# A check of the environment that you train in, so it installs nothing.
+test-gpu:
+	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU. Try make test-gpu-dry.")'
+	$(PYTHON) -m pytest -m gpu -rs
+	$(PYTHON) -m pipeline.bench
 
 lint: install
 	$(BIN)/ruff check

@@ -17,7 +17,8 @@ from pipeline.data.answering import Question, answer
 from pipeline.data.chat import ChatFormat
 from pipeline.data.feature_cache import FeatureCache
 from pipeline.decoding.requests import DecodeOptions, Generation, Request
-from pipeline.target.probe import check_close, probe_tokens
+from pipeline.target.first_layers import first_layer_states
+from pipeline.target.probe import check_logits, check_taps, probe_tokens
 from pipeline.target.vocabulary import load_vocabulary
 
 
@@ -49,6 +50,7 @@ class Capturer:
         template_options: dict[str, Any] | None = None,
     ) -> None:
         self._hardware, self._setup, self._template_options = hardware, setup, template_options
+        hardware.claim()
         identity = (setup.taps, hardware.dtype, setup.name)
         self._cache = cache and FeatureCache(cache.folder, cache.budget_bytes, cache.target_fingerprint, *identity)
 
@@ -66,14 +68,20 @@ class Capturer:
     def _chat(self) -> ChatFormat:
         return ChatFormat(self._setup.target, self._template_options)
 
-    def check_teacher(self) -> None:
-        """Teacher logits rebuilt from a capture, as a trainer rebuilds them, must be the target's own."""
-        target, dtype = self._setup.target, getattr(torch, self._hardware.dtype)
+    def check_capture(self) -> None:
+        """Refuse an engine whose captures are not the target's states."""
+        target = self._setup.target
+        taps = self._setup.taps
+        dtype = getattr(torch, self._hardware.dtype)
         input_ids = probe_tokens(target)
+        features, final_hidden = (states.cpu() for states in self._engine.capture([input_ids])[0])
+
+        reference = first_layer_states(target, input_ids, layers=taps[0] + 2, dtype=dtype)
+        check_taps(features, taps, reference, self._setup.name)
+
         scores, ids = self._engine.own_scores(input_ids)
-        final_hidden = self._engine.capture([input_ids])[0][1].to("cpu", torch.float32, copy=True)
-        rebuilt = load_vocabulary(target, torch.device("cpu"), torch.float32).teacher_logits(final_hidden)
-        check_close(rebuilt[: len(ids)].gather(1, ids), scores, dtype, "The teacher rebuilt from a capture")
+        rebuilt = load_vocabulary(target, torch.device("cpu"), torch.float32).teacher_logits(final_hidden.float())
+        check_logits(rebuilt[: len(ids)].gather(1, ids), scores, dtype, "The teacher rebuilt from a capture")
 
     def capture(self, row: Row) -> tuple[Receipt, Capture]:
         """The states are returned, not put, so that they belong to the driver and outlive this actor."""

@@ -17,6 +17,9 @@ class EngineSetup:
     taps: tuple[int, ...] = ()
     tensor_parallel: int = 1
     options: dict[str, Any] = field(default_factory=dict)  # passed to SGLang
+    # The most requests that we run at once. An engine sets memory aside for each, and a hybrid target needs much.
+    capture_requests: int = 1
+    decode_requests: int = 1
 
 
 @dataclass(frozen=True)

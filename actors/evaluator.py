@@ -34,6 +34,10 @@ class Evaluator:
     def _answers(self) -> dict[str, list[Answer]]:
         return own_answers(self._model, self._taps, self._requests, self._options)
 
+    def load(self) -> None:
+        """Do all that does not depend on the drafter, so that a target that cannot be scored is known at the start."""
+        self._answers  # noqa: B018
+
     def score(self, checkpoint: Checkpoint) -> dict[str, Any]:
         drafter = drafter_with(checkpoint.state.config, checkpoint.weights()).to(*self._where)
         figures: dict[str, Any] = {"step": checkpoint.state.step}

@@ -67,7 +67,7 @@ class TrainerGroup:
                 try:
                     ray.get(calls[0])
                 except RayError as error:
-                    raise describe(error, f"trainer {rank}", MEMORY_CURE) from error
+                    raise describe(error, f"trainer {rank}", MEMORY_CURE, None) from error
                 self._rows.discard(calls.popleft())
                 self._progress = time.monotonic()
         running = [calls[0] for calls in self._calls if calls]

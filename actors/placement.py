@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -10,6 +11,7 @@ import torch
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from actors.logs import first_cause, log_size, write_output_to
 from pipeline.errors import require
 
 SPILL_THRESHOLD = 0.8  # Ray's
@@ -21,9 +23,12 @@ class Hardware:
     device: str  # "cpu" or "cuda"
     dtype: str
     threads: int
+    log: Path | None = None  # for all that the actor prints
 
     def claim(self) -> tuple[torch.device, torch.dtype]:
         """Call inside the actor. Ray has left only the actor's own GPUs visible."""
+        if self.log is not None:
+            write_output_to(self.log)
         torch.set_num_threads(self.threads)
         return torch.device(self.device), getattr(torch, self.dtype)
 
@@ -46,6 +51,12 @@ class Seat:
     bundle: int
     gpus: float
     hardware: Hardware
+
+    def log_size(self) -> int:
+        return log_size(self.hardware.log) if self.hardware.log else 0
+
+    def first_cause(self, offset: int) -> str | None:
+        return first_cause(self.hardware.log, offset) if self.hardware.log else None
 
     def start(self, actor_class: type, *arguments: object) -> Any:
         variables = {
@@ -118,7 +129,9 @@ def bundles_for(needs: list[Need], device: str) -> tuple[list[dict[str, float]],
 
 
 @contextmanager
-def reserve(needs: list[Need], hardware: Hardware, wait_seconds: float) -> Iterator[dict[str, list[Seat]]]:
+def reserve(
+    needs: list[Need], hardware: Hardware, wait_seconds: float, logs: Path | None = None
+) -> Iterator[dict[str, list[Seat]]]:
     """Seats by role."""
     device = hardware.device
     bundles, places = bundles_for(needs, device)
@@ -144,7 +157,8 @@ def reserve(needs: list[Need], hardware: Hardware, wait_seconds: float) -> Itera
         )
         seats: dict[str, list[Seat]] = {need.role: [] for need in needs}
         for need, bundle, gpus in places:
-            seats[need.role].append(Seat(group, bundle, gpus, hardware))
+            log = logs and logs / f"{need.role.removesuffix('s')}-{len(seats[need.role])}.log"
+            seats[need.role].append(Seat(group, bundle, gpus, replace(hardware, log=log)))
         yield seats
     finally:
         remove_placement_group(group)

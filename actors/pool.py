@@ -41,6 +41,7 @@ class _Worker:
     actor: Any = None
     calls: deque[Call] = field(default_factory=deque)
     since: float = 0.0  # when its oldest call became the oldest
+    log_offset: int = 0  # where the present actor's output begins
 
 
 class Pool:
@@ -49,6 +50,7 @@ class Pool:
         self._opening: str | None = None
         self._workers = [_Worker(seat, Attempts(supervision.restarts)) for seat in seats]
         for worker in self._workers:
+            worker.log_offset = worker.seat.log_size()
             worker.actor = worker.seat.start(actor_class, *arguments)
 
     def __len__(self) -> int:
@@ -73,10 +75,10 @@ class Pool:
     def on_each(self, method: str, *arguments: object) -> list[Call]:
         return [self._send(worker, Call(method, arguments)) for worker in self._workers]
 
-    def on_every_start(self, method: str) -> None:
+    def on_every_start(self, method: str) -> list[Call]:
         """Call each actor now, and each replacement before its other calls. An error ends whatever wait it meets."""
         self._opening = method
-        self.on_each(method)
+        return self.on_each(method)
 
     def result(self, call: Call) -> Any:
         while not call.done:
@@ -117,7 +119,8 @@ class Pool:
             try:
                 worker.calls[0].result = ray.get(worker.calls[0].refs[0], timeout=timeout)
             except RayError as error:
-                self._replace(worker, describe(error, who, MEMORY_CURE))
+                logged = worker.seat.first_cause(worker.log_offset)
+                self._replace(worker, describe(error, who, MEMORY_CURE, logged, worker.attempts.restarting))
                 return
             call = worker.calls.popleft()
             call.done, worker.since = True, time.monotonic()
@@ -130,6 +133,7 @@ class Pool:
         ray.kill(worker.actor)
         worker.attempts.failed(fault)
         self._supervision.warn(f"Restarting an actor: {fault}.")
+        worker.log_offset = worker.seat.log_size()
         worker.actor = worker.seat.start(self._actor_class, *self._arguments)
         calls, worker.calls = worker.calls, deque()
         if self._opening and calls[0].method != self._opening:

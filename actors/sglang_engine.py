@@ -4,6 +4,7 @@ import importlib.metadata
 import os
 import socket
 import tempfile
+import traceback
 import uuid
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +17,8 @@ from torch import Tensor
 
 from actors.cluster import environment
 from actors.engine import Draft, EngineSetup
+from actors.faults import StartFailed
+from actors.logs import first_cause, log_size, own_log
 from actors.placement import Hardware
 from actors.sglang_capture import OWNER, Sheet
 from pipeline.blocks import Ints
@@ -68,6 +71,32 @@ def _unlink_engine_files() -> None:
     for entry in os.scandir("/dev/shm"):
         if entry.name.startswith(("sglang_loads_", "sgl_shm_mq_", "sem.mp-")) and entry.inode() in mapped:
             Path(entry.path).unlink(missing_ok=True)
+
+
+def _raise_child_failure(signal_number: int, frame: object) -> None:
+    """A process of the engine that fails sends SIGQUIT. SGLang's own answer is to kill the actor, cause and all."""
+    raise ChildProcessError("a process of the engine failed")
+
+
+def _launch(arguments: dict[str, Any]) -> Any:
+    log = own_log()
+    offset = log_size(log)
+    try:
+        import sglang
+
+        return sglang.Engine(**arguments)
+    except Exception as error:  # whatever SGLang, its kernels or the target's code raise
+        cause = f"{type(error).__name__}: {first_line(error).rstrip('.')}"
+        if isinstance(error, ChildProcessError | RuntimeError):
+            cause = first_cause(log, offset) or cause
+        traceback.print_exc()
+        for child in psutil.Process().children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
+        raise StartFailed(
+            f"SGLang could not start ({cause}). Check target.options and target.tensor_parallel. "
+            f"The rest of its output is in {log}."
+        ) from error
 
 
 class SGLangEngine:
@@ -170,6 +199,7 @@ class SGLangEngine:
                 "return_aux_hidden_state_layer_ids": list(self._setup.taps),
                 "disable_radix_cache": True,  # a prefix hit would skip rows
                 "disable_cuda_graph": True,  # nothing is decoded
+                "max_running_requests": self._setup.capture_requests,
             }
             with environment({OWNER: str(os.getpid())}):
                 self._start(CAPTURE, arguments, needs_model_package(None, self._setup.target.model_type))
@@ -188,16 +218,13 @@ class SGLangEngine:
             "host": "127.0.0.1",
             "nccl_port": free_port(),
             "log_level": "error",
+            "max_running_requests": setup.decode_requests,
+            "custom_sigquit_handler": _raise_child_failure,
             **arguments,
             **setup.options,
         }
         with environment({"SGLANG_EXTERNAL_MODEL_PACKAGE": SGLANG_MODELS} if our_models else {}):
-            import sglang
-
-            try:
-                self._engine = sglang.Engine(**arguments)
-            except (TypeError, ValueError, AssertionError) as error:
-                raise UserError(f"SGLang refused to start ({first_line(error)}). Check target.options.") from error
+            self._engine = _launch(arguments)
         self._purpose = purpose
         _unlink_engine_files()
 

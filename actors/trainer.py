@@ -43,6 +43,18 @@ class StepResult:
     sums: dict[str, Any]  # this rank's figures, summed over its rows
 
 
+def _sum_gradients_without_casting(optimizer: Any) -> None:
+    """DeepSpeed copies each bf16 gradient to fp32 before it adds it up. One mixed addition gives the same bits."""
+
+    def add(parameter: Tensor, group: int, index: int, clear_lp_grads: bool) -> None:
+        total = optimizer.fp32_groups_gradients[group][index].view_as(parameter)
+        total.add_(parameter.grad)
+        parameter._hp_grad = total  # type: ignore[attr-defined]
+        optimizer.fp32_groups_has_gradients[group][index] = True
+
+    optimizer._update_hp_grad = torch.no_grad(add)
+
+
 class Trainer:
     def __init__(self, hardware: Hardware, setup: TrainerSetup, rank: int, ranks: int) -> None:
         self._setup, self._rank, self._ranks = setup, rank, ranks
@@ -66,7 +78,11 @@ class Trainer:
         deepspeed.utils.logger.setLevel(logging.ERROR)
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or a CPU run first compiles for a minute
         backend = "gloo" if self._device.type == "cpu" else "nccl"
-        dist.init_process_group(backend, rendezvous, timedelta(seconds=timeout), self._ranks, self._rank)
+        patience = timedelta(seconds=timeout)
+        # The gradients travel in a group that DeepSpeed makes for itself, with torch's default timeout.
+        dist.distributed_c10d.default_pg_timeout = patience
+        dist.distributed_c10d.default_pg_nccl_timeout = patience
+        dist.init_process_group(backend, rendezvous, patience, self._ranks, self._rank)
 
         setup = self._setup
         drafter = setup.start.drafter(fresh=checkpoint is not None)
@@ -78,6 +94,8 @@ class Trainer:
         self._adam = torch.optim.AdamW(aligned, 0.0, setup.betas, weight_decay=setup.weight_decay, fused=True)
         model = RowLoss(drafter, load_vocabulary(setup.start.target, self._device, self._dtype))
         self._engine = deepspeed.initialize(model=model, optimizer=self._adam, config=self._deepspeed_config())[0]
+        if self._dtype == torch.bfloat16:
+            _sum_gradients_without_casting(self._engine.optimizer)
         self._restore(weights, checkpoint)
 
     def accumulate(self, row: Row, capture: Capture, finite: bool, objective: Objective, totals: Denominators) -> None:
@@ -115,7 +133,7 @@ class Trainer:
             checkpoints.write(state, weights, optimizer)
 
     def _deepspeed_config(self) -> dict[str, Any]:
-        bf16 = {"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}}
+        bf16 = {"bf16": {"enabled": True, "immediate_grad_update": True}, "data_types": {"grad_accum_dtype": "fp32"}}
         buckets = {"reduce_bucket_size": BUCKET_ELEMENTS, "allgather_bucket_size": BUCKET_ELEMENTS}
         return {
             "train_micro_batch_size_per_gpu": 1,

@@ -17,6 +17,9 @@ services:
           devices:
             - {driver: nvidia, count: all, capabilities: [gpu]}
     shm_size: ${SHM_GB:-24}gb  # above STORE_GB: SGLang and NCCL use shared memory too
+    ulimits:
+      memlock: -1  # for pinned memory and NCCL
+      stack: 67108864
     environment:
       STORE_GB: ${STORE_GB:-16}
       DASHBOARD_HOST: 0.0.0.0  # inside the container, so that the port below can be published
@@ -39,7 +42,7 @@ services:
   train: &submitter
     <<: *shared
     entrypoint: [/opt/blockdraft/docker/entry.sh, submit, train]
-    command: [experiment=demo]
+    command: [experiment=demo, target.engine=sglang]
     network_mode: service:head
     depends_on:
       head: {condition: service_healthy}

@@ -77,7 +77,7 @@ class Driver:
 
     def _train_from(self, checkpoint: Checkpoint | None, trainers: TrainerGroup) -> Checkpoint | None:
         run, train = self.run, self.run.settings.train
-        state = checkpoint.state if checkpoint else self.beginning
+        state = self.beginning.with_progress_of(checkpoint.state) if checkpoint else self.beginning
         self.tracker.metrics.rewind(state.step)
         rows = (row for step in range(state.step, run.steps) for row in run.plan.rows(step))
         with Stream(rows, self.capturers, trainers, self.window) as stream, Bar(run.steps, state.step) as bar:

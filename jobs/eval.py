@@ -34,7 +34,7 @@ def run(settings: Settings) -> None:
     reader = PromptReader(settings, target, config.proposals)
     sets = reader.request_sets(sources)
     folder = output_dir(settings.output_dir, "eval")
-    with owned(folder), open_layout(settings) as layout, layout.target_pool(target) as pool:
+    with owned(folder), open_layout(settings, folder) as layout, layout.target_pool(target) as pool:
         summary = evaluate(settings, pool, reader.chat, draft, sets, folder)
     show_summary(summary)
     say(f"The figures and the generations are in {folder}")

@@ -30,7 +30,7 @@ def _find(path: Path) -> Checkpoint:
 def show_serving(checkpoint: Checkpoint, folder: Path) -> None:
     state = checkpoint.state
     say(f"The drafter is in {folder}")
-    for engine, command in serve_commands(state.config, state.target_path, state.target_type, folder).items():
+    for engine, command in serve_commands(state, folder).items():
         say(f"Serve it with {engine}:\n  {command}")
 
 

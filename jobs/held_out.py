@@ -3,10 +3,11 @@
 from contextlib import suppress
 
 from actors.pool import Call, Pool
-from jobs.console import say
+from jobs.console import say, warn
 from jobs.metrics import StepLog
 from jobs.tracking import Tracker
 from pipeline.checkpoint import Checkpoint, Checkpoints, DamagedCheckpoint, open_checkpoint
+from pipeline.errors import UserError
 
 
 class HeldOutScores:
@@ -19,6 +20,14 @@ class HeldOutScores:
 
     def __bool__(self) -> bool:
         return self._pool is not None
+
+    def try_evaluator(self) -> None:
+        if self._pool is None:
+            return
+        try:
+            self._pool.result(self._pool.submit("load"))
+        except UserError as error:
+            raise UserError(f"Checkpoints cannot be scored. {error} Or set eval.every=0 to train unscored.") from error
 
     def catch_up(self, step: int, every: int) -> None:
         """Score what a stopped job saved for scoring, up to `step`, and did not get to."""
@@ -36,10 +45,15 @@ class HeldOutScores:
     def collect(self, wait: bool = False) -> None:
         if self._pool is None or self._call is None:
             return
-        self._pool.wait(seconds=0)
-        if not (wait or self._call.done):
+        try:
+            self._pool.wait(seconds=0)
+            if not (wait or self._call.done):
+                return
+            row = self._pool.result(self._call)
+        except UserError as error:
+            warn(f"Training goes on, but its checkpoints are no longer scored. {error}")
+            self._pool, self._call, self.in_use = None, None, []
             return
-        row = self._pool.result(self._call)
         if all(row["accept_length"] > other["accept_length"] for other in self._history.rows()):
             self._checkpoints.mark_best(row["step"])
         self._history.add(row)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import ray
 
@@ -37,18 +38,27 @@ class Layout:
         taps: tuple[int, ...] = (),
         cache: CacheSetup | None = None,
         check: Callable[[], None] = lambda: None,
+        capture_requests: int = 1,
     ) -> Pool:
         chosen = self.settings.target
         shares = chosen.engine == "sglang" and 0 < self.capturers[0].gpus < 1
         options = {**(SHARED_GPU_OPTIONS if shares else {}), **chosen.options}
-        setup = EngineSetup(target, chosen.engine, taps, chosen.tensor_parallel, options)
+        setup = EngineSetup(
+            target,
+            chosen.engine,
+            taps,
+            chosen.tensor_parallel,
+            options,
+            capture_requests,
+            self.settings.decode.batch_size,
+        )
         return Pool(
             self.capturers, self.supervision(check), Capturer, setup, cache, self.settings.data.template_options
         )
 
 
 @contextmanager
-def open_layout(settings: Settings, training: bool = False, evaluating: bool = False) -> Iterator[Layout]:
+def open_layout(settings: Settings, folder: Path, training: bool = False, evaluating: bool = False) -> Iterator[Layout]:
     """`evaluating` asks for an actor that scores checkpoints, if the layout has room for one."""
     cluster, tensor_parallel = settings.cluster, settings.target.tensor_parallel
     one_each = cluster.trainers == cluster.capturers == tensor_parallel == 1
@@ -75,5 +85,5 @@ def open_layout(settings: Settings, training: bool = False, evaluating: bool = F
         actors = sum(need.count for need in needs)
         threads = cluster.threads or threads_each(min(actors, cluster.window or actors) if training else actors)
         hardware = Hardware(device, cluster.dtype or ("float32" if device == "cpu" else "bfloat16"), threads)
-        with reserve(needs, hardware, cluster.wait_seconds) as seats:
+        with reserve(needs, hardware, cluster.wait_seconds, folder / "logs") as seats:
             yield Layout(settings, **seats)

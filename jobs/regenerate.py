@@ -56,7 +56,7 @@ def _answer(
             asked.append(chunk)
             yield chunk, options, settings.seed, reader.max_prompt
 
-    with open_layout(settings) as layout, layout.target_pool(target) as pool, Bar(count) as bar:
+    with open_layout(settings, journal.path.parent) as layout, layout.target_pool(target) as pool, Bar(count) as bar:
         done = 0
         for rows in pool.map("answer", calls()):
             journal.add({question.key: row for question, row in zip(asked.popleft(), rows, strict=True)})

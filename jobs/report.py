@@ -112,7 +112,7 @@ def write_report(
         measured=measured,
         spent=time_spent(metrics),
         samples=samples,
-        commands=serve_commands(config, state.target_path, state.target_type, run.folder / "draft"),
+        commands=serve_commands(state, run.folder / "draft"),
         settings=[
             (key, json.dumps(value, ensure_ascii=False)) for key, value in flatten(settings) if "api_key" not in key
         ],

@@ -35,7 +35,20 @@ def _beginning(run: Run, dtype: str, checkpoint: Checkpoint | None) -> RunState:
     run_id = checkpoint.state.run_id if checkpoint else note.read_text() if note.exists() else secrets.token_hex(6)
     with replacing(note) as file:
         file.write_text(run_id)
-    return RunState(0, 0, 0, run_id, target.path, target.model_type, dtype, run.identity, config.kind, asdict(config))
+    return RunState(
+        0,
+        0,
+        0,
+        run_id,
+        target.path,
+        target.model_type,
+        dtype,
+        run.identity,
+        config.kind,
+        asdict(config),
+        run.settings.target.tensor_parallel,
+        target.trust_remote_code,
+    )
 
 
 def _feature_cache(run: Run) -> CacheSetup | None:
@@ -56,7 +69,7 @@ def _train(run: Run, checkpoints: Checkpoints, checkpoint: Checkpoint | None) ->
     settings, folder, stopper = run.settings, run.folder, Stopper()
     scoring = bool(run.held_out) and 0 < settings.eval.every < run.steps
     with ExitStack() as stack:
-        layout = stack.enter_context(open_layout(settings, training=True, evaluating=scoring))
+        layout = stack.enter_context(open_layout(settings, folder, training=True, evaluating=scoring))
         stack.enter_context(stopper.listening())
         dtype = layout.trainers[0].hardware.dtype
         if checkpoint is not None:
@@ -66,13 +79,16 @@ def _train(run: Run, checkpoints: Checkpoints, checkpoint: Checkpoint | None) ->
         window, beginning = stream_window(run, dtype), _beginning(run, dtype, checkpoint)
 
         target, taps = run.start.target, run.start.config.taps
-        capturers = stack.enter_context(layout.target_pool(target, taps, _feature_cache(run), stopper.check))
-        capturers.on_every_start("check_teacher")
+        capturers = stack.enter_context(
+            layout.target_pool(target, taps, _feature_cache(run), stopper.check, run.plan.most_samples())
+        )
+        capturers.on_every_start("check_capture")
         tracker = stack.enter_context(Tracker(settings, folder, beginning.run_id))
         history = StepLog(folder / "eval" / "history.jsonl")
         history.rewind(checkpoint.state.step if checkpoint else 0)
         evaluators = stack.enter_context(_evaluators(run, layout, stopper)) if layout.evaluators else None
         scores = HeldOutScores(evaluators, checkpoints, history, tracker)
+        scores.try_evaluator()
         scores.catch_up(checkpoint.state.step if checkpoint else 0, settings.eval.every)
 
         driver = Driver(run, beginning, layout.trainers, window, capturers, checkpoints, tracker, scores, stopper)

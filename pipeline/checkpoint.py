@@ -20,7 +20,7 @@ from pipeline.drafters.registry import config_type
 from pipeline.errors import UserError, first_line, require
 from pipeline.files import file_digest, replacing, sync, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 WEIGHTS, OPTIMIZER, STATE = "weights.safetensors", "optimizer.safetensors", "state.json"
 BEST = "best"
 
@@ -41,6 +41,14 @@ class RunState:
     identity: dict[str, Any]  # every setting and fingerprint that decides the result
     drafter_kind: str
     drafter: dict[str, Any]
+    # What an engine needed to load the target. Format 1 has neither.
+    tensor_parallel: int = 1
+    trust_remote_code: bool = False
+
+    def with_progress_of(self, other: "RunState") -> "RunState":
+        return replace(
+            self, step=other.step, skipped_steps=other.skipped_steps, skipped_in_a_row=other.skipped_in_a_row
+        )
 
     def after_step(self, skipped: bool) -> "RunState":
         streak = self.skipped_in_a_row + 1 if skipped else 0

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from pipeline.checkpoint import Checkpoint
+from pipeline.checkpoint import Checkpoint, RunState
 from pipeline.drafters.config import DrafterConfig
 from pipeline.drafters.folder import drafter_with, write_drafter
 from pipeline.files import replacing
@@ -21,17 +21,24 @@ def needs_model_package(config: DrafterConfig | None, target_type: str) -> bool:
     return target_type in TARGETS_NEEDING_PLUGIN or (config is not None and config.needs_plugin)
 
 
-def serve_commands(config: DrafterConfig, target_path: str, target_type: str, folder: Path) -> dict[str, str]:
-    """Shell commands by engine."""
-    sglang = [
-        *([f"SGLANG_EXTERNAL_MODEL_PACKAGE={SGLANG_MODELS}"] if needs_model_package(config, target_type) else []),
-        *("python", "-m", "sglang.launch_server", "--model-path", target_path),
-        *("--speculative-algorithm", config.worker, "--speculative-draft-model-path", str(folder)),
-    ]
+def serve_commands(state: RunState, folder: Path) -> dict[str, str]:
+    """Return the shell command that serves the drafter in `folder`, by engine."""
+    config = state.config
+    loading = []
+    if state.tensor_parallel > 1:
+        loading += ["--tensor-parallel-size", str(state.tensor_parallel)]
+    if state.trust_remote_code:
+        loading += ["--trust-remote-code"]
+
+    sglang = ["python", "-m", "sglang.launch_server", "--model-path", state.target_path, *loading]
+    sglang += ["--speculative-algorithm", config.worker, "--speculative-draft-model-path", str(folder)]
+    if needs_model_package(config, state.target_type):
+        sglang.insert(0, f"SGLANG_EXTERNAL_MODEL_PACKAGE={SGLANG_MODELS}")
     commands = {"SGLang": shlex.join(sglang)}
     if config.vllm_method:
         speculative = {"method": config.vllm_method, "model": str(folder), "num_speculative_tokens": config.proposals}
-        commands["vLLM"] = shlex.join(["vllm", "serve", target_path, "--speculative-config", json.dumps(speculative)])
+        vllm = ["vllm", "serve", state.target_path, *loading, "--speculative-config", json.dumps(speculative)]
+        commands["vLLM"] = shlex.join(vllm)
     return commands
 
 
@@ -53,8 +60,9 @@ def write_model_card(checkpoint: Checkpoint, folder: Path, measured: dict[str, A
     ]
     if needs_model_package(config, state.target_type):
         lines += ["Install blockdraft beside SGLang first: it holds model code that this pair needs.", ""]
-    for engine, command in serve_commands(config, state.target_path, state.target_type, folder).items():
+    for engine, command in serve_commands(state, folder).items():
         lines += [f"{engine}:", "", f"    {command}", ""]
+    lines += ["With a drafter, SGLang runs at most 48 requests at once, unless `--max-running-requests` says more.", ""]
     lines += ["## Recipe", "", f"Exported after step {state.step}. The target and the data are given by hash.", ""]
     lines += [f"    {name}: {json.dumps(value)}" for name, value in state.identity.items()]
     with replacing(folder / "README.md") as file:

@@ -54,10 +54,12 @@ FAMILIES = {
 }
 
 
-def save_family(folder, model_type, **changes):
+def save_family(folder, model_type, spread=0.2, **changes):
     torch.manual_seed(0)
     config = AutoConfig.for_model(model_type, **{**SHAPE, **FAMILIES.get(model_type, {}), **changes})
-    tiny.randomise(AutoModelForCausalLM.from_config(config)).save_pretrained(folder, max_shard_size="60KB")
+    tiny.randomise(AutoModelForCausalLM.from_config(config), spread=spread).save_pretrained(
+        folder, max_shard_size="60KB"
+    )
     for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
         shutil.copy(tiny.TARGET / name, folder)
     return folder

@@ -74,11 +74,11 @@ def make_config(kind="dflash", target_spec=None, **options):
     return derive_config(kind, target_spec or spec(), **{**defaults, **options})
 
 
-def randomise(module, seed=0):
+def randomise(module, seed=0, spread=0.2):
     """Weights at one or zero would hide a doubled norm or an unused head."""
     random = torch.Generator().manual_seed(seed)
     for parameter in module.parameters():
-        parameter.data += 0.2 * torch.randn(parameter.shape, generator=random)
+        parameter.data += spread * torch.randn(parameter.shape, generator=random)
     return module
 
 

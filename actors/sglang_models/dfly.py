@@ -12,7 +12,7 @@ from sglang.srt.mem_cache.memory_pool import KVWriteLoc
 from sglang.srt.models import dspark
 from torch import Tensor, nn
 
-from pipeline.drafters.dfly import DFlyConfig, HiddenCorrection
+from pipeline.drafters.dfly import DFlyConfig, HiddenCorrection, mix_taps
 
 
 class CorrectionAsBias(dspark.BaseDSparkMarkovHead):
@@ -63,7 +63,7 @@ class Qwen3DFlyModel(dspark.DSparkDraftModel):
         **unused: Any,
     ) -> None:
         taps = target_hidden.view(len(target_hidden), self.num_context_features, -1)
-        contexts = self.fc(target_hidden)[:, None] + self.layer_fusion_weights.softmax(-1) @ taps
+        contexts = self.fc(target_hidden)[:, None] + mix_taps(self.layer_fusion_weights, taps)
         for layer, context in zip(self.layers, contexts.unbind(1), strict=True):
             attention, paged = layer.self_attn, layer.self_attn.attn
             key, value = attention.kv_proj_only(self.hidden_norm(context.contiguous()))

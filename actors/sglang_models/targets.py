@@ -10,6 +10,10 @@ def _add_residual(layer: nn.Module, inputs: object, output: tuple[Tensor, Tensor
     return output[0] + output[1], None
 
 
+def _copy_input(layer: nn.Module, inputs: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    return inputs, {**named, "hidden_states": named["hidden_states"].clone()}
+
+
 class Qwen2ForCausalLM(qwen2.Qwen2ForCausalLM):
     def set_dflash_layers_to_capture(self, layer_ids: list[int]) -> None:
         self.set_eagle3_layers_to_capture(layer_ids)
@@ -23,9 +27,11 @@ class Gemma3ForCausalLM(gemma3_causal.Gemma3ForCausalLM):
 
     def set_dflash_layers_to_capture(self, layer_ids: list[int]) -> None:
         self.set_eagle3_layers_to_capture(layer_ids)
-        # A layer hands on its last branch and its residual apart, and this model taps the branch alone.
         for layer_id in layer_ids:
+            # A layer hands on its last branch and its residual apart, and this model taps the branch alone.
             self.model.layers[layer_id].register_forward_hook(_add_residual)
+            # It keeps the tapped tensor itself, which the next layer's fused norms would write over.
+            self.model.layers[layer_id + 1].register_forward_pre_hook(_copy_input, with_kwargs=True)
 
     def get_dflash_noise_embedding_scale(self) -> float:
         """As for Gemma 4, the DFLASH worker takes the embedding without its scale."""

@@ -3,13 +3,21 @@
 A key is stored at its position, so rejecting a proposal costs nothing: the next round writes over it.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pipeline.attention.rule import AttentionRule
 from pipeline.blocks import Ints, upload
+
+
+def without_cudnn() -> Any:
+    """Keep SDPA from cuDNN, which an H100 may prefer, and which plans anew for every length. Also a decorator."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 class KVCache:
@@ -46,6 +54,7 @@ class CacheStep:
         values[self._lane_index, :, self.positions] = value
         return keys, values
 
+    @without_cudnn()
     def attend(
         self,
         layer: int,

@@ -5,11 +5,9 @@ from functools import cache
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from pipeline.attention.dense import heads_first
 from pipeline.attention.rule import Attend, AttentionRule, VisibleKeys, mask_function
 from pipeline.blocks import Bools, Ints, Row, upload
 
@@ -63,18 +61,43 @@ def compiled_flex() -> Callable[..., Tensor]:
     return torch._dynamo.config.patch(recompile_limit=64)(compiled)
 
 
+def _kernel_options(query: Tensor) -> dict[str, int] | None:
+    """Shrink the tiles of wide heads. Inductor's are an A100's, and overflow the shared memory of an L40S or a 4090."""
+    head_bytes = (1 << (query.shape[-1] - 1).bit_length()) * query.itemsize
+    if head_bytes <= 256:
+        return None
+    keys = max(16, 16_384 // head_bytes)
+    return {"fwd_BLOCK_M": 2 * keys, "fwd_BLOCK_N": keys, "fwd_num_stages": 2}
+
+
+def _padded(parts: list[Tensor], size: int) -> Tensor:
+    """Lay [..., heads, D] tensors end to end, each padded to `size`, as [1, heads, length, D]. Copy at most once."""
+    pieces = []
+    for part in parts:
+        flat = part.flatten(0, -3)
+        pieces.append(flat)
+        if len(flat) < size:
+            pieces.append(flat.new_zeros(size - len(flat), *flat.shape[1:]))
+    joined = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+    return joined.transpose(0, 1).unsqueeze(0)
+
+
 def flex_block_attention(
     rule: AttentionRule, row: Row, rows: int, device: torch.device, kernel: Callable[..., Tensor] | None = None
 ) -> Attend:
-    mask, size = block_mask(rule, row, rows, device), bucket(row, rows)
-
-    def padded(*parts: Tensor) -> Tensor:
-        flat = (part.flatten(0, -3) for part in parts)
-        return heads_first(*(F.pad(part, (0, 0, 0, 0, 0, size - len(part))) for part in flat))
+    mask = block_mask(rule, row, rows, device)
+    size = bucket(row, rows)
+    kernel = kernel or compiled_flex()
 
     def attend(query: Tensor, key: Tensor, value: Tensor, context_key: Tensor, context_value: Tensor) -> Tensor:
-        keys, values = padded(context_key, key), padded(context_value, value)
-        mixed = (kernel or compiled_flex())(padded(query), keys, values, block_mask=mask, enable_gqa=True)
-        return mixed[0, :, : len(query) * rows].transpose(0, 1).reshape(query.shape)
+        keys = _padded([context_key, key], size)
+        values = _padded([context_value, value], size)
+        options = _kernel_options(query)
+        mixed = kernel(_padded([query], size), keys, values, block_mask=mask, enable_gqa=True, kernel_options=options)
+        mixed = mixed.squeeze(0).transpose(0, 1)
+        queries = len(query) * rows
+        if queries < size:  # the backward pass of a slice copies, even where nothing was cut
+            mixed = mixed[:queries]
+        return mixed.reshape(query.shape)
 
     return attend

@@ -16,7 +16,7 @@ FORMAT_VERSION = 1
 
 class Journal:
     def __init__(self, path: Path, identity: dict[str, Any]) -> None:
-        self._path = path
+        self.path = path
         self._offsets: dict[str, int] = {}
         stored = self._read() if path.exists() else {}
         if not self._offsets:
@@ -35,7 +35,7 @@ class Journal:
         return key in self._offsets
 
     def add(self, rows: dict[str, dict[str, Any]]) -> None:
-        with self._path.open("ab") as file:
+        with self.path.open("ab") as file:
             for key, row in rows.items():
                 self._offsets[key] = file.tell()
                 file.write(f"{key} {json.dumps(row)}\n".encode())
@@ -45,7 +45,7 @@ class Journal:
     def write_out(self, keys: list[str], path: Path) -> int:
         """Write these rows as JSON Lines, and count the truncated ones."""
         truncated = 0
-        with replacing(path) as partial, partial.open("wb") as out, self._path.open("rb") as file:
+        with replacing(path) as partial, partial.open("wb") as out, self.path.open("rb") as file:
             for key in keys:
                 file.seek(self._offsets[key])
                 row = file.readline().partition(b" ")[2]
@@ -54,7 +54,7 @@ class Journal:
         return truncated
 
     def _read(self) -> dict[str, Any]:
-        with self._path.open("r+b") as file:
+        with self.path.open("r+b") as file:
             header, offset = json.loads(file.readline()), file.tell()
             for line in file:
                 if not line.endswith(b"\n"):

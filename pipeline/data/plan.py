@@ -71,6 +71,10 @@ class Plan:
         samples = [self._sample(draw) for draw in range(first, first + self.options.batch_size)]
         return pack(samples, self.options.row_tokens, self.options.row_blocks)
 
+    def most_samples(self) -> int:
+        """Return how many samples the fullest row of the first step holds."""
+        return max(len(row.offsets) - 1 for row in self.rows(0))
+
     def _sample(self, draw: int) -> Row:
         seed, (epoch, place) = self.options.seed, divmod(draw, int(self._ends[-1]))
         # The epoch says which source this draw is from. The source runs through epochs of its own.

@@ -16,7 +16,8 @@ from pipeline.attention.rule import Attend, AttentionRule
 from pipeline.attention.sdpa import sdpa_attention
 from pipeline.blocks import Row, upload
 from pipeline.drafters.config import DrafterConfig
-from pipeline.drafters.layers import Layer, Mix, Rotary, SwiGLU
+from pipeline.drafters.layers import Layer, Mix
+from pipeline.drafters.rotary import Rotary, Rotation
 from pipeline.losses.head import HeadInput, HeadOutput
 from pipeline.target.vocabulary import Vocabulary
 
@@ -45,6 +46,7 @@ class Drafter(nn.Module):
         super().__init__()
         self.config = config
         self.recompute_layers = False  # activation checkpointing
+        self._outside_graphs: Callable[[Mix], Mix] = lambda mix: mix
         self.candidates = 0  # how many of each slot's best tokens `own_losses` needs from the head
         self.rotary = Rotary(config)
         self.fc = nn.Linear(len(config.taps) * config.hidden_size, config.hidden_size, bias=False)
@@ -65,10 +67,14 @@ class Drafter(nn.Module):
     def tune(self, recompute_layers: bool, compile_modules: bool) -> None:
         """Trade time for memory, and compile time for step time. Neither changes what is computed."""
         self.recompute_layers = recompute_layers
-        # Only the token-wise parts: their one dynamic dimension compiles once, and flex attention is compiled anyway.
-        for module in self.modules() if compile_modules else ():
-            if isinstance(module, SwiGLU):
-                module.compile(dynamic=True)
+        if not compile_modules:
+            return
+        # With the number of blocks and tokens dynamic, each part compiles once. Attention stays outside these graphs.
+        for layer in self.layers:
+            layer.compile(dynamic=True)
+        for name in ("context_keys", "head_input"):
+            setattr(self, name, torch.compile(getattr(self, name), dynamic=True))
+        self._outside_graphs = torch.compiler.disable
 
     def contexts(self, features: Tensor) -> list[Tensor]:
         """[..., taps, H] -> each layer's context [..., H]."""
@@ -106,16 +112,17 @@ class Drafter(nn.Module):
         path = path or (sdpa_attention if device.type == "cpu" else flex_block_attention)
         attend = {rule: path(rule, row, config.rows, device) for rule in set(config.rules)}
         positions = row.positions()
+        contexts = self.context_keys(features, self.rotary(upload(positions, device), features))
         mixes: list[Mix] = [
-            partial(_with_context, attend[rule], *context)
-            for rule, context in zip(config.rules, self._context_keys(features, upload(positions, device)), strict=True)
+            self._outside_graphs(partial(_with_context, attend[rule], *context))
+            for rule, context in zip(config.rules, contexts, strict=True)
         ]
         block_positions = upload(positions[row.anchors], device)[:, None] + torch.arange(config.rows, device=device)
         return self._run_blocks(upload(row.input_ids[row.anchors], device), block_positions, mixes, vocabulary)
 
     def remember(self, features: Tensor, step: CacheStep) -> None:
         """Add the features [B, n, taps, H] of newly verified tokens to the cached context."""
-        for index, (key, value) in enumerate(self._context_keys(features, step.positions)):
+        for index, (key, value) in enumerate(self.context_keys(features, self.rotary(step.positions, features))):
             step.write(index, key, value)
 
     def draft(self, anchor_ids: Tensor, step: CacheStep, vocabulary: Vocabulary) -> Tensor:
@@ -123,8 +130,8 @@ class Drafter(nn.Module):
         mixes = [partial(step.attend, index, rule) for index, rule in enumerate(self.config.rules)]
         return self._run_blocks(anchor_ids, step.positions, mixes, vocabulary)
 
-    def _context_keys(self, features: Tensor, positions: Tensor) -> list[tuple[Tensor, Tensor]]:
-        rotation = self.rotary(positions, features)
+    def context_keys(self, features: Tensor, rotation: Rotation) -> list[tuple[Tensor, Tensor]]:
+        """Return each layer's keys and values for these features."""
         attentions = (layer.get_submodule("self_attn") for layer in self.layers)
         return [
             attention.key_value(context, rotation)  # type: ignore[operator]

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from pipeline.drafters.backbone import INITIAL_DEVIATION, Drafter, Slots
 from pipeline.drafters.config import DrafterConfig
-from pipeline.drafters.layers import Layer, Mix, Rotation
+from pipeline.drafters.layers import Layer, Mix
+from pipeline.drafters.rotary import Rotation
 from pipeline.errors import require
 
 

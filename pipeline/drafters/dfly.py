@@ -36,6 +36,14 @@ class DFlyConfig(DrafterConfig):
         return {**super().served_options(), **for_worker, "sample_from_anchor": False}
 
 
+def mix_taps(fusion_logits: Tensor, features: Tensor) -> Tensor:
+    """Mix features [..., taps, H] by the logits [layers, taps] into [..., layers, H]."""
+    by_token = features.flatten(0, -3)
+    # `@` would fold the tokens into one product with millions of rows and five columns, which a GPU does badly.
+    mixtures = torch.bmm(fusion_logits.softmax(-1).expand(len(by_token), -1, -1), by_token)
+    return mixtures.unflatten(0, features.shape[:-2])
+
+
 class HiddenCorrection(SwiGLU):
     def __init__(self, config: DFlyConfig) -> None:
         hidden = config.hidden_size
@@ -74,7 +82,7 @@ class DFly(Drafter):
 
     def contexts(self, features: Tensor) -> list[Tensor]:
         shared = self.fc(features.flatten(-2))
-        mixtures = self.layer_fusion_weights.softmax(-1) @ features
+        mixtures = mix_taps(self.layer_fusion_weights, features)
         return [self.hidden_norm(shared + mixture) for mixture in mixtures.unbind(-2)]
 
     def head_input(self, hidden: Tensor, previous: Tensor, vocabulary: Vocabulary) -> HeadInput:

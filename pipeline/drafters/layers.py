@@ -2,39 +2,14 @@
 
 from collections.abc import Callable
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.drafters.config import DrafterConfig
+from pipeline.drafters.rotary import Rotation, rotate
 
-Rotation = tuple[Tensor, Tensor]  # cos and sin, [..., 1, D]
 # (query, key, value) of the blocks -> their attention output. The context is already bound.
 Mix = Callable[[Tensor, Tensor, Tensor], Tensor]
-
-
-class Rotary:
-    """Not a module: casting the drafter to bf16 would round its frequencies, and move every far position."""
-
-    def __init__(self, config: DrafterConfig) -> None:
-        from transformers.models.qwen3.modeling_qwen3 import Qwen3Config, Qwen3RotaryEmbedding
-
-        qwen3 = Qwen3Config(
-            head_dim=config.head_dim,
-            max_position_embeddings=config.max_position_embeddings,
-            rope_parameters=dict(config.rope_parameters),
-        )
-        self._embedding = Qwen3RotaryEmbedding(qwen3)
-
-    def __call__(self, positions: Tensor, like: Tensor) -> Rotation:
-        cos, sin = self._embedding.to(like.device)(like, positions.reshape(1, -1))
-        return cos.view(*positions.shape, 1, -1), sin.view(*positions.shape, 1, -1)
-
-
-def rotate(heads: Tensor, rotation: Rotation) -> Tensor:
-    cos, sin = rotation
-    first, second = heads.chunk(2, -1)
-    return torch.addcmul(heads * cos, torch.cat([-second, first], -1), sin)
 
 
 class SwiGLU(nn.Module):

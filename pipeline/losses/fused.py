@@ -23,7 +23,9 @@ from pipeline.losses.terms import Denominators, Objective, SlotStatistics
 from pipeline.target.vocabulary import Vocabulary
 
 # Rows of logits, the drafter's and the teacher's together, held at once. Fewer make the matrix products inefficient.
-CHUNK_ROWS = {"cpu": 768, "cuda": 2048}
+CPU_CHUNK_ROWS = 768
+GPU_CHUNK_ROWS = 4096
+CHOSEN_SLOTS = 512
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,8 @@ def fused_head(
     """`inputs` are [A, K, ...] and `final_hidden` is [T, H]."""
     device, head, (blocks, proposals, _) = final_hidden.device, vocabulary.head, inputs.hidden.shape
     passes = passes or _default_passes(device)
-    chunks = list(_chunks(row, proposals, chunk_rows or CHUNK_ROWS[device.type]))
+    chunk_rows = chunk_rows or (CPU_CHUNK_ROWS if device.type == "cpu" else GPU_CHUNK_ROWS)
+    chunks = list(_chunks(row, proposals, chunk_rows))
     valid = upload(row.valid(proposals), device)
     labels = upload(row.input_ids[row.slot_indices(proposals, shift=1)].ravel(), device)
     buffer = _logit_buffer(max(len(chunk.slots) + len(chunk.positions) for chunk in chunks), head)
@@ -143,12 +146,16 @@ class _KnownGradients(torch.autograd.Function):
 
 
 class _ChosenLogits(torch.autograd.Function):
-    """head[ids] . hidden, without ever holding the [N, candidates, H] rows of the head."""
+    """head[ids] . hidden, holding the chosen rows of the head for a few slots at a time."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, head: Tensor, ids: Tensor) -> Tensor:
         ctx.save_for_backward(head, ids)
-        return torch.stack([torch.linalg.vecdot(head[column].float(), hidden.float()) for column in ids.T], 1)
+        logits = hidden.new_empty(ids.shape, dtype=torch.float32)
+        for start in range(0, len(ids), CHOSEN_SLOTS):
+            slots = slice(start, start + CHOSEN_SLOTS)
+            logits[slots] = torch.bmm(head[ids[slots]], hidden[slots, :, None])[..., 0]
+        return logits
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -9,15 +10,16 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AutoModelForCausalLM
 
-from pipeline.attention.cache import CacheStep, KVCache
+from pipeline.attention.cache import CacheStep, KVCache, without_cudnn
 from pipeline.attention.rule import AttentionRule
 from pipeline.blocks import Ints, upload
 from pipeline.errors import UserError, first_line, require
-from pipeline.target.probe import check_close, probe_tokens
+from pipeline.target.probe import check_logits, probe_tokens
 from pipeline.target.spec import TargetSpec
 from pipeline.target.vocabulary import Vocabulary
 
 CACHED_ATTENTION = "blockdraft_cached"
+CACHED_PROBE_TOKENS = 8  # decoded one at a time
 
 
 def _cached_attention(
@@ -62,6 +64,7 @@ class TargetModel:
         return features[0], final_hidden[0]
 
     @torch.no_grad()
+    @without_cudnn()
     def own_logits(self, input_ids: Ints) -> Tensor:
         """[T, V], by the model's own forward pass."""
         return self._model(upload(input_ids, self.device)[None], use_cache=False).logits[0]
@@ -74,14 +77,16 @@ class TargetModel:
     def check_cached_decoding(self) -> None:
         """Refuse a target whose state is more than keys and values, such as one with recurrent layers."""
         ids = probe_tokens(self.spec)
-        cache, parts = KVCache(1, len(ids)), []
-        for start, part in ((0, ids[:-3]), (len(ids) - 3, ids[-3:])):
-            step = CacheStep(cache, 0, np.array([start]), len(part), self.device)
-            parts.append(self.extend(upload(part, self.device)[None], step, ())[1][0])
-        logits = self.vocabulary.teacher_logits(torch.cat(parts))
-        check_close(
-            logits, self.own_logits(ids), logits.dtype, f"Cached decoding of this {self.spec.model_type} target"
-        )
+        cache = KVCache(1, len(ids))
+        prompt_length = len(ids) - CACHED_PROBE_TOKENS
+        states = []
+        for start, stop in pairwise([0, *range(prompt_length, len(ids) + 1)]):
+            step = CacheStep(cache, 0, np.array([start]), stop - start, self.device)
+            _, final_hidden = self.extend(upload(ids[start:stop], self.device)[None], step, ())
+            states.append(final_hidden[0])
+        logits = self.vocabulary.teacher_logits(torch.cat(states[1:]))
+        what = f"Cached decoding of this {self.spec.model_type} target"
+        check_logits(logits, self.own_logits(ids)[prompt_length:], logits.dtype, what)
 
     @contextmanager
     def _attention(self, name: str) -> Iterator[None]:
@@ -93,6 +98,7 @@ class TargetModel:
             config._attn_implementation = usual
 
     @torch.no_grad()
+    @without_cudnn()
     def _run(self, input_ids: Tensor, taps: Sequence[int], **options: Any) -> tuple[Tensor, Tensor]:
         tapped: list[Tensor] = []
 

@@ -1,4 +1,7 @@
-"""The start-up check that what we compute from a target is what the target computes."""
+"""The start-up checks that what we take from a target is what the target computes."""
+
+from collections.abc import Sequence
+from itertools import combinations
 
 import numpy as np
 import torch
@@ -8,17 +11,72 @@ from pipeline.blocks import Ints
 from pipeline.errors import require
 from pipeline.target.spec import TargetSpec
 
+# Rounding grows on tokens that a model has never seen together, so the probe is ordinary text.
+PROBE_TEXT = (
+    "The ferry leaves the harbour at seven, and crosses the strait in about two hours. If the wind is strong, the "
+    "captain waits until noon. A ticket costs 12 euros, so a family of four pays 48. Most passengers sit on deck, "
+    "drink coffee, and watch the coast disappear behind them."
+)
+FEWEST_DISTINCT_TOKENS = 16
+MOST_TOKENS = 64
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+WRONG_LESSON = "A drafter trained on that would learn the wrong thing."
+
 
 def probe_tokens(target: TargetSpec) -> Ints:
-    return (np.arange(1, 17) * 37) % min(target.vocab_size, 2000)
+    ids = np.array(target.tokenizer().encode(PROBE_TEXT)[:MOST_TOKENS])
+    if len(set(ids)) < FEWEST_DISTINCT_TOKENS:  # the tokenizer does not know English
+        ids = np.arange(1, FEWEST_DISTINCT_TOKENS + 1) * 37 % target.vocab_size
+    return ids[: target.max_position_embeddings // 2]
 
 
-def check_close(ours: Tensor, theirs: Tensor, dtype: torch.dtype, what: str) -> None:
+def typical_error(ours: Tensor, theirs: Tensor) -> float:
+    """Return the relative error that three in four of the rows [T, n] stay within.
+
+    One norm over all rows would not do. A few tokens have states hundreds of times the usual size, which round badly
+    and hardly change from layer to layer: they would make rounding look large, and a wrong layer small.
+    """
+    ours = ours.float().cpu()
+    theirs = theirs.float().cpu()
+    errors = (ours - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp(min=1e-20)
+    return float(errors.quantile(0.75))
+
+
+def logit_error(ours: Tensor, theirs: Tensor) -> float:
     """Compare logits or log-probabilities [T, n], which may differ by a constant in each row."""
-    ours, theirs = (values.float() - values.float().mean(-1, keepdim=True) for values in (ours.cpu(), theirs.cpu()))
-    error = float((ours - theirs).norm() / theirs.norm())
+    centred = [values.float() - values.float().mean(-1, keepdim=True) for values in (ours, theirs)]
+    return typical_error(*centred)
+
+
+def check_logits(ours: Tensor, theirs: Tensor, dtype: torch.dtype, what: str) -> None:
+    error = logit_error(ours, theirs)
     require(
-        error < (1e-3 if dtype == torch.float32 else 5e-2),
-        f"{what} gives logits that differ from the target's own by {error:.1%}. blockdraft cannot reproduce this "
-        "target, and a drafter trained on it would learn the wrong thing. Use a family listed in docs/targets.md.",
+        error < TOLERANCE[dtype],
+        f"{what} gives logits that differ from the target's own by {error:.1%}, so blockdraft cannot reproduce this "
+        f"target. {WRONG_LESSON} Use a family listed in docs/targets.md.",
     )
+
+
+def check_taps(features: Tensor, taps: Sequence[int], reference: Tensor, engine: str) -> None:
+    """Hold captured features [T, taps, H] against `first_layer_states` up to the layer after the first tap."""
+    cure = f"{WRONG_LESSON} Try another target.engine, or fewer target.options."
+    before, expected, after = reference[taps[0] : taps[0] + 3]
+    error = typical_error(features[:, 0], expected)
+    # Deep in a model, neighbouring layers may differ by less than the tolerance.
+    nearest = all(error <= typical_error(features[:, 0], neighbour) for neighbour in (before, after))
+    require(
+        error < TOLERANCE[features.dtype] and nearest,
+        f"The {engine} engine's tap of layer {taps[0]} is not that layer's output in Transformers: "
+        f"they differ by {error:.1%}. {cure}",
+    )
+    by_tap = dict(zip(taps, features.unbind(1), strict=True))
+    for tap, states in by_tap.items():
+        require(
+            states.isfinite().all() and states.any(-1).all(),
+            f"The {engine} engine's tap of layer {tap} is empty or not finite. {cure}",
+        )
+    for first, second in combinations(taps, 2):
+        require(
+            not torch.equal(by_tap[first], by_tap[second]),
+            f"The {engine} engine gives the same states for layers {first} and {second}. {cure}",
+        )

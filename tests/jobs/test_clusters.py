@@ -143,6 +143,9 @@ def test_the_compose_file():
     result = subprocess.run(command, capture_output=True, check=True, env={**os.environ, "WANDB_API_KEY": "a key"})
     services = json.loads(result.stdout)["services"]
     head, train = services["head"], services["train"]
+    assert head["ulimits"] == {"memlock": -1, "stack": 2**26}
+    assert "target.engine=sglang" in train["command"]
+    assert "SGLANG_CACHE_DIR=/cache/" in (tiny.ROOT / "docker" / "Dockerfile").read_text()
     assert [port["host_ip"] for port in head["ports"]] == ["127.0.0.1"]
     assert int(head["shm_size"]) > int(head["environment"]["STORE_GB"]) * 1e9
     assert head["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]

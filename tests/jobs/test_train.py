@@ -15,6 +15,7 @@ from pipeline.losses.dense import dense_head
 from pipeline.losses.schedule import learning_rate
 from pipeline.training import RowLoss
 from tests import runs, tiny
+from tests.whole_job import assert_the_whole_job_works
 
 
 def options(kind):
@@ -126,6 +127,18 @@ def test_scoring_and_the_cache_do_not_change_the_result_and_the_best_checkpoint_
     best = max(history, key=lambda row: row["accept_length"])["step"]
     assert {path.name for path in (folder / "checkpoints").iterdir()} == {"best", f"step-{best:08d}", "step-00000030"}
     assert (folder / "checkpoints" / "best").resolve().name == f"step-{best:08d}"
+
+
+def test_each_actor_has_a_log(full_run):
+    assert {file.name for file in (full_run[0] / "logs").iterdir()} == {
+        "capturer-0.log",
+        "trainer-0.log",
+        "evaluator-0.log",
+    }
+
+
+def test_a_short_bf16_job_learns_the_targets_answers(cluster, tmp_path):
+    assert_the_whole_job_works(tmp_path)
 
 
 def test_export_gives_the_runs_own_draft(full_run, tmp_path):

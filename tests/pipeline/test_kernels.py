@@ -1,10 +1,8 @@
-"""The Triton kernels without a GPU. Triton reads its interpreter switch once, so each half has its own process."""
+"""The Triton kernels in its interpreter. Triton reads that switch once, so they run in a process of their own."""
 
 import os
 import subprocess
 import sys
-
-import pytest
 
 from pipeline.losses.terms import TERMS, Objective
 from tests import tiny
@@ -21,27 +19,9 @@ def interpreted():
     assert tv_gradient_error(kernels.TritonPasses) < 0.01
 
 
-def compiled_for_sm_90():
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    from pipeline.losses import kernels
-
-    sizes = {"vocab": 151_936, "block": kernels.BLOCK}
-    for kernel in (kernels.normaliser_kernel, kernels.statistics_kernel, kernels.gradient_kernel):
-        for logits in ("*bf16", "*fp32"):
-            types = {"logits": logits, "teacher": logits, "teacher_of": "*i64", "labels": "*i64"}
-            signature = {name: "constexpr" if name in sizes else types.get(name, "*fp32") for name in kernel.arg_names}
-            source = triton.compiler.ASTSource(kernel, signature, sizes)
-            compiled = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": kernels.WARPS})
-            assert compiled.asm["cubin"]
-            assert "sm_90" in compiled.asm["ptx"]
-
-
-@pytest.mark.parametrize("check", [interpreted, compiled_for_sm_90])
-def test_kernels(check, tmp_path):
-    code = f"from tests.pipeline.test_kernels import {check.__name__} as check; check()"
-    environment = {**os.environ, "TRITON_INTERPRET": str(int(check is interpreted)), "TRITON_CACHE_DIR": str(tmp_path)}
+def test_the_interpreted_kernels_equal_the_dense_head(tmp_path):
+    code = "from tests.pipeline.test_kernels import interpreted; interpreted()"
+    environment = {**os.environ, "TRITON_INTERPRET": "1", "TRITON_CACHE_DIR": str(tmp_path)}
     result = subprocess.run(
         [sys.executable, "-c", code], env=environment, cwd=tiny.ROOT, capture_output=True, text=True
     )

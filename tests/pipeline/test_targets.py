@@ -38,7 +38,7 @@ def test_capture_teacher_and_decoding_equal_the_models_own(family, tmp_path):
     target = read_target(str(save_family(tmp_path, family)))
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
     assert target.stop_ids == (43, 46)
-    capturer(target).check_teacher()
+    capturer(target).check_capture()
 
     own = AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
     model, shared = TargetModel(target, tiny.CPU, torch.float32), load_vocabulary(target, tiny.CPU, torch.float32)
@@ -58,13 +58,13 @@ def test_capture_teacher_and_decoding_equal_the_models_own(family, tmp_path):
 def test_a_teacher_that_differs_from_the_target_is_refused(tmp_path):
     target = read_target(str(save_family(tmp_path, "gemma2")))
     with pytest.raises(UserError, match="cannot reproduce"):
-        capturer(replace(target, logit_cap=None)).check_teacher()
+        capturer(replace(target, logit_cap=None)).check_capture()
 
 
 def test_a_target_with_recurrent_state_is_refused(tmp_path):
     layers = {"layer_types": ["conv", "full_attention"] * 3, "block_multiple_of": 8}
     with pytest.raises(UserError, match="Cached decoding of this lfm2 target"):
-        capturer(read_target(str(save_family(tmp_path, "lfm2", **layers)))).check_teacher()
+        capturer(read_target(str(save_family(tmp_path, "lfm2", **layers)))).check_capture()
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-6), ("bfloat16", 0.05)])

@@ -13,6 +13,7 @@ from pipeline.blocks import Row
 from pipeline.decoding.requests import DecodeOptions, Request
 from pipeline.drafters.folder import read_drafter, write_drafter
 from pipeline.drafters.registry import build_drafter
+from pipeline.drafters.rotary import Rotary
 from pipeline.errors import UserError
 from pipeline.losses.terms import Objective
 from pipeline.target.spec import read_target
@@ -127,6 +128,26 @@ def test_rope_is_inherited_and_exported(stored, expected, tmp_path):
     drafter, positions = read_drafter(str(tmp_path / "draft"), target).bfloat16(), torch.arange(500)
     theirs = AutoModel.from_pretrained(folder).rotary_emb(torch.ones(1), positions[None])
     assert_close([part[:, 0] for part in drafter.rotary(positions, torch.ones(1))], [part[0] for part in theirs])
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"rope_type": "default"},
+        {"rope_type": "linear", "factor": 8.0},
+        {**YARN, "original_max_position_embeddings": 4096},
+        {**YARN, "truncate": False, "beta_fast": 16, "beta_slow": 2, "mscale": 1.0, "mscale_all_dim": 0.7},
+        {**YARN, "attention_factor": 1.3},
+        {**YARN, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+    ],
+)
+def test_every_rope_scaling_equals_that_of_transformers(scaling):
+    from transformers.models.qwen3.modeling_qwen3 import Qwen3Config, Qwen3RotaryEmbedding
+
+    rope, positions = {**scaling, "rope_theta": 1e4}, torch.arange(300)
+    ours = Rotary(tiny.make_config(head_dim=128, rope_parameters=rope))(positions, torch.ones(1))
+    theirs = Qwen3RotaryEmbedding(Qwen3Config(head_dim=128, rope_parameters=rope))(torch.ones(1), positions[None])
+    assert_close([part[:, 0] for part in ours], [part[0] for part in theirs], atol=1e-4, rtol=0)
 
 
 def test_the_configured_mask_token_is_trained_and_exported(tmp_path):

@@ -13,11 +13,8 @@ ENVIRONMENT = {
 OPTIONS = {
     "attention_backend": "torch_native",
     "max_total_tokens": 8192,
-    "max_running_requests": 8,
     "mem_fraction_static": 0.5,
     "disable_cuda_graph": True,
-    "disable_overlap_schedule": True,
-    "disable_radix_cache": True,
 }
 OVERRIDES = ["target.engine=sglang", *(f"target.options.{name}={value}" for name, value in OPTIONS.items())]
 

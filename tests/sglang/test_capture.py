@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -37,14 +38,14 @@ def mixed_row():
 
 
 @contextmanager
-def engine(target, tensor_parallel=1, warn=pytest.fail, check_teacher=True, **options):
+def engine(target, actor_class=Capturer, tensor_parallel=1, warn=pytest.fail, check_capture=True, **options):
     setup = EngineSetup(target, "sglang", TAPS, tensor_parallel, {**OPTIONS, **options})
     with (
         reserve([Need("capturers", 1, 0)], Hardware("cpu", "float32", 1), 20) as seats,
-        Pool(seats["capturers"], Supervision(300, 1, warn), Capturer, setup) as pool,
+        Pool(seats["capturers"], Supervision(300, 1, warn), actor_class, setup) as pool,
     ):
-        if check_teacher:
-            pool.on_every_start("check_teacher")
+        if check_capture:
+            pool.on_every_start("check_capture")
         yield pool
 
 
@@ -79,10 +80,42 @@ def test_two_tensor_parallel_ranks(cluster):
 def test_qwen2_is_captured_and_a_short_capture_is_an_error(cluster, tmp_path):
     target, row = read_target(str(save_family(tmp_path, "qwen2"))), tiny.whole_row(range(20), [0], 1)
     # The teacher check sends its probe twice, so it would trip over the prefix cache before this test does.
-    with engine(target, check_teacher=False, disable_radix_cache=False) as pool:
+    with engine(target, check_capture=False, disable_radix_cache=False) as pool:
         assert_equals_transformers(pool, target, row)
         with pytest.raises(UserError, match="delivered 1 rows of hidden states for a sample of 20 tokens"):
             pool.result(pool.submit("capture", row, returns=2))
+
+
+class UnfixedCapturer(Capturer):
+    def __init__(self, *arguments):
+        from actors import sglang_engine
+
+        sglang_engine.SGLANG_MODELS = "unfixed_models"
+        super().__init__(*arguments)
+
+
+def test_gemma_3s_taps_survive_norms_that_work_in_place_and_are_refused_if_they_do_not(cluster, tmp_path):
+    target = read_target(str(save_family(tmp_path, "gemma3_text", layer_types=["full_attention"] * 6)))
+    with engine(target) as pool:
+        assert_equals_transformers(pool, target, mixed_row())
+    with engine(target, UnfixedCapturer) as pool, pytest.raises(UserError, match="tap of layer 0 is not that layer's"):
+        pool.result(pool.submit("capture", mixed_row(), returns=2))
+
+
+def test_an_engine_that_cannot_start_gives_its_first_cause_once(cluster, chats, tmp_path, capsys):
+    target = save_family(tmp_path / "target", "gemma2")  # only the scheduler finds that it has no switch for taps
+    with pytest.raises(UserError, match=r"SGLang could not start \(\w+: .*Gemma2ForCausalLM.*capturer-0\.log") as error:
+        runs.job("train", tmp_path / "run", chats, f"target.path={target}", *OVERRIDES)
+    assert "\n" not in str(error.value)
+    assert "Restarting" not in capsys.readouterr().err
+    assert "Scheduler hit an exception" in (tmp_path / "run" / "logs" / "capturer-0.log").read_text()
+
+
+def test_the_engine_sets_memory_aside_for_the_requests_that_we_send(cluster, chats, tmp_path):
+    options = ("eval.prompts=1", "decode.batch_size=7", "decode.baseline=false", "target.options.log_level=info")
+    folder = runs.job("train", tmp_path, chats, "train.row_tokens=500", *options, *OVERRIDES)
+    asked = re.findall(r"max_running_requests=(\d+), ", (folder / "logs" / "capturer-0.log").read_text())
+    assert list(dict.fromkeys(asked)) == ["5", "7"]  # the samples of a micro-batch, and then the decoded batch
 
 
 def test_train_gives_the_same_losses_and_measures_through_the_engine(cluster, chats, tmp_path):

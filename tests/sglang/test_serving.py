@@ -27,9 +27,13 @@ SLIDING = [
 ]
 YARN = ["drafter.rope_parameters={rope_type:yarn,factor:4.0,original_max_position_embeddings:128}"]
 TOKENS = 40
+# The launch command leaves the prefix cache and the overlap scheduler on. The warm-up then makes the first prompt a
+# cache hit, and SGLang verifies one more block after each request has ended.
+AS_LAUNCHED = ()
+IN_LOCKSTEP = ("target.options.disable_overlap_schedule=true", "target.options.disable_radix_cache=true")
 
 
-def assert_same_proposals(target, draft, folder, verified_blocks, more_rows=()):
+def assert_same_proposals(target, draft, folder, verified_blocks, more_rows=(), engine_options=IN_LOCKSTEP):
     """Returns SGLang's generations."""
     spec = read_target(str(target))
     requests = [Request(prompt) for prompt in tiny.prompts()]
@@ -49,7 +53,7 @@ def assert_same_proposals(target, draft, folder, verified_blocks, more_rows=()):
         "decode.baseline=false",
         "decode.timed_prompts=0",
     )
-    options = (*OVERRIDES, "target.options.constrained_json_disable_any_whitespace=true")
+    options = (*OVERRIDES, *engine_options, "target.options.constrained_json_disable_any_whitespace=true")
     runs.job("eval", folder / "eval", data, f"target.path={target}", f"draft={draft}", *settings, *options)
     theirs, served = (
         tiny.read_lines(folder / "eval" / "generations.jsonl"),
@@ -57,7 +61,11 @@ def assert_same_proposals(target, draft, folder, verified_blocks, more_rows=()):
     )
 
     expected = [one.proposed for generation in ours for one in generation.rounds]
-    assert any(served[start : start + len(expected)] == expected for start in range(5))  # after a few warm-up rounds
+    if engine_options == IN_LOCKSTEP:
+        assert any(served[start : start + len(expected)] == expected for start in range(5))  # after a warm-up
+    else:
+        remaining = iter(served)
+        assert all(block in remaining for block in expected)
     for generation, row in zip(ours, theirs, strict=False):
         assert row["output_ids"] == generation.output_ids
         assert sum(row["accepted_counts"]) == len(generation.rounds)
@@ -77,10 +85,14 @@ def own_answers(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("kind", "options"),
-    [("dflash", YARN), ("dflash", SLIDING), *((kind, []) for kind in tiny.KINDS if kind != "dflash")],
+    ("kind", "options", "engine_options"),
+    [
+        ("dflash", YARN, AS_LAUNCHED),
+        ("dflash", SLIDING, IN_LOCKSTEP),
+        *((kind, [], AS_LAUNCHED) for kind in tiny.KINDS if kind != "dflash"),
+    ],
 )
-def test_a_trained_export_makes_the_same_proposals(kind, options, cluster, own_answers, verified_blocks, tmp_path):
+def test_a_trained_export_makes_the_same_proposals(kind, options, engine_options, cluster, own_answers, verified_blocks, tmp_path):
     target, data = own_answers
     small = [f"drafter.{name}={value}" for name, value in tiny.SMALL.get(kind, {}).items()]
     recipe = (
@@ -102,7 +114,7 @@ def test_a_trained_export_makes_the_same_proposals(kind, options, cluster, own_a
         *options,
     )
     asking_for_json = [{"input_ids": [20, 21, 22], "json_schema": SCHEMA}]
-    generations = assert_same_proposals(target, tmp_path / "draft", tmp_path, verified_blocks, asking_for_json)
+    generations = assert_same_proposals(target, tmp_path / "draft", tmp_path, verified_blocks, asking_for_json, engine_options)
     jsonschema.validate(json.loads(generations[-1]["text"]), SCHEMA)
 
 

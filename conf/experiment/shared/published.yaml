@@ -17,5 +17,6 @@ train:
   row_tokens: 8192
   row_blocks: 1024
   checkpoint_every: 100
+  compile: true
 eval: {every: 500}
 decode: {max_new_tokens: 512}

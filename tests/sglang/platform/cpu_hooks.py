@@ -58,6 +58,14 @@ def cap_logits(original, logits, cap):
     return logits.div_(cap).tanh_().mul_(cap)
 
 
+def norm_in_place(original, norm, x, residual=None, *arguments, **options):
+    """CUDA's fused kernels write the sum over the residual, and the normed sum over the input."""
+    result = original(norm, x, residual, *arguments, **options)
+    if residual is None:
+        return result
+    return x.copy_(result[0]), residual.copy_(result[1])
+
+
 def record_block(result, runner, batch, *arguments, **options):
     if batch.forward_mode.is_target_verify() and not runner.is_draft_worker:
         with open(os.environ["VERIFIED_BLOCKS"], "a") as file:
@@ -75,6 +83,9 @@ def install():
     hooks = {
         "layers.logits_processor.fused_softcap": cap_logits,
         "layers.attention.torch_native_backend.TorchNativeAttnBackend.forward_extend": attend_to_block,
+        "layers.layernorm.RMSNorm.forward_native": norm_in_place,
+        "layers.layernorm.GemmaRMSNorm.forward_native": norm_in_place,
+        "layers.layernorm.Gemma3RMSNorm.forward_native": norm_in_place,
         "arg_groups.speculative_hook._handle_dspark": check_dspark_arguments,
     }
     for name, hook in hooks.items():

@@ -1,0 +1,95 @@
+"""A micro-batch of each Qwen3-8B recipe on the meta device. `trace_step` raises at any fault that it sees."""
+
+import pytest
+import torch
+
+from jobs.layout import SHARED_GPU_OPTIONS
+from jobs.overrides import read_settings
+from pipeline.drafters import dfly
+from tests import tiny
+from tests.gpu_dry.trace import fullest_micro_batch, meta_as_gpu, micro_batch, recipe_model, trace_step
+
+pytestmark = pytest.mark.gpu_dry
+GB = 1e9
+USABLE = 0.85 * 80 * GB  # of an 80 GB card, leaving the rest to CUDA contexts, NCCL and fragmentation
+TARGET_WEIGHTS = 16.4 * GB
+TARGET_CACHE_PER_TOKEN = 36 * 2 * 8 * 128 * 2  # layers, key and value, heads, head size, bytes
+ENGINE_WORKSPACE = 4 * GB
+
+
+def recipe(kind, *overrides):
+    return read_settings(["experiment=qwen3_8b_dfly", f"drafter={kind}", *overrides])
+
+
+def memory_needed(model, trace, settings):
+    """Return the bytes on a trainer's GPU at the peak of a micro-batch."""
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    config = model.drafter.config
+    # bf16 weights and fp32 gradients on each rank; ZeRO shares out the fp32 weights and Adam's two moments.
+    training = parameters * (2 + 4 + 12 / settings.cluster.trainers)
+    vocabulary = 2 * config.vocab_size * config.hidden_size * 2
+    next_capture = settings.train.row_tokens * (len(config.taps) + 1) * config.hidden_size * 2
+    total = training + vocabulary + next_capture + trace.peak_bytes
+    if settings.cluster.share_gpu:
+        total += TARGET_WEIGHTS + ENGINE_WORKSPACE + TARGET_CACHE_PER_TOKEN * SHARED_GPU_OPTIONS["max_total_tokens"]
+    return total
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("kind", tiny.KINDS)
+def test_both_stages_stay_on_the_device_and_fit_every_layout(kind, compiled):
+    settings = recipe(kind, f"train.compile={compiled}")
+    with meta_as_gpu():
+        model = recipe_model(settings)
+        traces = [
+            trace_step(model, fullest_micro_batch(settings), stage) for stage in settings.schedule.stages.values()
+        ]
+        with torch.compiler.set_stance("fail_on_recompile"):
+            trace_step(model, micro_batch([900, 331], settings), settings.schedule.stages["lk"])
+    for trace in traces:
+        assert bool(trace.graphs) == compiled
+        assert trace.peak_bytes > 5 * GB
+        for layout in ("single_gpu", "node8", "multinode"):
+            assert memory_needed(model, trace, recipe(kind, f"cluster={layout}")) < USABLE
+
+
+def test_a_sliding_drafter_with_recomputed_layers_needs_less_memory():
+    peaks = []
+    for recompute in (False, True):
+        settings = recipe(
+            "dflash2",
+            "train.compile=false",
+            "drafter.sliding_window=2048",
+            f"train.activation_checkpointing={recompute}",
+        )
+        with meta_as_gpu():
+            trace = trace_step(recipe_model(settings), fullest_micro_batch(settings), settings.schedule.stages["lk"])
+        peaks.append(trace.peak_bytes)
+    assert peaks[1] < peaks[0] / 2
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda x: x * x.sum().item(), "makes the host wait"),
+        (lambda x: x * x[x > 0].sum(), "makes the host wait"),
+        (lambda x: x * x.cpu().sum(), "makes the host wait"),
+        (lambda x: x * torch.ones(1).to(x.device), "makes the host wait"),
+        (lambda x: x + torch.zeros(x.shape[-1]), "mixes devices"),
+    ],
+    ids=["item", "mask", "download", "blocking upload", "cpu tensor"],
+)
+def test_a_mistake_in_the_step_is_caught(mistake, message):
+    settings = recipe("dflash", "train.compile=false", "drafter.layers=1")
+    with meta_as_gpu():
+        model = recipe_model(settings)
+        model.drafter.norm.register_forward_hook(lambda module, inputs, output: mistake(output))
+        with pytest.raises(AssertionError, match=message):
+            trace_step(model, fullest_micro_batch(settings), settings.schedule.stages["lk"])
+
+
+def test_a_degenerate_product_is_caught(monkeypatch):
+    monkeypatch.setattr(dfly, "mix_taps", lambda logits, features: logits.softmax(-1) @ features)
+    settings = recipe("dfly", "train.compile=false")
+    with meta_as_gpu(), pytest.raises(AssertionError, match="degenerate"):
+        trace_step(recipe_model(settings), fullest_micro_batch(settings), settings.schedule.stages["lk"])
