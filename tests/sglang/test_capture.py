@@ -103,8 +103,8 @@ def test_gemma_3s_taps_survive_norms_that_work_in_place_and_are_refused_if_they_
 
 
 def test_an_engine_that_cannot_start_gives_its_first_cause_once(cluster, chats, tmp_path, capsys):
-    target = save_family(tmp_path / "target", "gemma2")  # only the scheduler finds that it has no switch for taps
-    with pytest.raises(UserError, match=r"SGLang could not start \(\w+: .*Gemma2ForCausalLM.*capturer-0\.log") as error:
+    target = save_family(tmp_path / "target", "gemma2")  # SGLang's class for it fails, in the scheduler's process
+    with pytest.raises(UserError, match=r"SGLang could not start \(AttributeError: .Gemma2.*capturer-0\.log") as error:
         runs.job("train", tmp_path / "run", chats, f"target.path={target}", *OVERRIDES)
     assert "\n" not in str(error.value)
     assert "Restarting" not in capsys.readouterr().err
