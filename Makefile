@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: install demo demo-data test test-sglang test-gpu test-gpu-dry lint soak
+.PHONY: install demo demo-data test test-system test-sglang test-gpu test-gpu-dry lint soak
 
 install: .venv/.installed
 
@@ -30,6 +30,9 @@ demo-data: install
 
 test: install
 	$(BIN)/pytest
+
+test-system: install
+	$(BIN)/pytest -m system
 
 test-sglang: .venv/.sglang
 	$(BIN)/pytest -m sglang

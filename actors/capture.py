@@ -1,4 +1,4 @@
-"""A row's hidden states, in the form that crosses Ray's object store."""
+"""A micro-batch's hidden states, in the form that crosses Ray's object store."""
 
 import warnings
 from dataclasses import dataclass
@@ -9,6 +9,14 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
+class Receipt:
+    """What the driver learns of a capture without fetching it."""
+
+    finite: bool
+    cached_samples: int
+
+
+@dataclass(frozen=True)
 class Capture:
     """NumPy arrays, which Ray maps into the reader without a copy. NumPy has no bf16, so that travels as int16."""
 
@@ -16,11 +24,17 @@ class Capture:
     final_hidden: np.ndarray  # [T, H]
 
     @classmethod
-    def of(cls, *tensors: Tensor) -> "Capture":
-        return cls(*((t.view(torch.int16) if t.dtype == torch.bfloat16 else t).numpy() for t in tensors))
+    def of(cls, features: Tensor, final_hidden: Tensor) -> "Capture":
+        return cls(_as_array(features), _as_array(final_hidden))
 
     def tensors(self) -> list[Tensor]:
-        """Views of the store's memory, which must not be written to."""
+        """Return views of the store's memory, which must not be written to."""
         with warnings.catch_warnings(action="ignore"):  # torch warns of exactly that
             tensors = [torch.from_numpy(array) for array in (self.features, self.final_hidden)]
         return [tensor.view(torch.bfloat16) if tensor.dtype == torch.int16 else tensor for tensor in tensors]
+
+
+def _as_array(states: Tensor) -> np.ndarray:
+    if states.dtype == torch.bfloat16:
+        states = states.view(torch.int16)
+    return states.numpy()

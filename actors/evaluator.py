@@ -3,15 +3,15 @@
 from functools import cached_property
 from typing import Any
 
-from actors.placement import Hardware
-from pipeline.checkpoint import Checkpoint
+from actors.runtime.hardware import Hardware
 from pipeline.decoding.decoder import Decoder
 from pipeline.decoding.estimate import Answer, expected_accepted_counts, own_answers
 from pipeline.decoding.requests import DecodeOptions, Request
 from pipeline.decoding.statistics import acceptance
-from pipeline.drafters.folder import drafter_with
+from pipeline.serving.folder import drafter_with
 from pipeline.target.model import TargetModel
 from pipeline.target.spec import TargetSpec
+from pipeline.training.checkpoint import Checkpoint
 
 
 class Evaluator:
@@ -23,8 +23,11 @@ class Evaluator:
         requests: list[Request],
         options: DecodeOptions,
     ) -> None:
-        self._where, self._target, self._taps = hardware.claim(), target, taps
-        self._requests, self._options = requests, options
+        self._where = hardware.claim()
+        self._target = target
+        self._taps = taps
+        self._requests = requests
+        self._options = options
 
     @cached_property
     def _model(self) -> TargetModel:
@@ -48,4 +51,4 @@ class Evaluator:
         return {**figures, "accept_length": acceptance([one.accepted_counts for one in generations])["accept_length"]}
 
     def close(self) -> None:
-        """The model goes with the process."""
+        """Do nothing: the model goes with the process."""

@@ -1,27 +1,24 @@
-"""Rows on their way from the capture actors to the trainers.
+"""Micro-batches on their way from the capturers to the trainers.
 
-Capture runs ahead, across step boundaries, until `window` rows are being captured, waiting or being trained on. The
-driver passes references along and never fetches the states.
+Capture runs ahead, across step boundaries, until `window` micro-batches are being captured, waiting or being trained
+on. The driver passes references along and never fetches the states.
 """
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
-from actors.capturer import Receipt
-from actors.pool import Call, Pool
-from pipeline.blocks import Row
+from actors.capture import Capture, Receipt
+from actors.runtime.actor import Ref
+from actors.runtime.group import Group
+from actors.runtime.pool import Call, Pool
+from pipeline.blocks import MicroBatch
 
 
-class Consumer(Protocol):
-    @property
-    def rows_in_hand(self) -> int: ...
-
-    def running(self) -> list[Any]: ...
-
-    def idle_share(self) -> float: ...
+class Capturer(Protocol):
+    def capture(self, batch: MicroBatch) -> tuple[Receipt, Capture]: ...
 
 
 @dataclass
@@ -33,39 +30,61 @@ class Waits:
 
 
 class Stream:
-    def __init__(self, rows: Iterator[Row], capturers: Pool, trainers: Consumer, window: int) -> None:
-        self._rows, self._capturers, self._trainers, self._window = rows, capturers, trainers, window
-        self._ahead: deque[Call] = deque()
+    def __init__(
+        self, batches: Iterator[MicroBatch], capturers: Pool[Capturer], trainers: Group[Any], window: int
+    ) -> None:
+        self._batches = batches
+        self._capturers = capturers
+        self._trainers = trainers
+        self._window = window
+        self._ahead: deque[Call[Receipt]] = deque()
+        self._in_training: list[Ref] = []
         self._waits = Waits()
+        trainers.while_waiting = self._wait
 
-    def __enter__(self) -> "Stream":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         for call in self._ahead:
-            del call.refs[1:]  # or a traceback that holds the call would hold its row in the store
+            del call.refs[1:]  # or a traceback that holds the call would hold its states in the store
 
-    def next(self) -> tuple[Any, Receipt]:
-        """A reference to the next row's capture. Hand it to a trainer before asking again."""
+    def hand_over(self, train: Callable[[Ref, Receipt], Ref]) -> Receipt:
+        """Wait for the next capture, and pass it to `train`, which returns a trainer's call.
+
+        The driver's reference to the states ends here, so the store can free them when that call ends.
+        """
         while not (self._ahead and self._ahead[0].done):
-            self.wait(self._trainers.running(), starving=True)
+            self._wait(self._trainers.running(), starving=True)
         call = self._ahead.popleft()
-        return call.refs.pop(), call.result
+        self._in_training.append(train(call.refs.pop(), call.result))
+        return call.result
 
-    def wait(self, running: list[Any], starving: bool = False) -> None:
+    def take_waits(self) -> Waits:
+        """Return the waits since they were last taken."""
+        waits = self._waits
+        self._waits = Waits()
+        return waits
+
+    def _wait(self, running: list[Ref], starving: bool = False) -> None:
         """Fill the window, then wait a short while for a capture or one of the trainers' `running` calls to end."""
-        while (room := len(self._ahead) + self._trainers.rows_in_hand < self._window) and (
-            row := next(self._rows, None)
-        ):
-            self._ahead.append(self._capturers.submit("capture", row, returns=2))
-        trainers_idle, capturers_idle = self._trainers.idle_share(), self._capturers.idle_share()
+        window_is_full = self._fill_window()
+        trainers_idle = self._trainers.idle_share()
+        capturers_idle = self._capturers.idle_share()
         start = time.monotonic()
         self._capturers.wait(running)
         seconds = time.monotonic() - start
-        self._waits.trainer_wait += seconds * trainers_idle * starving
-        self._waits.capturer_wait += seconds * capturers_idle * (not room)
+        if starving:
+            self._waits.trainer_wait += seconds * trainers_idle
+        if window_is_full:
+            self._waits.capturer_wait += seconds * capturers_idle
 
-    def take_waits(self) -> Waits:
-        """Since the last call."""
-        waits, self._waits = self._waits, Waits()
-        return waits
+    def _fill_window(self) -> bool:
+        """Return whether it is full, as it is until the micro-batches run out."""
+        self._in_training = [ref for ref in self._in_training if self._trainers.is_unfinished(ref)]
+        while len(self._ahead) + len(self._in_training) < self._window:
+            batch = next(self._batches, None)
+            if batch is None:
+                return False
+            self._ahead.append(self._capturers.submit_storing(Capturer.capture, batch))
+        return True

@@ -8,13 +8,14 @@ import numpy as np
 import ray
 from ray._private import internal_api
 
-from actors.capture import Capture
-from actors.capturer import Receipt
-from actors.group import TrainerGroup
-from actors.placement import Hardware, Need, check_store, reserve
-from actors.pool import Pool, Supervision
+from actors.capture import Capture, Receipt
+from actors.runtime.actor import Actor
+from actors.runtime.group import Group
+from actors.runtime.hardware import Hardware
+from actors.runtime.placement import ResourceRequest, check_store, reserve
+from actors.runtime.pool import Pool, Supervision
 from actors.stream import Stream
-from pipeline.blocks import Row
+from pipeline.blocks import MicroBatch
 
 TAPS, HIDDEN = 5, 4096  # Qwen3-8B: with the final state, 48 KiB a token in bf16
 TIMEOUT = 300
@@ -33,17 +34,17 @@ class Sender:
     def __init__(self, hardware: Hardware, tokens: int) -> None:
         self._states = _states(tokens)
 
-    def capture(self, row: Row) -> tuple[Receipt, Capture]:
-        return Receipt(True, 0), self._states
+    def capture(self, batch: MicroBatch) -> tuple[Receipt, Capture]:
+        return Receipt(finite=True, cached_samples=0), self._states
 
     def close(self) -> None:
-        """It holds nothing."""
+        """Do nothing: it holds no engine."""
 
 
 class Receiver:
     """Reads every byte once, as a trainer's copy into pinned memory does."""
 
-    def __init__(self, hardware: Hardware, tokens: int, rank: int, ranks: int) -> None:
+    def __init__(self, hardware: Hardware, tokens: int) -> None:
         self._buffer = _states(tokens)
 
     def accumulate(self, capture: Capture) -> None:
@@ -51,40 +52,49 @@ class Receiver:
 
 
 def store_bytes() -> int:
-    """What is pinned in the cluster's stores, and all that was ever spilled. Released objects make way on demand."""
+    """Count what is pinned in the cluster's stores, and all that was ever spilled. What is released makes way."""
     state = internal_api.get_state_from_address(ray.get_runtime_context().gcs_address)
     stats = internal_api.get_memory_info_reply(state).store_stats
     return stats.object_store_bytes_primary_copy + stats.spilled_bytes_total
 
 
-def measure_stream(tokens: int, rows: int = 48, window: int = 4) -> dict[str, Any]:
-    source, destination = _states(tokens), _states(tokens)
-    row_bytes, row = source.features.nbytes + source.final_hidden.nbytes, Row(*[np.zeros(1, np.int64)] * 4)
-    check_store(row_bytes, window)
+def _copy_seconds(source: Capture, count: int) -> float:
+    destination = _states(len(source.features))
     start = time.perf_counter()
-    for _ in range(rows):
+    for _ in range(count):
         _copy(source, destination)
-    copy_seconds, seconds, peak = time.perf_counter() - start, 0.0, 0
+    return time.perf_counter() - start
+
+
+def measure_stream(tokens: int, count: int = 48, window: int = 4) -> dict[str, Any]:
+    source = _states(tokens)
+    batch_bytes = source.features.nbytes + source.final_hidden.nbytes
+    batch = MicroBatch(*[np.zeros(1, np.int64)] * 4)
+    check_store(batch_bytes, window)
+    copy_seconds = _copy_seconds(source, count)
+    requests = [ResourceRequest("capturers", count=1, gpus=0), ResourceRequest("trainers", count=1, gpus=0)]
+    supervision = Supervision(TIMEOUT, restarts=0, warn=print)
+    peak_bytes = 0
 
     with (
-        reserve([Need("capturers", 1, 0), Need("trainers", 1, 0)], Hardware("cpu", "bfloat16", 1), TIMEOUT) as seats,
-        Pool(seats["capturers"], Supervision(TIMEOUT, 0, print), Sender, tokens) as senders,
-        TrainerGroup(seats["trainers"], TIMEOUT, Receiver, tokens) as receivers,
+        reserve(requests, Hardware("cpu", "bfloat16", threads=1), TIMEOUT) as placements,
+        Pool(placements["capturers"], supervision, lambda place: Actor(place, Sender, tokens)) as senders,
+        Group([Actor(placements["trainers"][0], Receiver, tokens)], TIMEOUT) as receivers,
     ):
         # The first pass warms the store's pages and watches its occupancy. The second is timed.
         for watching in (True, False):
-            with Stream(repeat(row, rows), senders, receivers, window) as stream:
+            with Stream(repeat(batch, count), senders, receivers, window) as stream:
                 start = time.perf_counter()
-                for _ in range(rows):
-                    receivers.accumulate(0, stream.next()[0])
-                    peak = max(peak, store_bytes()) if watching else peak
-                while running := receivers.running():
-                    stream.wait(running)
+                for _ in range(count):
+                    stream.hand_over(lambda capture, receipt: receivers.send(0, Receiver.accumulate, capture))
+                    if watching:
+                        peak_bytes = max(peak_bytes, store_bytes())
+                receivers.finish()
                 seconds = time.perf_counter() - start
     return {
-        "row_bytes": row_bytes,
+        "row_bytes": batch_bytes,
         "window": window,
-        "gb_per_second": rows * row_bytes / seconds / 1e9,
-        "copy_gb_per_second": rows * row_bytes / copy_seconds / 1e9,
-        "peak_rows_in_store": peak / row_bytes,
+        "gb_per_second": count * batch_bytes / seconds / 1e9,
+        "copy_gb_per_second": count * batch_bytes / copy_seconds / 1e9,
+        "peak_rows_in_store": peak_bytes / batch_bytes,
     }

@@ -14,13 +14,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from actors.capture import Capture
-from actors.placement import Hardware
-from pipeline.blocks import Row, upload
-from pipeline.checkpoint import Checkpoint, Checkpoints, RunState
-from pipeline.drafters.start import Start
+from actors.runtime.hardware import Hardware
+from pipeline.blocks import MicroBatch, upload
 from pipeline.losses.terms import Denominators, Objective
 from pipeline.target.vocabulary import load_vocabulary
-from pipeline.training import RowLoss
+from pipeline.training.checkpoint import Checkpoint, Checkpoints, RunState
+from pipeline.training.initialisation import Initialisation
+from pipeline.training.loss import MicroBatchLoss
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 BUCKET_ELEMENTS = 50_000_000  # DeepSpeed's default allocates 2 GB
@@ -28,7 +28,7 @@ BUCKET_ELEMENTS = 50_000_000  # DeepSpeed's default allocates 2 GB
 
 @dataclass(frozen=True)
 class TrainerSetup:
-    start: Start
+    initialisation: Initialisation
     betas: tuple[float, float]
     weight_decay: float
     clip: float
@@ -40,27 +40,30 @@ class TrainerSetup:
 class StepResult:
     applied: bool  # False if a capture or the gradient was not finite
     gradient_norm: float
-    sums: dict[str, Any]  # this rank's figures, summed over its rows
+    sums: dict[str, Any]  # this rank's figures, summed over its micro-batches
 
 
 def _sum_gradients_without_casting(optimizer: Any) -> None:
-    """DeepSpeed copies each bf16 gradient to fp32 before it adds it up. One mixed addition gives the same bits."""
+    """Add each bf16 gradient in one mixed addition. DeepSpeed copies it to fp32 first, for the same bits."""
 
+    @torch.no_grad()
     def add(parameter: Tensor, group: int, index: int, clear_lp_grads: bool) -> None:
         total = optimizer.fp32_groups_gradients[group][index].view_as(parameter)
         total.add_(parameter.grad)
         parameter._hp_grad = total  # type: ignore[attr-defined]
         optimizer.fp32_groups_has_gradients[group][index] = True
 
-    optimizer._update_hp_grad = torch.no_grad(add)
+    optimizer._update_hp_grad = add
 
 
 class Trainer:
     def __init__(self, hardware: Hardware, setup: TrainerSetup, rank: int, ranks: int) -> None:
-        self._setup, self._rank, self._ranks = setup, rank, ranks
+        self._setup = setup
+        self._rank = rank
+        self._ranks = ranks
         self._device, self._dtype = hardware.claim()
         self._copies = torch.cuda.Stream() if self._device.type == "cuda" else None
-        self._rows = 0
+        self._batches = 0
         self._sums: dict[str, Tensor] = {}
 
     def reads(self, file: Path, text: str) -> bool:
@@ -71,58 +74,63 @@ class Trainer:
             probe.bind((ray.util.get_node_ip_address(), 0))
             return "tcp://{}:{}".format(*probe.getsockname())
 
-    def join(self, rendezvous: str, timeout: float, checkpoint: Checkpoint | None) -> None:
+    def join(self, rendezvous: Path | str, timeout: float, checkpoint: Checkpoint | None) -> None:
+        """Meet the other ranks at a file or an address, and load the checkpoint or the first weights."""
         os.environ.update(RANK=str(self._rank), WORLD_SIZE=str(self._ranks), LOCAL_RANK="0")
         import deepspeed
 
         deepspeed.utils.logger.setLevel(logging.ERROR)
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or a CPU run first compiles for a minute
-        backend = "gloo" if self._device.type == "cpu" else "nccl"
-        patience = timedelta(seconds=timeout)
-        # The gradients travel in a group that DeepSpeed makes for itself, with torch's default timeout.
-        dist.distributed_c10d.default_pg_timeout = patience
-        dist.distributed_c10d.default_pg_nccl_timeout = patience
-        dist.init_process_group(backend, rendezvous, patience, self._ranks, self._rank)
+        self._form_group(rendezvous, timedelta(seconds=timeout))
 
         setup = self._setup
-        drafter = setup.start.drafter(fresh=checkpoint is not None)
-        weights = checkpoint.weights() if checkpoint else {k: v.clone() for k, v in drafter.state_dict().items()}
+        drafter = setup.initialisation.drafter(fresh=checkpoint is not None)
+        if checkpoint is None:
+            weights = {name: weight.clone() for name, weight in drafter.state_dict().items()}
+        else:
+            weights = checkpoint.weights()
         drafter.to(self._device, self._dtype).tune(setup.activation_checkpointing, setup.compile)
         self._parameters = dict(drafter.named_parameters())
         # DeepSpeed lays parameters end to end. Odd sizes go last, or they would misalign the matrices behind them.
         aligned = sorted(drafter.parameters(), key=lambda parameter: parameter.numel() % 128 != 0)
-        self._adam = torch.optim.AdamW(aligned, 0.0, setup.betas, weight_decay=setup.weight_decay, fused=True)
-        model = RowLoss(drafter, load_vocabulary(setup.start.target, self._device, self._dtype))
-        self._engine = deepspeed.initialize(model=model, optimizer=self._adam, config=self._deepspeed_config())[0]
+        self._adam = torch.optim.AdamW(aligned, lr=0.0, betas=setup.betas, weight_decay=setup.weight_decay, fused=True)
+        model = MicroBatchLoss(drafter, load_vocabulary(setup.initialisation.target, self._device, self._dtype))
+        self._engine, *_ = deepspeed.initialize(model=model, optimizer=self._adam, config=self._deepspeed_config())
         if self._dtype == torch.bfloat16:
             _sum_gradients_without_casting(self._engine.optimizer)
         self._restore(weights, checkpoint)
 
-    def accumulate(self, row: Row, capture: Capture, finite: bool, objective: Objective, totals: Denominators) -> None:
+    def accumulate(
+        self, batch: MicroBatch, capture: Capture, finite: bool, objective: Objective, totals: Denominators
+    ) -> None:
         if finite:
-            loss, figures = self._engine(row, *self._upload(capture), objective, totals)
+            loss, figures = self._engine(batch, *self._upload(capture), objective, totals)
             self._engine.backward(loss * self._ranks, scale_wrt_gas=False)  # DeepSpeed averages over ranks
             self._sums = {name: self._sums.get(name, 0) + value for name, value in figures.items()}
         else:
             self._fill_gradients(float("nan"))  # which makes every rank skip the step
-        self._rows += 1
+        self._batches += 1
 
-    def apply(self, rows: int, learning_rate: float) -> StepResult:
-        if rows != self._rows:
-            raise RuntimeError(f"rank {self._rank} trained on {self._rows} of its {rows} rows")
-        if rows == 0:
+    def apply(self, batches: int, learning_rate: float) -> StepResult:
+        if batches != self._batches:
+            raise RuntimeError(f"rank {self._rank} trained on {self._batches} of its {batches} micro-batches")
+        if batches == 0:
             self._fill_gradients(0.0)
         self._adam.param_groups[0]["lr"] = learning_rate
         self._engine.step()
-        sums, self._sums, self._rows = self._sums, {}, 0
+        sums = self._sums
+        self._sums = {}
+        self._batches = 0
         figures = {name: value.cpu().numpy() for name, value in sums.items()}
-        return StepResult(self._engine.was_step_applied(), float(self._engine.get_global_grad_norm()), figures)
+        gradient_norm = float(self._engine.get_global_grad_norm())
+        return StepResult(applied=self._engine.was_step_applied(), gradient_norm=gradient_norm, sums=figures)
 
     def save(self, checkpoints: Checkpoints, state: RunState) -> None:
-        """Every rank takes part in gathering, and the first one writes."""
+        """Gather the whole tensors, with every rank, and write them from the first."""
         from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 
-        weights, optimizer = {}, {}
+        weights = {}
+        optimizer = {}
         for name, parameter in self._parameters.items():
             whole = safe_get_full_fp32_param(parameter)
             moments = {f"{moment}.{name}": safe_get_full_optimizer_state(parameter, moment) for moment in MOMENTS}
@@ -132,15 +140,27 @@ class Trainer:
         if self._rank == 0:
             checkpoints.write(state, weights, optimizer)
 
+    def _form_group(self, rendezvous: Path | str, timeout: timedelta) -> None:
+        backend = "gloo" if self._device.type == "cpu" else "nccl"
+        # The gradients travel in a group that DeepSpeed makes for itself, with torch's default timeout.
+        dist.distributed_c10d.default_pg_timeout = timeout
+        dist.distributed_c10d.default_pg_nccl_timeout = timeout
+        meeting: dict[str, Any] = {"init_method": rendezvous}
+        if isinstance(rendezvous, Path):  # not as a URL, which a `#` or `?` in the folder's name would cut short
+            store = dist.FileStore(str(rendezvous), self._ranks)
+            store.set_timeout(timeout)
+            meeting = {"store": store}
+        dist.init_process_group(backend, timeout=timeout, world_size=self._ranks, rank=self._rank, **meeting)
+
     def _deepspeed_config(self) -> dict[str, Any]:
         bf16 = {"bf16": {"enabled": True, "immediate_grad_update": True}, "data_types": {"grad_accum_dtype": "fp32"}}
         buckets = {"reduce_bucket_size": BUCKET_ELEMENTS, "allgather_bucket_size": BUCKET_ELEMENTS}
         return {
             "train_micro_batch_size_per_gpu": 1,
-            "managed_gradient_accumulation": False,  # ranks take different numbers of rows
+            "managed_gradient_accumulation": False,  # ranks take different numbers of micro-batches
             "gradient_clipping": self._setup.clip,
             "communication_data_type": "fp32",  # or the fp32 gradients are summed over ranks in bf16
-            "timers": {"throughput": {"enabled": False}},  # it waits for the GPU before every row
+            "timers": {"throughput": {"enabled": False}},  # it waits for the GPU before every micro-batch
             "zero_optimization": {"stage": 1, **buckets},
             **(bf16 if self._dtype == torch.bfloat16 else {}),
         }
@@ -151,24 +171,28 @@ class Trainer:
 
         self._fill_gradients(0.0)
         self._engine.step()  # at a rate of zero: Adam has no state to set before its first step
-        moments = checkpoint.optimizer() if checkpoint else {}
         for name, parameter in self._parameters.items():
             parameter.data.copy_(weights[name])
             safe_set_full_fp32_param(parameter, weights[name].to(self._device))
-            for moment in MOMENTS if checkpoint else ():
-                safe_set_full_optimizer_state(parameter, moments[f"{moment}.{name}"].to(self._device), moment)
+        updates = 0
+        if checkpoint is not None:
+            updates = checkpoint.state.step - checkpoint.state.skipped_steps
+            moments = checkpoint.optimizer()
+            for name, parameter in self._parameters.items():
+                for moment in MOMENTS:
+                    safe_set_full_optimizer_state(parameter, moments[f"{moment}.{name}"].to(self._device), moment)
         for state in self._adam.state.values():
-            state["step"].fill_(checkpoint.state.step - checkpoint.state.skipped_steps if checkpoint else 0)
+            state["step"].fill_(updates)
 
     def _fill_gradients(self, value: float) -> None:
-        """ZeRO needs a gradient for every parameter on every rank."""
+        """Give every parameter a gradient, which ZeRO needs on every rank."""
         total = torch.stack([parameter.sum() for parameter in self._parameters.values()]).sum()
         self._engine.backward(total * value, scale_wrt_gas=False)
 
     def _upload(self, capture: Capture) -> list[Tensor]:
         if self._copies is None:
             return capture.tensors()
-        # The host runs a row ahead of the GPU, so this copy overlaps the previous row's work.
+        # The host runs a micro-batch ahead of the GPU, so this copy overlaps the previous one's work.
         with torch.cuda.stream(self._copies):
             tensors = [upload(tensor, self._device) for tensor in capture.tensors()]
         torch.cuda.current_stream().wait_stream(self._copies)

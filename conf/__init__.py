@@ -1,1 +1,1 @@
-"""The YAML defaults and recipes, and the demo corpus."""
+"""The groups and recipes, and the demo corpus."""

@@ -1,1 +1,5 @@
-"""One entry for each command, the training loop, and what the user sees."""
+"""One entry for each command, and rooms for what the commands share."""
+
+import blockdraft
+
+blockdraft._use_own_packages()  # `python -m jobs.COMMAND` has put the user's folder first

@@ -2,42 +2,60 @@
 
 import json
 from dataclasses import asdict
+from pathlib import Path
+from typing import Any
 
-from actors.engine import Draft
-from jobs.cli import main
-from jobs.console import say
-from jobs.evaluation import check_decode_settings, evaluate, show_summary
-from jobs.inputs import PromptReader, open_sources, open_target
-from jobs.layout import open_layout
-from jobs.outputs import existing_path, output_dir, owned
-from jobs.settings import Settings
-from pipeline.drafters.folder import drafter_folder, read_drafter
+from actors.engines.protocol import Draft
+from jobs.cluster.layout import check_layout, open_layout
+from jobs.config.saving import save_config
+from jobs.config.schema import DrafterSettings, Settings
+from jobs.evaluation.measure import Measurement, check_decode_settings, evaluate
+from jobs.folders.paths import existing_path
+from jobs.inputs.prompts import PromptReader
+from jobs.inputs.sources import data_sources, outputs_but_answers
+from jobs.inputs.target import target_of_drafter
+from jobs.launch.cli import main
+from jobs.reporting.closing import show_measurement
+from jobs.reporting.console import say
+from pipeline.drafters.config import DrafterConfig
 from pipeline.errors import UserError, require
 from pipeline.hub import portable_name
+from pipeline.serving.folder import drafter_folder, read_drafter
 
 
-def run(settings: Settings) -> None:
+def run(settings: Settings, folder: Path) -> dict[str, Any]:
     if settings.draft is None:
         raise UserError("eval needs a drafter. Set draft to its folder, such as outputs/train/draft, or its Hub id.")
-    sources = open_sources(settings, settings.data.path, "held-out.jsonl")
+    check_layout(settings.cluster, settings.target)
+    sources = data_sources(settings.data, "held-out.jsonl", outputs_but_answers())
     name = existing_path(settings.draft)
-    draft = Draft(portable_name(name, drafter_folder(name, "draft")), settings.drafter["proposals"])
-    target = open_target(settings)
+    stored = drafter_folder(name, "draft")
+    draft = Draft(portable_name(name, stored), settings.drafter.proposals)
+    target = target_of_drafter(settings.target, stored)
     config = read_drafter(draft.path, target, proposals=draft.proposals).config
-    stored = json.loads(json.dumps({**asdict(config), "kind": config.kind, "layers": len(config.layer_types)}))
-    for option, value in settings.drafter.items():
-        require(
-            value in (None, stored.get(option)),
-            f"drafter.{option} is {value}, but eval takes draft as it is, with {stored.get(option)}. Leave it unset.",
-        )
-    check_decode_settings(settings, config)
-    reader = PromptReader(settings, target, config.proposals)
-    sets = reader.request_sets(sources)
-    folder = output_dir(settings.output_dir, "eval")
-    with owned(folder), open_layout(settings, folder) as layout, layout.target_pool(target) as pool:
-        summary = evaluate(settings, pool, reader.chat, draft, sets, folder)
-    show_summary(summary)
+    _check_unchanged(settings.drafter, config)
+    check_decode_settings(settings.decode, settings.target.engine, config)
+    reader = PromptReader(settings.data, settings.decode, target, settings.seed, config.proposals)
+    measurement = Measurement(target.path, draft, reader.request_sets(sources), settings.target.engine, settings.decode)
+
+    save_config(settings, folder, "eval")
+    with (
+        open_layout(settings.cluster, settings.target, folder) as layout,
+        layout.target_pool(target, settings.decode.batch_size) as pool,
+    ):
+        summary = evaluate(measurement, pool, reader.chat, folder)
+    show_measurement(summary)
     say(f"The figures and the generations are in {folder}")
+    return summary
+
+
+def _check_unchanged(chosen: DrafterSettings, config: DrafterConfig) -> None:
+    stored = json.loads(json.dumps({**asdict(config), "kind": config.kind, "layers": len(config.layer_types)}))
+    for name, value in chosen.given().items():
+        require(
+            value == stored.get(name),
+            f"drafter.{name} is {value}, but eval takes draft as it is, with {stored.get(name)}. Leave it unset.",
+        )
 
 
 if __name__ == "__main__":

@@ -1,72 +1,88 @@
 """`blockdraft prepare`: tokenise the data into the cache that `train` reads, and show what is in it."""
 
+import math
 import shutil
+from collections import Counter
 from itertools import groupby
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from rich.text import Text
 
-from jobs.cli import main
-from jobs.console import console, printable, say
-from jobs.inputs import open_sources, open_target, prepare_sources
-from jobs.outputs import output_dir, owned
-from jobs.settings import Settings
+from jobs.config.saving import save_config
+from jobs.config.schema import Settings
+from jobs.inputs.sources import data_sources, outputs_but_answers, prepare_sources
+from jobs.inputs.target import open_target
+from jobs.launch.cli import main
+from jobs.reporting.console import console, printable, say
 from pipeline.data.prepared import Prepared
-from pipeline.files import digest, write_json
+from pipeline.files import digest, replacing, write_json
 from pipeline.target.spec import TargetSpec
 
 SHOWN_CHARACTERS = 600
+BINS = 8
+BAR_WIDTH = 40
+
+
+def run(settings: Settings, folder: Path) -> dict[str, Any]:
+    sources = data_sources(settings.data, "answers.jsonl", outputs_but_answers())
+    target = open_target(settings.target)
+    parts = prepare_sources(settings.data, target, sources)
+    save_config(settings, folder, "prepare")
+    summary = _summarise(parts)
+    with replacing(folder / "skipped.jsonl") as file, file.open("wb") as skipped:
+        for part in parts:
+            with (part.folder / "skipped.jsonl").open("rb") as own:
+                shutil.copyfileobj(own, skipped)
+    write_json(folder / "summary.json", summary)
+    _show_lengths(parts)
+    _show_sample(parts[0], target)
+    say(f"\nThe summary and every skipped record are listed in {folder}")
+    return summary
+
+
+def _summarise(parts: list[Prepared]) -> dict[str, Any]:
+    fingerprints = [part.summary["fingerprint"] for part in parts]
+    reasons: Counter[str] = Counter()
+    for part in parts:
+        reasons.update(part.tally.counts)
+    totals = ("truncated", "samples", "tokens", "supervised_tokens")
+    return {
+        "kept": sum(part.tally.kept for part in parts),
+        "skipped": sum(part.tally.skipped for part in parts),
+        **{name: sum(part.summary[name] for part in parts) for name in totals},
+        "fingerprint": fingerprints[0] if len(parts) == 1 else digest(fingerprints),
+        "skipped_by_reason": dict(reasons),
+    }
 
 
 def _show_lengths(parts: list[Prepared]) -> None:
     lengths = np.concatenate([part.lengths() for part in parts])
-    width = -(-(lengths.max() - lengths.min() + 1) // 8)
-    counts = np.bincount((lengths - lengths.min()) // width)
+    shortest = lengths.min()
+    width = math.ceil((lengths.max() - shortest + 1) / BINS)
+    counts = np.bincount((lengths - shortest) // width)
     say("\nSample lengths, in tokens:")
     for index, count in enumerate(counts):
-        low = lengths.min() + index * width
-        say(f"{low:>7} to {low + width - 1:<7}{count:>9,} {'#' * int(np.ceil(40 * count / counts.max()))}")
+        low = shortest + index * width
+        bar = "#" * math.ceil(BAR_WIDTH * count / counts.max())
+        say(f"{low:>7} to {low + width - 1:<7}{count:>9,} {bar}")
 
 
 def _show_sample(part: Prepared, target: TargetSpec) -> None:
-    tokenizer, text = target.tokenizer(), Text()
-    for supervised, run in groupby(zip(*part[0], strict=True), key=lambda pair: pair[1]):
-        piece = printable(tokenizer.decode([int(token) for token, _ in run]))
+    tokenizer = target.tokenizer()
+    input_ids, loss_mask = part[0]
+    text = Text()
+    for supervised, places in groupby(range(len(input_ids)), key=lambda place: loss_mask[place]):
+        piece = printable(tokenizer.decode(input_ids[list(places)].tolist()))
         if len(piece) > SHOWN_CHARACTERS:
             piece = f"{piece[: SHOWN_CHARACTERS // 2]} ... {piece[-SHOWN_CHARACTERS // 2 :]}"
-        text.append(f"[[{piece}]]" if supervised else piece, style="bold green" if supervised else "dim")
+        if supervised:
+            text.append(f"[[{piece}]]", style="bold green")
+        else:
+            text.append(piece, style="dim")
     say("\nThe first sample, with its supervised tokens in [[ ]]:")
     console.print(text)
-
-
-def run(settings: Settings) -> None:
-    sources, folder = (
-        open_sources(settings, settings.data.path, "answers.jsonl"),
-        output_dir(settings.output_dir, "prepare"),
-    )
-    target = open_target(settings)
-    with owned(folder):
-        parts = prepare_sources(settings, target, sources)
-        fingerprints = [part.summary["fingerprint"] for part in parts]
-        totals = ("truncated", "samples", "tokens", "supervised_tokens")
-        reasons = dict.fromkeys(reason for part in parts for reason in part.tally.counts)
-        summary = {
-            "kept": sum(part.tally.kept for part in parts),
-            "skipped": sum(part.tally.skipped for part in parts),
-            **{name: sum(part.summary[name] for part in parts) for name in totals},
-            "fingerprint": fingerprints[0] if len(parts) == 1 else digest(fingerprints),
-            "skipped_by_reason": {
-                reason: sum(part.tally.counts.get(reason, 0) for part in parts) for reason in reasons
-            },
-        }
-        with (folder / "skipped.jsonl").open("wb") as skipped:
-            for part in parts:
-                with (part.folder / "skipped.jsonl").open("rb") as own:
-                    shutil.copyfileobj(own, skipped)
-        write_json(folder / "summary.json", summary)
-    _show_lengths(parts)
-    _show_sample(parts[0], target)
-    say(f"\nThe summary and every skipped row are listed in {folder}")
 
 
 if __name__ == "__main__":

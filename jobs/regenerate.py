@@ -1,25 +1,57 @@
 """`blockdraft regenerate`: have the target write the replies, which are what the drafter has to predict."""
 
-from collections import Counter, deque
+import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
-from jobs.cli import main
-from jobs.console import Bar, say
-from jobs.inputs import PromptReader, decode_options, open_sources, open_target, warn_of_test_sets
-from jobs.layout import open_layout
-from jobs.outputs import output_dir, owned
-from jobs.settings import Settings
-from pipeline.data.answering import Question
+from actors.target_worker import TargetWorker
+from jobs.cluster.layout import check_layout, open_layout
+from jobs.config.saving import save_config
+from jobs.config.schema import DecodeSettings, Settings
+from jobs.folders.outputs import JOURNAL
+from jobs.inputs.prompts import PromptReader, decode_options
+from jobs.inputs.sources import data_sources, outputs_but_answers, warn_of_test_sets
+from jobs.inputs.target import open_target
+from jobs.launch.cli import main
+from jobs.reporting.console import Bar, say, warn
+from pipeline.data.chat.answering import Question
 from pipeline.data.journal import Journal
-from pipeline.data.sources import Source
-from pipeline.data.tally import Tally
-from pipeline.errors import require
+from pipeline.data.reading.sources import Source
+from pipeline.data.reading.tally import Tally
 from pipeline.files import digest
 from pipeline.target.fingerprint import target_fingerprint
 from pipeline.target.spec import TargetSpec
+
+
+def run(settings: Settings, folder: Path) -> dict[str, Any]:
+    check_layout(settings.cluster, settings.target)
+    sources = data_sources(settings.data, "prompts.jsonl", outputs_but_answers(folder))
+    warn_of_test_sets(sources)
+    target = open_target(settings.target)
+    reader = PromptReader(settings.data, settings.decode, target, settings.seed)
+    keys = [question.key for question in _questions(reader, sources, report=True)]
+    journal = Journal(folder / JOURNAL, _identity(target, reader, settings.decode, settings.seed))
+    save_config(settings, folder, "regenerate")
+
+    count = sum(key not in journal for key in keys)
+    if count and journal.damaged_lines:
+        warn(f"{journal.path} has {journal.damaged_lines} damaged line(s). Their records are answered again.")
+    if count < len(keys):
+        say(f"Resuming: {len(keys) - count} of {len(keys)} records are answered already.")
+    if count:
+        left = (question for question in _questions(reader, sources) if question.key not in journal)
+        _answer(settings, target, reader, left, count, journal)
+
+    result = folder / "data.jsonl"
+    truncated = journal.write_out(keys, result)
+    say(f"{len(keys)} records are in {result}")
+    if truncated:
+        say(f"{truncated} of them are marked as truncated. Raise decode.max_new_tokens for whole answers.")
+    return {"records": len(keys), "truncated": truncated, "data": str(result)}
 
 
 def _questions(reader: PromptReader, sources: list[Source], report: bool = False) -> Iterator[Question]:
@@ -34,13 +66,12 @@ def _questions(reader: PromptReader, sources: list[Source], report: bool = False
             reader.account(source, tally)
 
 
-def _identity(settings: Settings, target: TargetSpec, reader: PromptReader) -> dict[str, Any]:
-    decode = settings.decode
+def _identity(target: TargetSpec, reader: PromptReader, decode: DecodeSettings, seed: int) -> dict[str, Any]:
     return {
         "target.path": target_fingerprint(target),
         "the tokenizer or data.template_options": reader.chat.fingerprint(),
-        "the grammar": reader.grammar and digest(asdict(reader.grammar)),
-        "seed": settings.seed,
+        "the grammar": digest(asdict(reader.grammar)) if reader.grammar else None,
+        "seed": seed,
         **{f"decode.{name}": getattr(decode, name) for name in ("max_new_tokens", "temperature", "top_k", "top_p")},
     }
 
@@ -48,48 +79,20 @@ def _identity(settings: Settings, target: TargetSpec, reader: PromptReader) -> d
 def _answer(
     settings: Settings, target: TargetSpec, reader: PromptReader, left: Iterator[Question], count: int, journal: Journal
 ) -> None:
-    options, asked = decode_options(settings.decode), deque[list[Question]]()
-    size = min(2 * options.batch_size, -(-count // settings.cluster.capturers))
-
-    def calls() -> Iterator[tuple[Any, ...]]:
-        while chunk := list(islice(left, size)):
-            asked.append(chunk)
-            yield chunk, options, settings.seed, reader.max_prompt
-
-    with open_layout(settings, journal.path.parent) as layout, layout.target_pool(target) as pool, Bar(count) as bar:
+    options = decode_options(settings.decode)
+    size = min(2 * options.batch_size, math.ceil(count / settings.cluster.capturers))
+    chunks = iter(lambda: list(islice(left, size)), [])
+    with (
+        open_layout(settings.cluster, settings.target, journal.path.parent) as layout,
+        layout.target_pool(target, options.batch_size, template_options=reader.chat.options) as pool,
+        Bar(count) as bar,
+    ):
+        calls = (pool.submit(TargetWorker.answer, chunk, options, settings.seed, reader.max_prompt) for chunk in chunks)
         done = 0
-        for rows in pool.map("answer", calls()):
-            journal.add({question.key: row for question, row in zip(asked.popleft(), rows, strict=True)})
-            done += len(rows)
+        for records in pool.results(calls):
+            journal.add(records)
+            done += len(records)
             bar.update(done, "conversations answered")
-
-
-def run(settings: Settings) -> None:
-    sources, folder = (
-        open_sources(settings, settings.data.path, "prompts.jsonl"),
-        output_dir(settings.output_dir, "regenerate"),
-    )
-    result, notes = folder / "data.jsonl", folder / ".journal.jsonl"
-    require(
-        not any(result in source.files for source in sources) and (notes.exists() or not result.exists()),
-        f"{result} would be overwritten, and is the input or was not written by regenerate. Choose another output_dir.",
-    )
-    warn_of_test_sets(sources)
-    target = open_target(settings)
-    reader = PromptReader(settings, target)
-    keys = [question.key for question in _questions(reader, sources, report=True)]
-    with owned(folder):
-        journal = Journal(notes, _identity(settings, target, reader))
-        count = sum(key not in journal for key in keys)
-        if count < len(keys):
-            say(f"Resuming: {len(keys) - count} of {len(keys)} rows are answered already.")
-        if count:
-            left = (question for question in _questions(reader, sources) if question.key not in journal)
-            _answer(settings, target, reader, left, count, journal)
-        truncated = journal.write_out(keys, result)
-    say(f"{len(keys)} rows are in {result}")
-    if truncated:
-        say(f"{truncated} of them are marked as truncated. Raise decode.max_new_tokens for whole answers.")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A packed row of samples and the blocks drawn from it.
+"""A micro-batch: packed samples, and the blocks drawn from them.
 
 Everything here lives on the host, so that attention and the head can plan their work without asking the GPU.
 """
@@ -16,43 +16,43 @@ Bools = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
-class Row:
+class MicroBatch:
     """T tokens of several samples laid end to end, and A blocks."""
 
     input_ids: Ints  # [T]
     offsets: Ints  # [samples + 1], where each sample starts
-    anchors: Ints  # [A], ascending indices into the row
+    anchors: Ints  # [A], ascending indices into the tokens
     valid_counts: Ints  # [A], how many of each block's first proposals are valid
 
     @classmethod
-    def of_sample(cls, input_ids: Ints, supervised: Bools, anchors: Ints, proposals: int) -> "Row":
+    def of_sample(cls, input_ids: Ints, supervised: Bools, anchors: Ints, proposals: int) -> "MicroBatch":
         ahead = np.append(supervised, np.zeros(proposals, bool))[anchors[:, None] + np.arange(1, proposals + 1)]
         return cls(input_ids, np.array([0, len(input_ids)]), anchors, ahead.cumprod(1).sum(1))
 
     @classmethod
-    def join(cls, rows: Sequence["Row"]) -> "Row":
-        shifts = np.cumsum([0] + [len(row.input_ids) for row in rows])
-        shifted = list(zip(rows, shifts[:-1], strict=True))
+    def join(cls, batches: Sequence["MicroBatch"]) -> "MicroBatch":
+        shifts = np.cumsum([0] + [len(batch.input_ids) for batch in batches])
+        shifted = list(zip(batches, shifts[:-1], strict=True))
         return cls(
-            np.concatenate([row.input_ids for row in rows]),
-            np.concatenate([*(row.offsets[:-1] + shift for row, shift in shifted), shifts[-1:]]),
-            np.concatenate([row.anchors + shift for row, shift in shifted]),
-            np.concatenate([row.valid_counts for row in rows]),
+            np.concatenate([batch.input_ids for batch in batches]),
+            np.concatenate([*(batch.offsets[:-1] + shift for batch, shift in shifted), shifts[-1:]]),
+            np.concatenate([batch.anchors + shift for batch, shift in shifted]),
+            np.concatenate([batch.valid_counts for batch in batches]),
         )
 
     def samples(self) -> list[Ints]:
         return np.split(self.input_ids, self.offsets[1:-1])
 
     def positions(self) -> Ints:
-        """[T]: each token's position in its own sample."""
+        """Return [T]: each token's position in its own sample."""
         return np.arange(len(self.input_ids)) - np.repeat(self.offsets[:-1], np.diff(self.offsets))
 
     def valid(self, proposals: int) -> Bools:
-        """[A, K]"""
+        """Return [A, K]: whether each slot has a label."""
         return np.arange(proposals) < self.valid_counts[:, None]
 
     def slot_indices(self, proposals: int, shift: int = 0) -> Ints:
-        """[A, K]: the index of each proposal's previous token and teacher or, shifted by one, of its label.
+        """Return [A, K]: the index of each slot's previous token and teacher or, shifted by one, of its label.
 
         Invalid slots repeat the last valid one, so that nothing reads past its sample.
         """

@@ -1,8 +1,12 @@
-"""The one exception that reaches the user as a message instead of a traceback."""
+"""The exception that reaches the user as a message instead of a traceback."""
 
 
 class UserError(Exception):
     """Something the user can put right. The message names the cause and the cure."""
+
+
+class StartFailed(UserError):
+    """An engine did not come up. That is final, unless it takes the place of one that did."""
 
 
 def require(condition: object, message: str) -> None:
@@ -11,6 +15,6 @@ def require(condition: object, message: str) -> None:
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, cut down to fit inside one of our messages."""
+    """Cut a library's error down to fit inside one of our messages."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__

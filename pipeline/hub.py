@@ -10,11 +10,11 @@ MODEL_FILES = ("*.json", "*.safetensors", "*.jinja", "*.model", "*.txt")
 
 
 def looks_like_hub_id(name: str) -> bool:
-    return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) is not None and not Path(name).parent.exists()
+    return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) is not None
 
 
 def local_folder(name: str, key: str, with_code: bool = False, also: tuple[str, ...] = ()) -> Path:
-    """`key` is the setting that `name` came from, for the message when there is no such model."""
+    """Find or fetch a model. `key` is the setting that `name` came from, for the message when there is none."""
     folder = Path(name).expanduser()
     if not folder.exists() and looks_like_hub_id(name):
         folder = _download(name, key, MODEL_FILES + also + (("*.py",) if with_code else ()))
@@ -24,7 +24,7 @@ def local_folder(name: str, key: str, with_code: bool = False, also: tuple[str, 
 
 
 def portable_name(name: str, folder: Path) -> str:
-    """What other nodes should open: the absolute path of a local folder, or the Hub id, to fetch for themselves."""
+    """Return what other nodes should open: a local folder's absolute path, or the Hub id for them to fetch."""
     return str(folder) if Path(name).expanduser().exists() else name
 
 

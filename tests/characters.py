@@ -20,6 +20,7 @@ def save_character_target(folder):
     shutil.copytree(tiny.TARGET, folder, ignore=shutil.ignore_patterns("tokenizer*", "chat_template*"))
     vocabulary = {token: index for index, token in enumerate([*CHARACTERS, "<end>", "<mask>"])}
     tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token=" "))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Split(Regex("."), "isolated"), decoders.Fuse()
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex("."), "isolated")
+    tokenizer.decoder = decoders.Fuse()
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>", mask_token="<mask>").save_pretrained(folder)
     return folder

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from jobs.quiet import quieten
+from jobs.launch.quiet import quieten
 
 quieten()
 os.environ.pop("RAY_ADDRESS", None)
@@ -20,9 +20,10 @@ def private_caches(tmp_path_factory):
 @pytest.fixture(scope="session")
 def cluster(private_caches):
     """One private Ray cluster for all jobs that run in the tests' own process."""
-    from actors.cluster import connected
+    from actors.runtime.cluster import connected
+    from tests.warm import shared_processes
 
-    with connected("local", store_gb=1):
+    with connected("local", store_gb=1), shared_processes():
         yield
 
 
@@ -30,7 +31,7 @@ def cluster(private_caches):
 def chats(tmp_path_factory):
     from tests import tiny
 
-    return tiny.write_lines(tmp_path_factory.mktemp("data") / "chats.jsonl", tiny.chat_rows(40))
+    return tiny.write_lines(tmp_path_factory.mktemp("data") / "chats.jsonl", tiny.chat_records(40))
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -1,5 +1,6 @@
 """Run the commands on the tiny target, in this process or as a user would."""
 
+import json
 import os
 import resource
 import signal
@@ -12,11 +13,11 @@ import psutil
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from jobs import cli
+from jobs.launch import cli
 from tests import tiny
 
 COMMON = {"target.path": tiny.TARGET, "cluster.threads": 1, "cluster.device": "cpu", "decode.max_new_tokens": 16}
-# Several rows a step, both stages in six steps, and nothing that a test has not asked for.
+# Several micro-batches a step, both stages in six steps, and nothing that a test has not asked for.
 TRAIN = {
     "train.steps": 6,
     "train.learning_rate": 0.002,
@@ -40,6 +41,16 @@ def arguments(command, output_dir, data, *overrides):
 def job(command, output_dir, data, *overrides):
     cli.run(command, arguments(command, output_dir, data, *overrides))
     return output_dir
+
+
+def settings(*arguments, command="train"):
+    from jobs.config.loading import read_job
+
+    return read_job(command, arguments).settings
+
+
+def summary(folder):
+    return json.loads((folder / "summary.json").read_text())
 
 
 def command_line(command, output_dir, data, *overrides):
@@ -138,7 +149,8 @@ def assert_same_run(ours, theirs, tolerance=0.0):
 @contextmanager
 def writes_fail_past(size):
     """The kernel refuses the write part-way, as it does on a full disk."""
-    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
     try:
         yield

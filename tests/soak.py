@@ -11,14 +11,17 @@ import numpy as np
 import psutil
 import ray
 
-from actors.cluster import LOOPBACK_ONLY, connected
+from actors.runtime.cluster import LOOPBACK_ONLY, connected
 from actors.stream_bench import store_bytes
-from jobs.quiet import quieten
+from jobs.launch.quiet import quieten
 from tests import runs, tiny
 
-STEPS, KILLS, SEED, WINDOW = 2000, 20, 0, 4
+STEPS = 2000
+KILLS = 20
+SEED = 0
+WINDOW = 4
 OPTIONS = (f"train.steps={STEPS}", "train.checkpoint_every=25", f"cluster.window={WINDOW}", "cluster.max_restarts=20")
-ROW_BYTES = 48 * 4 * 32 * 4 + 2000  # tokens x states x hidden x fp32, and the pickled header
+BATCH_BYTES = 48 * 4 * 32 * 4 + 2000  # tokens x states x hidden x fp32, and the pickled header
 
 
 def start(folder, data):
@@ -34,7 +37,7 @@ def run_unbroken(folder, data, stored):
     memory = []
     with start(folder, data) as job:
         runs.wait_until(lambda: runs.steps_logged(folder) > STEPS // 10)
-        processes = [job, *(runs.actors_of(psutil.Process(), name)[0] for name in ("Capturer", "Trainer"))]
+        processes = [job, *(runs.actors_of(psutil.Process(), name)[0] for name in ("TargetWorker", "Trainer"))]
         while runs.steps_logged(folder) < STEPS - 50:
             memory.append([process.memory_full_info().uss / 1e6 for process in processes])
             stored.append(store_bytes())
@@ -48,7 +51,7 @@ def run_unbroken(folder, data, stored):
 def run_with_kills(folder, data, stored):
     choices = random.Random(SEED)
     kills = [
-        (step, choices.choice(["Capturer", "Trainer", "job"]))
+        (step, choices.choice(["TargetWorker", "Trainer", "job"]))
         for step in sorted(choices.sample(range(5, STEPS - 80, 10), KILLS))
     ]
     waiting = list(kills)
@@ -72,17 +75,18 @@ def run_with_kills(folder, data, stored):
 
 def main():
     quieten()
-    os.environ["RAY_max_direct_call_object_size"] = "2000"  # noqa: SIM112 - tiny rows would otherwise bypass the store
+    os.environ["RAY_max_direct_call_object_size"] = "2000"  # noqa: SIM112 - tiny captures would otherwise bypass the store
     with tempfile.TemporaryDirectory() as scratch, connected("local", store_gb=0.2):
         os.environ["XDG_CACHE_HOME"] = scratch
-        root, stored = Path(scratch), []
-        data = tiny.write_lines(root / "chats.jsonl", tiny.chat_rows(200))
+        root = Path(scratch)
+        stored = []
+        data = tiny.write_lines(root / "chats.jsonl", tiny.chat_records(200))
         growth = run_unbroken(root / "unbroken", data, stored)
         kills = run_with_kills(root / "killed", data, stored)
-        print(f"Kills: {dict(kills)}. Growth in MB: {growth}. Most rows in the store: {max(stored) / ROW_BYTES:.1f}.")
+        print(f"Kills: {dict(kills)}. Growth in MB: {growth}. In the store: {max(stored) / BATCH_BYTES:.1f}.")
         runs.assert_same_run(root / "killed", root / "unbroken")
         assert max(growth.values()) < 20
-        assert 0 < max(stored) <= 2 * WINDOW * ROW_BYTES  # the window, and rows that Ray has yet to unpin
+        assert 0 < max(stored) <= 2 * WINDOW * BATCH_BYTES  # the window, and those that Ray has yet to unpin
         print(f"After {STEPS} steps, the losses and weights are bit-identical.")
 
 

@@ -68,7 +68,8 @@ def save_text_target(folder, template):
     merges = [("Ċ", "Ċ"), ("Ġ", "a")]  # so that tokens can span the border between a prompt and its reply
     vocabulary |= {"".join(pair): len(vocabulary) + index for index, pair in enumerate(merges)}
     tokenizer = Tokenizer(models.BPE(vocabulary, merges))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False, use_regex=False), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(SPECIAL)
     options = {"bos_token": "<start>", "eos_token": "<stop>", "chat_template": TEMPLATES[template]}
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, **options).save_pretrained(folder)

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from pipeline.blocks import Row
+from pipeline.blocks import MicroBatch
 from pipeline.drafters.derive import derive_config
-from pipeline.drafters.folder import read_drafter
 from pipeline.drafters.registry import build_drafter, drafter_types
+from pipeline.serving.folder import read_drafter, write_drafter
 from pipeline.target.spec import read_target
 from pipeline.target.vocabulary import load_vocabulary
 
@@ -86,16 +86,22 @@ def random_drafter(kind="dflash", **options):
     return randomise(build_drafter(make_config(kind, **options)))
 
 
-def random_row(lengths=(13, 21, 6), anchors=5, proposals=3, seed=0, vocab=44):
+def saved_drafter(kind, folder):
+    write_drafter(folder, random_drafter(kind), torch.float32)
+    return folder
+
+
+def random_batch(lengths=(13, 21, 6), anchors=5, proposals=3, seed=0, vocab=44):
     """Samples with gaps in their supervision, so that blocks of every valid length occur."""
-    random, rows = np.random.default_rng(seed), []
+    random = np.random.default_rng(seed)
+    rows = []
     for length in lengths:
         supervised = random.random(length) < 0.85
         supervised[[0, 1, -2, -1]] = True
         candidates = np.flatnonzero(supervised[:-1] & supervised[1:])
         chosen = np.union1d(random.permutation(candidates)[: anchors - 1], candidates[-1:])
-        rows.append(Row.of_sample(random.integers(0, vocab, length), supervised, chosen, proposals))
-    return Row.join(rows)
+        rows.append(MicroBatch.of_sample(random.integers(0, vocab, length), supervised, chosen, proposals))
+    return MicroBatch.join(rows)
 
 
 def random_states(row, taps=3, hidden=32, seed=0):
@@ -104,9 +110,9 @@ def random_states(row, taps=3, hidden=32, seed=0):
     return torch.randn(tokens, taps, hidden, generator=random), torch.randn(tokens, hidden, generator=random)
 
 
-def whole_row(input_ids, anchors, proposals):
+def whole_batch(input_ids, anchors, proposals):
     ids = np.array(input_ids)
-    return Row.of_sample(ids, np.ones(len(ids), bool), np.array(anchors), proposals)
+    return MicroBatch.of_sample(ids, np.ones(len(ids), bool), np.array(anchors), proposals)
 
 
 def block_logits(drafter, row, features, path=None, shared=None):
@@ -120,7 +126,7 @@ def words(random, count):
     return " ".join(f"w{index}" for index in random.integers(0, 44, count))
 
 
-def chat_rows(count=24, seed=0):
+def chat_records(count=24, seed=0):
     random = np.random.default_rng(seed)
     return [
         {

@@ -65,7 +65,8 @@ class Qwen3DFlyModel(dspark.DSparkDraftModel):
         taps = target_hidden.view(len(target_hidden), self.num_context_features, -1)
         contexts = self.fc(target_hidden)[:, None] + mix_taps(self.layer_fusion_weights, taps)
         for layer, context in zip(self.layers, contexts.unbind(1), strict=True):
-            attention, paged = layer.self_attn, layer.self_attn.attn
+            attention = layer.self_attn
+            paged = layer.self_attn.attn
             key, value = attention.kv_proj_only(self.hidden_norm(context.contiguous()))
             key = attention.apply_k_rope(positions, attention.apply_k_norm(key))
             shape = (-1, attention.num_kv_heads, attention.head_dim)

@@ -23,7 +23,8 @@ class Gemma3ForCausalLM(gemma3_causal.Gemma3ForCausalLM):
     def __init__(self, config: Any, quant_config: Any = None, prefix: str = "") -> None:
         super().__init__(config, quant_config, prefix)
         if config.tie_word_embeddings:  # the head is then a plain embedding, without what the DSPARK worker reads
-            self.lm_head.quant_method, self.lm_head.org_vocab_size = None, config.vocab_size
+            self.lm_head.quant_method = None
+            self.lm_head.org_vocab_size = config.vocab_size
 
     def set_dflash_layers_to_capture(self, layer_ids: list[int]) -> None:
         self.set_eagle3_layers_to_capture(layer_ids)
@@ -34,7 +35,7 @@ class Gemma3ForCausalLM(gemma3_causal.Gemma3ForCausalLM):
             self.model.layers[layer_id + 1].register_forward_pre_hook(_copy_input, with_kwargs=True)
 
     def get_dflash_noise_embedding_scale(self) -> float:
-        """As for Gemma 4, the DFLASH worker takes the embedding without its scale."""
+        """Undo the embedding's scale for the DFLASH worker, as SGLang does for Gemma 4."""
         return self.config.hidden_size**-0.5
 
 

@@ -3,3 +3,4 @@ device: cuda
 capturers: 7
 trainers: 8
 evaluator_gpus: 1
+share_gpu: false

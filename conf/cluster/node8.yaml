@@ -3,3 +3,4 @@ device: cuda
 capturers: 3
 trainers: 4
 evaluator_gpus: 1
+share_gpu: false

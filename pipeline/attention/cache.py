@@ -22,11 +22,12 @@ def without_cudnn() -> Any:
 
 class KVCache:
     def __init__(self, lanes: int, length: int) -> None:
-        self._lanes, self._length = lanes, length
+        self._lanes = lanes
+        self._length = length
         self._layers: dict[int, Tensor] = {}
 
     def layer(self, index: int, like: Tensor) -> Tensor:
-        """[2, lanes, kv heads, length, D], shaped after a key [..., kv heads, D] on first use."""
+        """Return [2, lanes, kv heads, length, D], shaped after a key [..., kv heads, D] on first use."""
         if index not in self._layers:
             self._layers[index] = like.new_zeros(2, self._lanes, like.shape[-2], self._length, like.shape[-1])
         return self._layers[index]
@@ -39,13 +40,16 @@ class KVCache:
 class CacheStep:
     """One forward pass: R new positions in each of B neighbouring lanes, the first at `starts` [B]."""
 
-    def __init__(self, cache: KVCache, first_lane: int, starts: Ints, rows: int, device: torch.device) -> None:
-        self._cache, self._starts, self._rows, self._device = cache, starts, rows, device
+    def __init__(self, cache: KVCache, first_lane: int, starts: Ints, new_positions: int, device: torch.device) -> None:
+        self._cache = cache
+        self._starts = starts
+        self._new_positions = new_positions
+        self._device = device
         self._lanes = slice(first_lane, first_lane + len(starts))
         self._lane_index = torch.arange(len(starts), device=device)[:, None]
         self._masks: dict[tuple[AttentionRule, int], Tensor] = {}
-        self._stop = int(starts.max()) + rows
-        self.positions = upload(starts[:, None] + np.arange(rows), device)
+        self._stop = int(starts.max()) + new_positions
+        self.positions = upload(starts[:, None] + np.arange(new_positions), device)
 
     def write(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Store [B, R, kv heads, D] and return all that the lanes hold, as [B, kv heads, length, D]."""
@@ -80,7 +84,9 @@ class CacheStep:
 
     def _mask(self, rule: AttentionRule, group: int) -> Tensor:
         if (rule, group) not in self._masks:
-            first, stop = (upload(bound, self._device)[..., None] for bound in rule.span(self._starts, self._rows))
+            first, stop = (
+                upload(bound, self._device)[..., None] for bound in rule.span(self._starts, self._new_positions)
+            )
             keys = torch.arange(self._stop, device=self._device)
             self._masks[rule, group] = ((keys >= first) & (keys < stop)).repeat(1, group, 1)[:, None]
         return self._masks[rule, group]

@@ -9,21 +9,25 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from pipeline.attention.rule import Attend, AttentionRule, VisibleKeys, mask_function
-from pipeline.blocks import Bools, Ints, Row, upload
+from pipeline.blocks import Bools, Ints, MicroBatch, upload
 
 TILE = 128
 
 
-def bucket(row: Row, rows: int) -> int:
-    """The length that both the context and the queries are padded to.
+def bucket(batch: MicroBatch, block_size: int) -> int:
+    """Return the length that both the context and the queries are padded to.
 
     One power of two for both keeps the number of compiled shapes logarithmic. The mask skips the padding.
     """
-    return max(TILE, 1 << (max(len(row.input_ids), len(row.anchors) * rows) - 1).bit_length())
+    return max(TILE, 1 << (max(len(batch.input_ids), len(batch.anchors) * block_size) - 1).bit_length())
+
+
+def _tiles_up_to(positions: Ints) -> Ints:
+    return (positions + TILE - 1) // TILE
 
 
 def _queries_per_tile(first: Ints, stop: Ints, key_tiles: int) -> Ints:
-    """[query tiles, key tiles]: how many of a tile's queries have the key tile in one of their ranges [2, Q]."""
+    """Count, for each [query tile, key tile], the queries that have the key tile in one of their ranges [2, Q]."""
     query_tile = np.broadcast_to(np.arange(first.shape[1]) // TILE, first.shape)
     edges = np.zeros((first.shape[1] // TILE, key_tiles + 1), np.int64)
     used = first < stop
@@ -33,18 +37,21 @@ def _queries_per_tile(first: Ints, stop: Ints, key_tiles: int) -> Ints:
 
 
 def _listed(tiles: Bools, device: torch.device) -> tuple[Tensor, Tensor]:
-    counts, order = tiles.sum(1), np.argsort(~tiles, axis=1, kind="stable")
+    counts = tiles.sum(1)
+    order = np.argsort(~tiles, axis=1, kind="stable")
     return upload(counts.astype(np.int32)[None, None], device), upload(order.astype(np.int32)[None, None], device)
 
 
-def block_mask(rule: AttentionRule, row: Row, rows: int, device: torch.device) -> BlockMask:
-    """The mask over `bucket` queries and twice as many keys. Work and memory go with queries plus tile pairs."""
-    size = bucket(row, rows)
-    ranges = VisibleKeys.of(rule, row, rows).flat(size)
+def block_mask(rule: AttentionRule, batch: MicroBatch, block_size: int, device: torch.device) -> BlockMask:
+    """Build the mask over `bucket` queries and twice as many keys. Work and memory go with queries plus tile pairs."""
+    size = bucket(batch, block_size)
+    ranges = VisibleKeys.of(rule, batch, block_size).flat(size)
     ranges = np.pad(ranges, ((0, 0), (0, size - ranges.shape[1])))
-    first, stop, key_tiles = ranges[0::2], ranges[1::2], 2 * size // TILE
-    touched = _queries_per_tile(first // TILE, np.where(first < stop, -(-stop // TILE), 0), key_tiles) > 0
-    full = _queries_per_tile(-(-first // TILE), stop // TILE, key_tiles) == TILE
+    first = ranges[0::2]
+    stop = ranges[1::2]
+    key_tiles = 2 * size // TILE
+    touched = _queries_per_tile(first // TILE, np.where(first < stop, _tiles_up_to(stop), 0), key_tiles) > 0
+    full = _queries_per_tile(_tiles_up_to(first), stop // TILE, key_tiles) == TILE
     return BlockMask.from_kv_blocks(
         *_listed(touched & ~full, device),
         *_listed(full, device),
@@ -67,7 +74,11 @@ def _kernel_options(query: Tensor) -> dict[str, int] | None:
     if head_bytes <= 256:
         return None
     keys = max(16, 16_384 // head_bytes)
-    return {"fwd_BLOCK_M": 2 * keys, "fwd_BLOCK_N": keys, "fwd_num_stages": 2}
+    forward = {"fwd_BLOCK_M": 2 * keys, "fwd_BLOCK_N": keys, "fwd_num_stages": 2}
+    backward = {f"bwd_BLOCK_{name}": keys for name in ("M1", "N1", "M2", "N2")}
+    if query.dtype == torch.float32:  # its backward tiles are the smallest already
+        return forward
+    return {**forward, **backward, "bwd_num_stages": 1}
 
 
 def _padded(parts: list[Tensor], size: int) -> Tensor:
@@ -83,10 +94,14 @@ def _padded(parts: list[Tensor], size: int) -> Tensor:
 
 
 def flex_block_attention(
-    rule: AttentionRule, row: Row, rows: int, device: torch.device, kernel: Callable[..., Tensor] | None = None
+    rule: AttentionRule,
+    batch: MicroBatch,
+    block_size: int,
+    device: torch.device,
+    kernel: Callable[..., Tensor] | None = None,
 ) -> Attend:
-    mask = block_mask(rule, row, rows, device)
-    size = bucket(row, rows)
+    mask = block_mask(rule, batch, block_size, device)
+    size = bucket(batch, block_size)
     kernel = kernel or compiled_flex()
 
     def attend(query: Tensor, key: Tensor, value: Tensor, context_key: Tensor, context_value: Tensor) -> Tensor:
@@ -95,7 +110,7 @@ def flex_block_attention(
         options = _kernel_options(query)
         mixed = kernel(_padded([query], size), keys, values, block_mask=mask, enable_gqa=True, kernel_options=options)
         mixed = mixed.squeeze(0).transpose(0, 1)
-        queries = len(query) * rows
+        queries = len(query) * block_size
         if queries < size:  # the backward pass of a slice copies, even where nothing was cut
             mixed = mixed[:queries]
         return mixed.reshape(query.shape)

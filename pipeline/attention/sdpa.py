@@ -14,7 +14,7 @@ from torch import Tensor
 
 from pipeline.attention.dense import heads_first
 from pipeline.attention.rule import Attend, AttentionRule, VisibleKeys
-from pipeline.blocks import Ints, Row, upload
+from pipeline.blocks import Ints, MicroBatch, upload
 
 # Blocks per SDPA call. Each call stops at its last anchor, so smaller groups skip more of the hidden context.
 GROUP_BLOCKS = 48
@@ -24,15 +24,18 @@ def _between(first: Ints, stop: Ints, keys: Ints, device: torch.device) -> Tenso
     return upload((keys >= first[..., None]) & (keys < stop[..., None]), device)
 
 
-def sdpa_attention(rule: AttentionRule, row: Row, rows: int, device: torch.device) -> Attend:
-    visible = VisibleKeys.of(rule, row, rows)
-    own_mask = _between(visible.own_first, visible.own_stop, np.arange(rows), device)[:, None, None]
-    sizes, spans, masks = [], [], []
-    bounds = np.searchsorted(row.anchors, row.offsets)
+def sdpa_attention(rule: AttentionRule, batch: MicroBatch, block_size: int, device: torch.device) -> Attend:
+    visible = VisibleKeys.of(rule, batch, block_size)
+    own_mask = _between(visible.own_first, visible.own_stop, np.arange(block_size), device)[:, None, None]
+    sizes = []
+    spans = []
+    masks = []
+    bounds = np.searchsorted(batch.anchors, batch.offsets)
     for sample_first, sample_stop in pairwise(bounds):
         for start in range(sample_first, sample_stop, GROUP_BLOCKS):
             blocks = slice(start, min(start + GROUP_BLOCKS, sample_stop))
-            first, stop = visible.context_first[blocks].ravel(), visible.context_stop[blocks].ravel()
+            first = visible.context_first[blocks].ravel()
+            stop = visible.context_stop[blocks].ravel()
             sizes.append(len(first))
             spans.append(slice(first.min(), stop.max()))
             masks.append(F.pad(_between(first, stop, np.arange(first.min(), stop.max()), device), (0, 1), value=True))
@@ -46,7 +49,8 @@ def sdpa_attention(rule: AttentionRule, row: Row, rows: int, device: torch.devic
         own_score = scores.logsumexp(-1).permute(0, 3, 1, 2).flatten(2)
 
         queries = torch.cat([scaled, own_score[..., None]], -1).flatten(0, 1).split(sizes)
-        keys, values = F.pad(context_key.float(), (0, 1)), F.pad(context_value.float(), (0, 1))
+        keys = F.pad(context_key.float(), (0, 1))
+        values = F.pad(context_value.float(), (0, 1))
         extra = F.pad(keys.new_ones(1, kv_heads, 1), (width, 0))
         parts = [
             F.scaled_dot_product_attention(
@@ -59,7 +63,7 @@ def sdpa_attention(rule: AttentionRule, row: Row, rows: int, device: torch.devic
             )[0].transpose(0, 1)
             for part, span, mask in zip(queries, spans, masks, strict=True)
         ]
-        context, own_weight = torch.cat(parts).unflatten(0, (-1, rows)).split([width, 1], -1)
+        context, own_weight = torch.cat(parts).unflatten(0, (-1, block_size)).split([width, 1], -1)
         return torch.addcmul(context, own_weight, own).to(query.dtype)
 
     return attend

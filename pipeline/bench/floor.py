@@ -11,25 +11,33 @@ MAX_ROWS = 4096  # products are no faster beyond this, and their outputs would f
 
 
 def head_products(problem: Problem) -> list[Product]:
-    valid, (vocab, hidden) = problem.row.valid(PROPOSALS), problem.vocabulary.head.shape
-    slots, teachers = int(valid.sum()), len(np.unique(problem.row.slot_indices(PROPOSALS)[valid]))
+    valid = problem.batch.valid(PROPOSALS)
+    (vocab, hidden) = problem.vocabulary.head.shape
+    slots = int(valid.sum())
+    teachers = len(np.unique(problem.batch.slot_indices(PROPOSALS)[valid]))
     return [(slots, hidden, vocab), (teachers, hidden, vocab), (slots, vocab, hidden)]
 
 
 def attention_products(problem: Problem) -> list[Product]:
-    """Two forward and four backward, over as many pairs as the mask leaves visible."""
-    config, anchors = problem.config, problem.row.anchors
-    queries, keys = len(anchors) * config.rows * config.num_attention_heads, int(anchors.mean()) + config.rows
+    """List two forward and four backward, over as many pairs as the mask leaves visible."""
+    config = problem.config
+    anchors = problem.batch.anchors
+    queries = len(anchors) * config.block_size * config.num_attention_heads
+    keys = int(anchors.mean()) + config.block_size
     return [(queries, config.head_dim, keys), (queries, keys, config.head_dim)] * 3
 
 
 def step_products(problem: Problem) -> list[Product]:
-    tokens, rows = problem.shape.tokens, len(problem.row.anchors) * problem.config.rows
+    tokens = problem.shape.tokens
+    positions = len(problem.batch.anchors) * problem.config.block_size
     products = head_products(problem) + attention_products(problem) * problem.shape.layers
     for name, module in problem.drafter.named_modules():
         if isinstance(module, torch.nn.Linear):
-            count = tokens if name == "fc" else rows + tokens * name.endswith(("k_proj", "v_proj"))
-            inputs, outputs = module.in_features, module.out_features
+            count = tokens if name == "fc" else positions
+            if name.endswith(("k_proj", "v_proj")):
+                count += tokens
+            inputs = module.in_features
+            outputs = module.out_features
             products += [(count, inputs, outputs), (outputs, count, inputs)]
             products += [] if name == "fc" else [(count, outputs, inputs)]
     return products

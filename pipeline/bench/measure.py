@@ -22,19 +22,21 @@ def _once(work: Work, device: torch.device) -> tuple[float, int]:
     if device.type == "cuda":
         torch.cuda.synchronize()
         torch.cuda.reset_peak_memory_stats()
-        before, start = torch.cuda.memory_allocated(), time.perf_counter()
+        before = torch.cuda.memory_allocated()
+        start = time.perf_counter()
         work()
         torch.cuda.synchronize()
         return time.perf_counter() - start, torch.cuda.max_memory_allocated() - before
     ctypes.CDLL(None).malloc_trim(0)  # or memory that earlier work freed would hide this work's
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak of resident memory
-    before, start = _resident("VmRSS"), time.perf_counter()
+    before = _resident("VmRSS")
+    start = time.perf_counter()
     work()
     return time.perf_counter() - start, _resident("VmHWM") - before
 
 
 def compare(ways: dict[str, Work], device: torch.device, repeats: int) -> dict[str, dict[str, float]]:
-    """Medians. The ways take turns after a warm-up, so that a change in the machine's load meets them all."""
+    """Return medians. The ways take turns after a warm-up, so that a change in the machine's load meets them all."""
     rounds = [{name: _once(work, device) for name, work in ways.items()} for _ in range(1 + repeats)][1:]
     return {
         name: {

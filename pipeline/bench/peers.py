@@ -23,19 +23,20 @@ def _speculators(problem: Problem) -> Work:
     from speculators.losses.utils import resolve_loss_config
     from speculators.models.dflash import DFlashDraftModel, DFlashSpeculatorConfig
 
-    config, on_cpu = problem.config, problem.device.type == "cpu"
+    config = problem.config
+    on_cpu = problem.device.type == "cpu"
     model = DFlashDraftModel(
         DFlashSpeculatorConfig(
             transformer_layer_config=_qwen3_config(problem, "sdpa" if on_cpu else "simple_flex_attention"),
             draft_vocab_size=config.vocab_size,
-            block_size=config.rows,
+            block_size=config.block_size,
             aux_hidden_state_layer_ids=[tap + 1 for tap in config.taps],
             mask_token_id=config.mask_token_id,
         )
     ).to(problem.device, problem.dtype)
     for shared in (model.embed_tokens, model.lm_head, model.verifier_lm_head):
         shared.requires_grad_(False).weight.data = problem.vocabulary.head
-    ids = upload(problem.row.input_ids, problem.device)[None]
+    ids = upload(problem.batch.input_ids, problem.device)[None]
     inputs = (problem.features.flatten(1)[None], ids, torch.ones_like(ids), problem.final_hidden[None], ids * 0)
     loss = resolve_loss_config("lk_hybrid", "eager" if on_cpu else "fused")
 
@@ -52,14 +53,23 @@ def _specforge(problem: Problem) -> Work:
     from specforge.algorithms.common.dflash_family_model import OnlineDFlashModel
     from specforge.modeling.draft.dflash import DFlashDraftModel
 
-    config, attention = problem.config, "sdpa" if problem.device.type == "cpu" else "flex_attention"
-    embedding, head = torch.nn.Embedding.from_pretrained(problem.vocabulary.head), torch.nn.Linear(1, 1, bias=False)
+    config = problem.config
+    attention = "sdpa" if problem.device.type == "cpu" else "flex_attention"
+    embedding = torch.nn.Embedding.from_pretrained(problem.vocabulary.head)
+    head = torch.nn.Linear(1, 1, bias=False)
     head.weight = embedding.weight
     drafter = DFlashDraftModel(_qwen3_config(problem, attention)).to(problem.device, problem.dtype)
     model = OnlineDFlashModel(
-        drafter, head, embedding, config.mask_token_id, config.rows, attention, problem.shape.anchors, loss_type="dpace"
+        drafter,
+        head,
+        embedding,
+        config.mask_token_id,
+        config.block_size,
+        attention,
+        problem.shape.anchors,
+        loss_type="dpace",
     )
-    ids = upload(problem.row.input_ids, problem.device)[None]
+    ids = upload(problem.batch.input_ids, problem.device)[None]
 
     def step() -> None:
         model(ids, problem.features.flatten(1)[None], torch.ones_like(ids).float())[0].backward()

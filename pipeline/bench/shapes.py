@@ -6,13 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.blocks import Row
+from pipeline.blocks import MicroBatch
 from pipeline.drafters.config import FULL
 from pipeline.drafters.dflash import DFlashConfig
 from pipeline.drafters.registry import build_drafter
 from pipeline.target.vocabulary import Vocabulary
 
-TAPS, PROPOSALS = 5, 7
+TAPS = 5
+PROPOSALS = 7
 
 
 @dataclass(frozen=True)
@@ -36,11 +37,12 @@ SHAPES = {
 
 
 class Problem:
-    """One sample, all of it supervised, and a DFlash drafter with blocks of 8 rows."""
+    """One sample, all of it supervised, and a DFlash drafter with a block size of 8."""
 
     def __init__(self, shape: Shape, device: torch.device) -> None:
         torch.manual_seed(0)
-        self.shape, self.device = shape, device
+        self.shape = shape
+        self.device = device
         self.dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
         self.config = DFlashConfig(
             **{name: size for name, size in vars(shape).items() if name not in ("tokens", "anchors", "layers")},
@@ -56,7 +58,7 @@ class Problem:
         random = np.random.default_rng(0)
         anchors = np.sort(random.permutation(shape.tokens - 1)[: shape.anchors])
         ids = random.integers(0, shape.vocab_size, shape.tokens)
-        self.row = Row.of_sample(ids, np.ones(shape.tokens, bool), anchors, PROPOSALS)
+        self.batch = MicroBatch.of_sample(ids, np.ones(shape.tokens, bool), anchors, PROPOSALS)
         self.drafter = build_drafter(self.config).to(device, self.dtype)
         head = self.random(shape.vocab_size, shape.hidden_size).mul_(2 * shape.hidden_size**-0.5)
         self.vocabulary = Vocabulary(head, head)

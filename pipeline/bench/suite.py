@@ -19,17 +19,17 @@ from pipeline.errors import first_line
 from pipeline.losses.fused import fused_head
 from pipeline.losses.head import HeadInput
 from pipeline.losses.terms import Objective
-from pipeline.training import RowLoss
+from pipeline.training.loss import MicroBatchLoss
 
 PARTS = ("head", "attention", "step")
 LOSSES = ("lk_hybrid", "e2e_tv")
 
 
 def head_ways(problem: Problem, term: str) -> dict[str, Work]:
-    hidden = problem.random(len(problem.row.anchors), PROPOSALS, problem.shape.hidden_size).requires_grad_()
+    hidden = problem.random(len(problem.batch.anchors), PROPOSALS, problem.shape.hidden_size).requires_grad_()
     objective = Objective({term: 1.0})
-    totals = objective.denominators(problem.row.valid_counts, PROPOSALS)
-    shared = (problem.row, problem.final_hidden, problem.vocabulary, objective, totals)
+    totals = objective.denominators(problem.batch.valid_counts, PROPOSALS)
+    shared = (problem.batch, problem.final_hidden, problem.vocabulary, objective, totals)
     return {
         "ours": lambda: torch.autograd.grad(fused_head(HeadInput(hidden), *shared).loss, hidden),
         "baseline": lambda: torch.autograd.grad(baseline_loss(hidden, *shared), hidden),
@@ -37,34 +37,43 @@ def head_ways(problem: Problem, term: str) -> dict[str, Work]:
 
 
 def attention_ways(problem: Problem) -> dict[str, Work]:
-    """One layer, forward and backward, with the building of its mask."""
-    config, row, device = problem.config, problem.row, problem.device
-    blocks, keys = (len(row.anchors), config.rows), (config.num_key_value_heads, config.head_dim)
+    """Run one layer, forward and backward, with the building of its mask."""
+    config = problem.config
+    batch = problem.batch
+    device = problem.device
+    blocks = (len(batch.anchors), config.block_size)
+    keys = (config.num_key_value_heads, config.head_dim)
     sizes = [
         (*blocks, config.num_attention_heads, config.head_dim),
         *[blocks + keys] * 2,
-        *[(len(row.input_ids), *keys)] * 2,
+        *[(len(batch.input_ids), *keys)] * 2,
     ]
     inputs = [problem.random(*size).requires_grad_() for size in sizes]
 
     def through(path: AttentionPath) -> Work:
-        return lambda: torch.autograd.grad(path(config.rules[0], row, config.rows, device)(*inputs), inputs, inputs[0])
+        return lambda: torch.autograd.grad(
+            path(config.rules[0], batch, config.block_size, device)(*inputs), inputs, inputs[0]
+        )
 
     ours = sdpa_attention if device.type == "cpu" else flex_block_attention
     return {"ours": through(ours), "baseline": through(baseline_attention)}
 
 
 def step_ways(problem: Problem, term: str) -> dict[str, Work]:
-    drafter, row, vocabulary, objective = problem.drafter, problem.row, problem.vocabulary, Objective({term: 1.0})
-    totals, parameters = objective.denominators(row.valid_counts, PROPOSALS), list(drafter.parameters())
+    drafter = problem.drafter
+    batch = problem.batch
+    vocabulary = problem.vocabulary
+    objective = Objective({term: 1.0})
+    totals = objective.denominators(batch.valid_counts, PROPOSALS)
+    parameters = list(drafter.parameters())
 
     def ours() -> object:
-        loss, _ = RowLoss(drafter, vocabulary)(row, problem.features, problem.final_hidden, objective, totals)
+        loss, _ = MicroBatchLoss(drafter, vocabulary)(batch, problem.features, problem.final_hidden, objective, totals)
         return torch.autograd.grad(loss, parameters)
 
     def baseline() -> object:
-        hidden = drafter(row, problem.features, vocabulary, baseline_attention)
-        loss = baseline_loss(hidden, row, problem.final_hidden, vocabulary, objective, totals)
+        hidden = drafter(batch, problem.features, vocabulary, baseline_attention)
+        loss = baseline_loss(hidden, batch, problem.final_hidden, vocabulary, objective, totals)
         return torch.autograd.grad(loss, parameters)
 
     return {"ours": ours, "baseline": baseline}
@@ -92,7 +101,7 @@ def _peer(name: str, problem: Problem, repeats: int) -> dict[str, Any]:
 def run_suite(
     shape: Shape, device: torch.device, parts: Collection[str] = PARTS, repeats: int = 3, baseline: bool = True
 ) -> dict[str, Any]:
-    """`baseline` can be left out for shapes at which it does not fit in memory."""
+    """Measure the parts. `baseline` can be left out for shapes at which it does not fit in memory."""
     problem = Problem(shape, device)
     cases = {
         **{f"head/{term}": (head_ways(problem, term), head_products) for term in LOSSES},
@@ -118,15 +127,16 @@ def run_suite(
     }
 
 
+def _cost_cell(cost: dict[str, float] | None) -> str:
+    if cost is None:
+        return " " * 20
+    return f"{cost['seconds'] * 1e3:>8,.0f} ms{cost['extra_bytes'] / 1e6:>6,.0f} MB"
+
+
 def table(report: dict[str, Any]) -> str:
     lines = [f"{report['device']}\n{'':<18}{'ours':>20}{'baseline':>20}{'speed-up':>10}{'memory':>8}{'x floor':>9}"]
     for name, figures in report["parts"].items():
-        cells = [
-            f"{one['seconds'] * 1e3:>8,.0f} ms{one['extra_bytes'] / 1e6:>6,.0f} MB"
-            if (one := figures.get(way))
-            else " " * 20
-            for way in ("ours", "baseline")
-        ]
+        cells = [_cost_cell(figures.get(way)) for way in ("ours", "baseline")]
         for ratio, width in (("speedup", 10), ("memory_ratio", 8), ("floor_ratio", 9)):
             cells.append(f"{figures[ratio]:>{width}.2f}" if ratio in figures else " " * width)
         lines.append(f"{name:<18}" + figures.get("error", "".join(cells)))

@@ -1,1 +1,1 @@
-"""From files to tokens, and from tokens to the rows of each training step."""
+"""From files to tokens, and from tokens to the micro-batches of each training step."""

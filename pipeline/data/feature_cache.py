@@ -29,10 +29,13 @@ class FeatureCache:
     """
 
     def __init__(self, folder: Path, budget_bytes: int, *identity: object) -> None:
-        """`identity` is whatever decides the states besides the tokens: target, taps, dtype and engine."""
-        self._folder, self._budget = folder, budget_bytes
+        """Open the folder. `identity` is all that decides the states but the tokens: target, taps, dtype and engine."""
+        self._folder = folder
+        self._budget = budget_bytes
         self._prefix = digest([FORMAT_VERSION, *identity])[:16]
-        self._lock, self._ledger, self._partial = FileLock(folder / ".lock"), folder / ".bytes", folder / ".partial"
+        self._lock = FileLock(folder / ".lock")
+        self._ledger = folder / ".bytes"
+        self._partial = folder / ".partial"
         self._foreign: list[Path] = []
         with suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
@@ -44,7 +47,8 @@ class FeatureCache:
 
     def get(self, input_ids: Ints, parts: list[Tensor]) -> bool:
         """Fill the contiguous host tensors `parts`, and say whether that worked."""
-        path, checksum = self._path(input_ids), 0
+        path = self._path(input_ids)
+        checksum = 0
         try:
             with path.open("rb") as file:
                 for part in map(_as_bytes, parts):
@@ -59,7 +63,8 @@ class FeatureCache:
 
     def put(self, input_ids: Ints, parts: list[Tensor]) -> None:
         """Store the sample if there is room in the budget and on the disk."""
-        path, size = self._path(input_ids), sum(part.nbytes for part in parts) + 4
+        path = self._path(input_ids)
+        size = sum(part.nbytes for part in parts) + 4
         with suppress(OSError), self._lock:
             if path.exists() or not self._reserve(size):
                 return
@@ -77,8 +82,8 @@ class FeatureCache:
                 self._partial.unlink()
 
     def _reserve(self, size: int) -> bool:
-        """The ledger rises before a write, so a kill leaves it too high, never too low."""
-        noted = self._ledger.read_text()
+        """Make room if possible. The ledger rises before a write, so a kill leaves it too high, never too low."""
+        noted = self._ledger.read_bytes()
         used = int(noted) if noted.isdigit() else sum(file.stat().st_size for file in self._entries())
         while used + size > self._budget >= size and self._foreign:
             with suppress(FileNotFoundError):
@@ -87,7 +92,9 @@ class FeatureCache:
                 file.unlink()
                 used -= freed
         fits = used + size <= self._budget
-        self._ledger.write_text(str(used + size * fits))
+        if fits:
+            used += size
+        self._ledger.write_text(str(used))
         return fits
 
     def _entries(self) -> Iterator[Path]:

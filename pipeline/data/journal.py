@@ -1,32 +1,44 @@
 """The answers that `regenerate` has so far, kept so that a kill loses none and a rerun repeats none.
 
-The first line holds the settings. Each further line is a key, a space and a row.
+The first line holds the settings. Each further line is a key, a colon and the record's CRC-32, a space, and the
+record. Format 1 has no colon or CRC.
 """
 
 import json
 import os
+import zlib
 from pathlib import Path
 from typing import Any
 
 from pipeline.errors import require
-from pipeline.files import replacing
+from pipeline.files import object_in, replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+
+def _checksum(text: bytes) -> bytes:
+    return b"%08x" % zlib.crc32(text)
 
 
 class Journal:
     def __init__(self, path: Path, identity: dict[str, Any]) -> None:
         self.path = path
+        self.damaged_lines = 0  # their records count as unanswered
         self._offsets: dict[str, int] = {}
-        stored = self._read() if path.exists() else {}
+        header = self._read() if path.exists() else {}
         if not self._offsets:
             with replacing(path) as file:
                 file.write_text(json.dumps({"format": FORMAT_VERSION, "identity": identity}) + "\n")
             return
-        require(stored["format"] <= FORMAT_VERSION, f"{path} was written by a newer blockdraft. Upgrade to go on.")
+        require(
+            isinstance(header.get("format"), int) and isinstance(header.get("identity"), dict),
+            f"The first line of {path} is damaged, so nothing says which settings its answers were made with. "
+            "Restore the file, or choose another output_dir.",
+        )
+        require(header["format"] <= FORMAT_VERSION, f"{path} was written by a newer blockdraft. Upgrade to go on.")
         for name, value in identity.items():
             require(
-                stored["identity"].get(name) == value,
+                header["identity"].get(name) == value,
                 f"{path.parent} holds answers that were made before {name} changed. "
                 "Change it back to go on, or choose another output_dir.",
             )
@@ -34,32 +46,42 @@ class Journal:
     def __contains__(self, key: str) -> bool:
         return key in self._offsets
 
-    def add(self, rows: dict[str, dict[str, Any]]) -> None:
+    def add(self, records: dict[str, dict[str, Any]]) -> None:
         with self.path.open("ab") as file:
-            for key, row in rows.items():
+            for key, record in records.items():
                 self._offsets[key] = file.tell()
-                file.write(f"{key} {json.dumps(row)}\n".encode())
+                text = json.dumps(record).encode() + b"\n"
+                file.write(b"%s:%s %s" % (key.encode(), _checksum(text), text))
             file.flush()
             os.fsync(file.fileno())
 
     def write_out(self, keys: list[str], path: Path) -> int:
-        """Write these rows as JSON Lines, and count the truncated ones."""
+        """Write these records as JSON Lines, and count the truncated ones."""
         truncated = 0
         with replacing(path) as partial, partial.open("wb") as out, self.path.open("rb") as file:
             for key in keys:
                 file.seek(self._offsets[key])
-                row = file.readline().partition(b" ")[2]
-                truncated += json.loads(row)["truncated"]
-                out.write(row)
+                _, _, record = file.readline().partition(b" ")
+                if json.loads(record)["truncated"]:
+                    truncated += 1
+                out.write(record)
         return truncated
 
     def _read(self) -> dict[str, Any]:
+        """Note where each whole record lies, and return the first line."""
         with self.path.open("r+b") as file:
-            header, offset = json.loads(file.readline()), file.tell()
+            header = object_in(file.readline())
+            offset = file.tell()
             for line in file:
                 if not line.endswith(b"\n"):
                     file.truncate(offset)  # a kill cut it short
                     break
-                self._offsets[line.partition(b" ")[0].decode()] = offset
+                label, _, text = line.partition(b" ")
+                key, _, checksum = label.partition(b":")
+                is_whole = checksum == _checksum(text) if checksum else "truncated" in object_in(text)
+                if is_whole:
+                    self._offsets[key.decode(errors="replace")] = offset
+                else:
+                    self.damaged_lines += 1
                 offset += len(line)
         return header

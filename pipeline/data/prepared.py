@@ -13,11 +13,11 @@ import numpy as np
 from filelock import FileLock
 
 from pipeline.blocks import Bools, Ints
-from pipeline.data.chat import ChatFormat
-from pipeline.data.sources import Source
-from pipeline.data.tally import Tally
+from pipeline.data.chat.template import ChatFormat
+from pipeline.data.reading.sources import Source
+from pipeline.data.reading.tally import Tally
 from pipeline.data.tokenise import Tokenised, TokenRules, tokenise
-from pipeline.files import digest, sync, write_json
+from pipeline.files import digest, file_digest, sync, write_json
 from pipeline.target.spec import TargetSpec
 
 FORMAT_VERSION = 1
@@ -25,7 +25,7 @@ FILES = ("tokens.bin", "supervised.bin", "index.bin", "skipped.jsonl")
 
 
 class Prepared:
-    """A folder of samples. `index` holds, for each, where its tokens end and which kept row it came from."""
+    """A folder of samples. index.bin holds, for each, where its tokens end and which kept record it came from."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -34,17 +34,19 @@ class Prepared:
         if self.summary["samples"]:
             self._tokens = np.memmap(folder / "tokens.bin", "<i4", "r", shape=self.summary["tokens"])
             self._supervised = np.memmap(folder / "supervised.bin", bool, "r", shape=self.summary["tokens"])
-            self.index = np.memmap(folder / "index.bin", "<i8", "r", shape=(len(self), 2))
+            index = np.asarray(np.memmap(folder / "index.bin", "<i8", "r", shape=(len(self), 2)))
+            self._ends = index[:, 0]
+            self.records = index[:, 1]  # the kept record that each sample came from
 
     def __len__(self) -> int:
         return self.summary["samples"]
 
     def __getitem__(self, number: int) -> tuple[Ints, Bools]:
-        span = slice(self.index[number - 1, 0] if number else 0, self.index[number, 0])
+        span = slice(self._ends[number - 1] if number else 0, self._ends[number])
         return np.array(self._tokens[span], np.int64), np.array(self._supervised[span])
 
     def lengths(self) -> Ints:
-        return np.diff(self.index[:, 0], prepend=0)
+        return np.diff(self._ends, prepend=0)
 
 
 def prepare(
@@ -54,32 +56,45 @@ def prepare(
     cache: Path,
     workers: int = 1,
 ) -> Prepared:
-    """The source's samples, from the cache if they are there."""
+    """Return the source's samples, from the cache if they are there."""
     chat = ChatFormat(target, rules.template_options)
     key = digest([FORMAT_VERSION, source.fingerprint(), chat.fingerprint(), asdict(rules)])[:24]
     folder = cache / key
     cache.mkdir(parents=True, exist_ok=True)
     with FileLock(cache / f"{key}.lock"):
         try:
-            return Prepared(folder)
-        except (OSError, ValueError):  # absent, interrupted before its summary was written, or cut short since
+            return _checked(Prepared(folder))
+        except (OSError, ValueError, LookupError, TypeError):  # absent, interrupted, or damaged since
             shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
         _write(folder, tokenise(source.records(rules.columns), target, rules, workers))
         return Prepared(folder)
 
 
-def _write(folder: Path, rows: Iterable[Tokenised]) -> None:
-    tally, fingerprint = Tally(), hashlib.sha256()
+def _checksum(folder: Path, summary: dict[str, Any]) -> str:
+    rest = {name: value for name, value in summary.items() if name != "checksum"}
+    return digest([rest, [file_digest(folder / name) for name in FILES]])
+
+
+def _checked(prepared: Prepared) -> Prepared:
+    """Raise ValueError if the folder has changed since it was written. Early folders have no checksum."""
+    if "checksum" in prepared.summary and prepared.summary["checksum"] != _checksum(prepared.folder, prepared.summary):
+        raise ValueError("the files do not match their checksum")
+    return prepared
+
+
+def _write(folder: Path, records: Iterable[Tokenised]) -> None:
+    tally = Tally()
+    fingerprint = hashlib.sha256()
     totals = dict.fromkeys(("samples", "tokens", "supervised_tokens", "truncated"), 0)
     with ExitStack() as stack:
         tokens, supervised, index, skipped = (stack.enter_context((folder / name).open("wb")) for name in FILES)
-        for row in rows:
-            if row.skip_reason:
-                tally.skip(row.where, row.skip_reason)
-                skipped.write(json.dumps({"where": row.where, "reason": row.skip_reason}).encode() + b"\n")
+        for record in records:
+            if record.skip_reason:
+                tally.skip(record.where, record.skip_reason)
+                skipped.write(json.dumps({"where": record.where, "reason": record.skip_reason}).encode() + b"\n")
                 continue
-            for ids, mask in row.samples:
+            for ids, mask in record.samples:
                 totals["samples"] += 1
                 totals["tokens"] += len(ids)
                 totals["supervised_tokens"] += int(mask.sum())
@@ -88,9 +103,9 @@ def _write(folder: Path, rows: Iterable[Tokenised]) -> None:
                 supervised.write(mask.tobytes())
                 index.write(np.array([totals["tokens"], tally.kept], "<i8").tobytes())
                 fingerprint.update(len(ids).to_bytes(8, "little") + stored + mask.tobytes())
-            totals["truncated"] += row.truncated
+            totals["truncated"] += record.truncated
             tally.kept += 1
     for name in FILES:
         sync(folder / name)
     summary = {"format": FORMAT_VERSION, **totals, "fingerprint": fingerprint.hexdigest(), "tally": asdict(tally)}
-    write_json(folder / "summary.json", summary)
+    write_json(folder / "summary.json", {**summary, "checksum": _checksum(folder, summary)})

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.data.chat import ChatFormat
-from pipeline.data.columns import Columns
-from pipeline.data.formats import Record
-from pipeline.data.messages import SkipRow
-from pipeline.data.rows import recognise
+from pipeline.data.chat.template import ChatFormat
+from pipeline.data.reading.columns import Columns
+from pipeline.data.reading.examples import recognise
+from pipeline.data.reading.formats import Record
+from pipeline.data.reading.messages import SkipRecord
 from pipeline.target.spec import TargetSpec
 
 BATCH_ROWS = 500
@@ -41,7 +41,7 @@ class Tokenised:
 def _tokenise(record: Record, chat: ChatFormat, rules: TokenRules) -> Tokenised:
     try:
         whole = chat.samples(recognise(record, rules.columns))
-    except SkipRow as reason:
+    except SkipRecord as reason:
         return Tokenised(record.where, [], skip_reason=str(reason))
     limit = rules.max_length
     truncated = any(len(sample.input_ids) > limit for sample in whole)

@@ -1,7 +1,7 @@
 """Draft and verify, in a batch that refills as sequences end. Without a drafter this is plain decoding."""
 
 from collections import deque
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 import torch
@@ -29,12 +29,13 @@ class Decoder:
     def decode(
         self, requests: list[Request], options: DecodeOptions, drafter: Drafter | None = None
     ) -> list[Generation]:
-        """The generations, in the order of the requests."""
+        """Return the generations, in the order of the requests."""
         proposals = drafter.config.proposals if drafter else 0
         longest = max((len(request.input_ids) for request in requests), default=0)
         lanes = min(options.batch_size, len(requests))
         batch = _Batch(self._target, drafter, lanes, longest + options.max_new_tokens + proposals)
-        waiting, generations = deque(requests), []
+        waiting = deque(requests)
+        generations = []
         while waiting or batch.sequences:
             if waiting and len(batch.sequences) < lanes:
                 request = waiting.popleft()
@@ -53,8 +54,11 @@ class _Batch:
 
     def __init__(self, target: TargetModel, drafter: Drafter | None, lanes: int, length: int) -> None:
         self.sequences: list[Sequence] = []
-        self._target, self._drafter, self._device = target, drafter, target.device
-        self._target_cache, self._draft_cache = KVCache(lanes, length), KVCache(lanes, length)
+        self._target = target
+        self._drafter = drafter
+        self._device = target.device
+        self._target_cache = KVCache(lanes, length)
+        self._draft_cache = KVCache(lanes, length)
 
     def admit(self, sequence: Sequence, prompt: list[int]) -> None:
         final_hidden = self._extend(torch.tensor([prompt], device=self._device), len(self.sequences), [0])
@@ -81,14 +85,20 @@ class _Batch:
                     self._draft_cache.move(len(self.sequences), lane)
 
     def _propose(self, drafter: Drafter, block: Tensor, anchors: list[int]) -> Tensor:
-        """Anchor tokens [B, 1] -> anchors and proposals [B, K + 1], left to right."""
+        """Extend the anchor tokens [B, 1] by K proposals, left to right."""
         vocabulary = self._target.vocabulary
-        step = CacheStep(self._draft_cache, 0, np.array(anchors), drafter.config.rows, self._device)
+        step = CacheStep(self._draft_cache, 0, np.array(anchors), drafter.config.block_size, self._device)
         hidden = drafter.draft(block[:, 0], step, vocabulary)
-        plain = None if drafter.corrects_hidden else F.linear(hidden, vocabulary.head)
+        # Where the previous token leaves the hidden states alone, the head is read once for the whole block.
+        block_logits = cache(lambda: F.linear(hidden, vocabulary.head))
+
+        def plain_logits(slot: int) -> Tensor:
+            return block_logits()[:, slot]
+
         for slot in range(drafter.config.proposals):
-            state, previous = hidden[:, slot], block[:, -1]
-            scores = drafter.scores(state, previous, vocabulary, None if plain is None else plain[:, slot])
+            state = hidden[:, slot]
+            previous = block[:, -1]
+            scores = drafter.scores(state, previous, vocabulary, partial(plain_logits, slot))
             logit = drafter.confidence(state, previous)
             confidences = [1.0] * len(block) if logit is None else logit.sigmoid().tolist()
             tokens = [

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pipeline.blocks import Ints, Row, upload
+from pipeline.blocks import Ints, MicroBatch, upload
 from pipeline.decoding.decoder import Decoder
 from pipeline.decoding.requests import DecodeOptions, Request
 from pipeline.decoding.sampling import Sampling
@@ -36,41 +36,45 @@ class Answer:
 def own_answers(
     model: TargetModel, taps: tuple[int, ...], requests: list[Request], options: DecodeOptions
 ) -> dict[str, list[Answer]]:
-    """The target's "greedy" and "sampled" answers, without any grammar."""
+    """Generate the target's "greedy" and "sampled" answers, without any grammar."""
     answers: dict[str, list[Answer]] = {"greedy": [], "sampled": []}
     requests = [replace(request, grammar=None) for request in requests]
-    for temperature, group in enumerate(answers.values()):
+    for name, temperature in (("greedy", 0.0), ("sampled", 1.0)):
         generations = Decoder(model).decode(requests, replace(options, sampling=Sampling(temperature)))
         for request, generation in zip(requests, generations, strict=True):
             ids = np.array(request.input_ids + generation.output_ids)
-            group.append(Answer(ids, len(request.input_ids), temperature > 0, *model.capture(ids, taps)))
+            answers[name].append(Answer(ids, len(request.input_ids), temperature > 0, *model.capture(ids, taps)))
     return answers
 
 
 @torch.no_grad()
 def expected_accepted_counts(drafter: Drafter, vocabulary: Vocabulary, answer: Answer) -> NDArray[np.float64]:
-    """[K + 1]: the expected number of rounds that accept 0, 1, ..., K proposals."""
-    proposals, device = drafter.config.proposals, answer.features.device
+    """Return [K + 1]: the expected number of rounds that accept 0, 1, ..., K proposals."""
+    proposals = drafter.config.proposals
+    device = answer.features.device
     anchors = np.arange(answer.prompt_length, len(answer.input_ids) - 1)
     if len(anchors) == 0:
         return np.zeros(proposals + 1)
-    row = Row.of_sample(answer.input_ids, np.ones(len(answer.input_ids), bool), anchors, proposals)
-    hidden, teachers = drafter(row, answer.features, vocabulary), upload(row.slot_indices(proposals), device)
-    ids, chances = upload(answer.input_ids, device), []
+    batch = MicroBatch.of_sample(answer.input_ids, np.ones(len(answer.input_ids), bool), anchors, proposals)
+    hidden = drafter(batch, answer.features, vocabulary)
+    teachers = upload(batch.slot_indices(proposals), device)
+    ids = upload(answer.input_ids, device)
+    chances = []
     for states, at in zip(hidden.split(CHUNK_BLOCKS), teachers.split(CHUNK_BLOCKS), strict=True):
         scores = drafter.scores(states, ids[at], vocabulary).float()
         if answer.sampled:
-            first, last = int(at.min()), int(at.max())
+            first = int(at.min())
+            last = int(at.max())
             log_p = vocabulary.teacher_logits(answer.final_hidden[first : last + 1]).float().log_softmax(-1)
             log_q = scores.log_softmax(-1).gather(-1, ids[at + 1, None])[..., 0]
             chances.append((log_q - log_p[at - first, ids[at + 1]]).exp().clamp(max=1))
         else:
             chances.append((scores.argmax(-1) == ids[at + 1]).float())
-    return walk(torch.cat(chances).cpu().numpy() * row.valid(proposals))
+    return walk(torch.cat(chances).cpu().numpy() * batch.valid(proposals))
 
 
 def walk(chances: NDArray[np.floating]) -> NDArray[np.float64]:
-    """`chances` [A, K] of accepting each proposal at consecutive anchors -> expected counts of rounds [K + 1]."""
+    """Turn the chances [A, K] of each proposal at consecutive anchors into expected counts of rounds [K + 1]."""
     anchors, proposals = chances.shape
     at_least = np.pad(np.pad(chances.astype(float).cumprod(1), ((0, 0), (1, 0)), constant_values=1), ((0, 0), (0, 1)))
     exactly = at_least[:, :-1] - at_least[:, 1:]

@@ -21,7 +21,7 @@ class Matcher:
         self._bits = xgrammar.allocate_token_bitmask(1, vocab_size)
 
     def mask(self, logits: Tensor) -> Tensor:
-        """[V] with the tokens that cannot come next at minus infinity."""
+        """Return [V] with the tokens that cannot come next at minus infinity."""
         self._matcher.fill_next_token_bitmask(self._bits)
         bits = self._bits.to(logits.device)[0, :, None] >> torch.arange(32, device=logits.device)
         return logits.masked_fill((bits & 1).flatten()[: len(logits)] == 0, -torch.inf)

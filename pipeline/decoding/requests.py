@@ -46,5 +46,5 @@ class Generation:
 
 
 def seed_for(*parts: object) -> int:
-    """A request's seed, from the run's seed and whatever tells the request from the others."""
+    """Derive a request's seed from the run's seed and whatever tells the request from the others."""
     return int(digest(parts)[:15], 16)

@@ -17,7 +17,7 @@ class Sampling:
         return self.temperature == 0
 
     def distribution(self, logits: Tensor) -> Tensor:
-        """[V] -> probabilities [V], after temperature, then top-k, then top-p. Not for greedy decoding."""
+        """Return probabilities [V], after temperature, then top-k, then top-p. Not for greedy decoding."""
         logits = (logits.float() - logits.max()) / self.temperature
         if 0 < self.top_k < len(logits):
             logits = logits.masked_fill(logits < logits.topk(self.top_k).values[-1], -torch.inf)
@@ -37,14 +37,14 @@ class Sampler:
         self._random = torch.Generator().manual_seed(seed)
 
     def choose(self, logits: Tensor) -> tuple[int, Tensor | None]:
-        """A token and, unless greedy, the distribution that it was drawn from."""
+        """Return a token and, unless greedy, the distribution that it was drawn from."""
         if self._sampling.greedy:
             return int(logits.argmax()), None
         distribution = self._sampling.distribution(logits)
         return self._draw(distribution), distribution
 
     def verify(self, logits: Tensor, proposal: int, drawn_from: Tensor | None) -> int:
-        """The target's token at one position: the proposal if it is accepted, and another token if not."""
+        """Return the target's token at one position: the proposal if it is accepted, and another token if not."""
         if drawn_from is None:
             return int(logits.argmax())
         target = self._sampling.distribution(logits)

@@ -21,7 +21,9 @@ class Sequence:
     ) -> None:
         self.generation = Generation(accepted_counts=[0] * (proposals + 1) if proposals else [])
         self._prompt_length = len(request.input_ids)
-        self._options, self._stop_ids, self._matcher = options, stop_ids, matcher
+        self._options = options
+        self._stop_ids = stop_ids
+        self._matcher = matcher
         self._sampler = Sampler(options.sampling, request.seed)
         self._block: list[tuple[int, Tensor | None]] = []  # each proposal, and the distribution that it came from
         self._block_closed = False
@@ -50,13 +52,15 @@ class Sequence:
         token, drawn_from = self._sampler.choose(scores)
         self._block.append((token, drawn_from))
         if matcher is not None:
-            self._walked += matcher.advance(token)
+            if matcher.advance(token):
+                self._walked += 1
             self._block_closed = matcher.ended
         return token
 
     def begin(self, logits: Tensor) -> None:
         """Take the first token, from the prompt's last logits [V]."""
-        self._commit(self._sampler.choose(self._legal(logits))[0])
+        token, _ = self._sampler.choose(self._legal(logits))
+        self._commit(token)
 
     def verify(self, logits: Tensor) -> None:
         """Commit the accepted proposals and one token of the target's, given its logits [K + 1, V]."""
@@ -66,7 +70,8 @@ class Sequence:
         for (proposal, drawn_from), row in zip(self._block, logits, strict=False):
             token = self._sampler.verify(self._legal(row), proposal, drawn_from)
             self._commit(token)
-            accepted += token == proposal
+            if token == proposal:
+                accepted += 1
             if token != proposal or self.done:
                 break
         else:
@@ -74,7 +79,9 @@ class Sequence:
         if self.generation.accepted_counts:
             self.generation.rounds.append(Round([token for token, _ in self._block], accepted))
             self.generation.accepted_counts[accepted] += 1
-        self._block, self._block_closed, self._walked = [], False, 0
+        self._block = []
+        self._block_closed = False
+        self._walked = 0
 
     def _legal(self, logits: Tensor) -> Tensor:
         if self._matcher is None:

@@ -9,22 +9,23 @@ RESAMPLES = 2000
 
 
 def acceptance(accepted_counts: Sequence[Sequence[float]]) -> dict[str, Any]:
-    """Entry [i][n] counts the rounds of prompt i that accepted n proposals.
+    """Summarise the rounds. Entry [i][n] counts the rounds of prompt i that accepted n proposals.
 
     Rounds of one prompt are not independent, so the 95% interval resamples whole prompts.
     """
     counts = np.zeros((len(accepted_counts), max(map(len, accepted_counts), default=1) or 1))
     for row, own in zip(counts, accepted_counts, strict=True):
         row[: len(own)] = own
-    rounds, accepted = counts.sum(1), counts @ np.arange(counts.shape[1])
-    rounds, accepted = rounds[rounds > 0], accepted[rounds > 0]
+    rounds = counts.sum(1)
+    accepted = counts @ np.arange(counts.shape[1])
+    accepted = accepted[rounds > 0]
+    rounds = rounds[rounds > 0]
     interval = None
     if len(rounds) > 1:
         random = np.random.default_rng(0)
         draws = (random.integers(0, len(rounds), len(rounds)) for _ in range(RESAMPLES))
-        interval = np.percentile(
-            [1 + accepted[draw].sum() / rounds[draw].sum() for draw in draws], [2.5, 97.5]
-        ).tolist()
+        lengths = [1 + accepted[draw].sum() / rounds[draw].sum() for draw in draws]
+        interval = np.percentile(lengths, [2.5, 97.5]).tolist()
     total = max(rounds.sum(), 1)
     return {
         "accept_length": float(1 + accepted.sum() / total),

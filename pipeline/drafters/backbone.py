@@ -14,14 +14,14 @@ from pipeline.attention.cache import CacheStep
 from pipeline.attention.flex import flex_block_attention
 from pipeline.attention.rule import Attend, AttentionRule
 from pipeline.attention.sdpa import sdpa_attention
-from pipeline.blocks import Row, upload
+from pipeline.blocks import MicroBatch, upload
 from pipeline.drafters.config import DrafterConfig
 from pipeline.drafters.layers import Layer, Mix
 from pipeline.drafters.rotary import Rotary, Rotation
 from pipeline.losses.head import HeadInput, HeadOutput
 from pipeline.target.vocabulary import Vocabulary
 
-AttentionPath = Callable[[AttentionRule, Row, int, torch.device], Attend]
+AttentionPath = Callable[[AttentionRule, MicroBatch, int, torch.device], Attend]
 INITIAL_DEVIATION = 0.02
 
 
@@ -40,7 +40,6 @@ class Drafter(nn.Module):
 
     config_type: ClassVar[type[DrafterConfig]]
     own_terms: ClassVar[tuple[str, ...]] = ()  # the keys of `own_losses`
-    corrects_hidden: ClassVar[bool] = False  # whether `head_input` changes the hidden state
 
     def __init__(self, config: DrafterConfig, make_layer: Callable[[], Layer] | None = None) -> None:
         super().__init__()
@@ -77,48 +76,60 @@ class Drafter(nn.Module):
         self._outside_graphs = torch.compiler.disable
 
     def contexts(self, features: Tensor) -> list[Tensor]:
-        """[..., taps, H] -> each layer's context [..., H]."""
+        """Turn features [..., taps, H] into each layer's context [..., H]."""
         return [self.hidden_norm(self.fc(features.flatten(-2)))] * len(self.layers)
 
     def head_input(self, hidden: Tensor, previous: Tensor, vocabulary: Vocabulary) -> HeadInput:
-        """What the head turns into logits, given each slot's hidden state [..., H] and previous token [...]."""
+        """Return what the head turns into logits, given each slot's hidden state [..., H] and previous token [...]."""
         return HeadInput(hidden)
 
     def own_losses(self, slots: Slots) -> dict[str, Tensor]:
-        """Losses [A, K] that stay on in every stage."""
+        """Return losses [A, K] that stay on in every stage."""
         return {}
 
     def rerank(self, logits: Tensor, hidden: Tensor, previous: Tensor) -> Tensor:
-        """The head's logits [..., V] -> the scores that a proposal is drawn from."""
+        """Turn the head's logits [..., V] into the scores that a proposal is drawn from."""
         return logits
 
     def confidence(self, hidden: Tensor, previous: Tensor) -> Tensor | None:
-        """The logit [...] of each proposal being accepted, for drafters that predict it."""
+        """Return the logit [...] of each proposal being accepted, for drafters that predict it."""
         return None
 
     def embed(self, ids: Tensor, vocabulary: Vocabulary) -> Tensor:
         # Where a target scales its embedding, SGLang's DFLASH worker undoes the scale and its DSPARK worker keeps it.
         return vocabulary.embed(ids, scaled=self.config.worker == "DSPARK")
 
-    def scores(self, hidden: Tensor, previous: Tensor, vocabulary: Vocabulary, plain: Tensor | None = None) -> Tensor:
-        """[..., V] to draw proposals from. `plain` is head(hidden), if the caller has it already."""
+    def scores(
+        self, hidden: Tensor, previous: Tensor, vocabulary: Vocabulary, plain_logits: Callable[[], Tensor] | None = None
+    ) -> Tensor:
+        """Return the scores [..., V] to draw proposals from.
+
+        `plain_logits` is a cheaper way to head(hidden). It is used only if `head_input` hands back that very tensor.
+        """
         inputs = self.head_input(hidden, previous, vocabulary)
-        logits = inputs.logits(vocabulary) if plain is None else inputs.add_bias(plain)
+        if plain_logits is not None and inputs.hidden is hidden:
+            logits = inputs.add_bias(plain_logits())
+        else:
+            logits = inputs.logits(vocabulary)
         return self.rerank(logits, hidden, previous)
 
-    def forward(self, row: Row, features: Tensor, vocabulary: Vocabulary, path: AttentionPath | None = None) -> Tensor:
-        """All blocks of a packed row at once: features [T, taps, H] -> the proposals' hidden states [A, K, H]."""
-        device, config = features.device, self.config
+    def forward(
+        self, batch: MicroBatch, features: Tensor, vocabulary: Vocabulary, path: AttentionPath | None = None
+    ) -> Tensor:
+        """Run all blocks of a micro-batch: features [T, taps, H] -> the proposals' hidden states [A, K, H]."""
+        device = features.device
+        config = self.config
         path = path or (sdpa_attention if device.type == "cpu" else flex_block_attention)
-        attend = {rule: path(rule, row, config.rows, device) for rule in set(config.rules)}
-        positions = row.positions()
+        attend = {rule: path(rule, batch, config.block_size, device) for rule in set(config.rules)}
+        positions = batch.positions()
         contexts = self.context_keys(features, self.rotary(upload(positions, device), features))
         mixes: list[Mix] = [
             self._outside_graphs(partial(_with_context, attend[rule], *context))
             for rule, context in zip(config.rules, contexts, strict=True)
         ]
-        block_positions = upload(positions[row.anchors], device)[:, None] + torch.arange(config.rows, device=device)
-        return self._run_blocks(upload(row.input_ids[row.anchors], device), block_positions, mixes, vocabulary)
+        anchor_positions = upload(positions[batch.anchors], device)
+        block_positions = anchor_positions[:, None] + torch.arange(config.block_size, device=device)
+        return self._run_blocks(upload(batch.input_ids[batch.anchors], device), block_positions, mixes, vocabulary)
 
     def remember(self, features: Tensor, step: CacheStep) -> None:
         """Add the features [B, n, taps, H] of newly verified tokens to the cached context."""
@@ -126,7 +137,7 @@ class Drafter(nn.Module):
             step.write(index, key, value)
 
     def draft(self, anchor_ids: Tensor, step: CacheStep, vocabulary: Vocabulary) -> Tensor:
-        """One block for each cached sequence: anchor tokens [B] -> hidden states [B, K, H]."""
+        """Run one block for each cached sequence: anchor tokens [B] -> hidden states [B, K, H]."""
         mixes = [partial(step.attend, index, rule) for index, rule in enumerate(self.config.rules)]
         return self._run_blocks(anchor_ids, step.positions, mixes, vocabulary)
 
@@ -142,7 +153,7 @@ class Drafter(nn.Module):
         self, anchor_ids: Tensor, positions: Tensor, mixes: Sequence[Mix], vocabulary: Vocabulary
     ) -> Tensor:
         config = self.config
-        x = self.embed(F.pad(anchor_ids[:, None], (0, config.rows - 1), value=config.mask_token_id), vocabulary)
+        x = self.embed(F.pad(anchor_ids[:, None], (0, config.block_size - 1), value=config.mask_token_id), vocabulary)
         rotation = self.rotary(positions, x)
         for layer, mix in zip(self.layers, mixes, strict=True):
             if self.recompute_layers:

@@ -1,12 +1,16 @@
 """What every drafter's config holds, and its form in a served config.json."""
 
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar
+from typing import Any, ClassVar, get_type_hints
 
 from pipeline.attention.rule import AttentionRule
 from pipeline.errors import require
+from pipeline.target.spec import ROPE_TYPES
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL = "full_attention"
+SLIDING = "sliding_attention"
+MOST_LAYERS = 1024
+MOST_PROPOSALS = 4096
 # Named alike in our configs, in config.json and in TargetSpec.
 SIZES = (
     "vocab_size",
@@ -20,13 +24,20 @@ SIZES = (
 )
 
 
+def _check_rope(rope: dict[str, Any]) -> None:
+    kind = rope["rope_type"]
+    for name in ("rope_theta", *ROPE_TYPES[kind]):
+        is_number = isinstance(rope.get(name), int | float)
+        require(is_number and rope[name] > 0, f"drafter.rope_parameters.{name} is {rope.get(name)}. Set it above 0.")
+
+
 @dataclass(frozen=True, kw_only=True)
 class DrafterConfig:
-    """Each drafter has one direct subclass, which adds its own options with their defaults."""
+    """Each drafter has one subclass, which adds its own options by `pipeline.options.option`."""
 
     kind: ClassVar[str]  # the name in `drafter=`
     architecture: ClassVar[str]  # the name in config.json
-    worker: ClassVar[str] = "DFLASH"  # SGLang's speculative algorithm
+    worker: ClassVar[str | None] = None  # SGLang's speculative algorithm, if one computes this drafter
     needs_plugin: ClassVar[bool] = False  # whether SGLang needs our model package to serve it
     vllm_method: ClassVar[str | None] = None
     stored_names: ClassVar[dict[str, str]] = {}  # modules whose weights go by another name in the file
@@ -49,8 +60,11 @@ class DrafterConfig:
     is_causal: bool | None = None
 
     def __post_init__(self) -> None:
+        self._check_types()
         for name in (*SIZES, "proposals"):
-            require(getattr(self, name) > 0, f"drafter.{name} is {getattr(self, name)}. Set it above 0.")
+            require(0 < getattr(self, name) < 2**62, f"drafter.{name} is {getattr(self, name)}. Set it above 0.")
+        require(self.proposals <= MOST_PROPOSALS, f"drafter.proposals is {self.proposals}. Set it far lower.")
+        _check_rope(self.rope_parameters)
         require(
             self.taps and list(self.taps) == sorted(set(self.taps) & set(range(self.target_depth - 1))),
             f"drafter.taps is {list(self.taps)}. Give distinct, ascending layers from 0 to {self.target_depth - 2}: "
@@ -65,8 +79,9 @@ class DrafterConfig:
             self.layer_types and set(self.layer_types) <= {FULL, SLIDING},
             f"drafter.layer_types is {list(self.layer_types)}. Give {FULL} or {SLIDING} for each layer.",
         )
+        has_window = self.sliding_window is not None
         require(
-            (self.sliding_window or 0) > 0 if SLIDING in self.layer_types else self.sliding_window is None,
+            has_window == (SLIDING in self.layer_types) and (self.sliding_window is None or self.sliding_window > 0),
             f"drafter.sliding_window is {self.sliding_window} and drafter.layer_types is {list(self.layer_types)}. "
             "Give a positive window when some layer slides, and none otherwise.",
         )
@@ -76,9 +91,17 @@ class DrafterConfig:
         )
         require(self.head_dim % 2 == 0, f"drafter.head_dim is {self.head_dim}. RoPE needs an even number.")
 
+    def _check_types(self) -> None:
+        """Refuse what a damaged config.json may hold, such as text for a number."""
+        for name, hint in get_type_hints(type(self)).items():
+            if name in vars(self) and hint in (int, bool, int | None, bool | None, float):
+                value = getattr(self, name)
+                is_right = isinstance(value, int | float if hint is float else hint)
+                require(is_right, f"drafter.{name} is {value!r}, which is not of its type. Correct it.")
+
     @property
     def anchor_predicts(self) -> bool:
-        """Whether the anchor's own row makes the first proposal."""
+        """Whether the anchor's own position makes the first proposal."""
         return False
 
     @property
@@ -86,8 +109,9 @@ class DrafterConfig:
         return False
 
     @property
-    def rows(self) -> int:
-        return self.proposals + (not self.anchor_predicts)
+    def block_size(self) -> int:
+        """The positions in a block."""
+        return self.proposals if self.anchor_predicts else self.proposals + 1
 
     @property
     def rules(self) -> list[AttentionRule]:
@@ -105,7 +129,7 @@ class DrafterConfig:
         return [field.name for field in fields(cls) if field.name not in shared]
 
     def served_options(self) -> dict[str, Any]:
-        """The drafter's own keys. They are written at the top level and in `dflash_config`, as readers differ."""
+        """Return the drafter's own keys. They go at the top level and in `dflash_config`, as readers differ."""
         return {name: getattr(self, name) for name in self.own_options()}
 
     def to_json(self) -> dict[str, Any]:
@@ -125,7 +149,7 @@ class DrafterConfig:
             "layer_types": list(self.layer_types),
             **({"sliding_window": self.sliding_window, "use_sliding_window": True} if self.sliding_window else {}),
             **({} if self.is_causal is None else {"is_causal": self.is_causal}),
-            "block_size": self.proposals if self.worker == "DSPARK" else self.rows,
+            "block_size": self.proposals if self.worker == "DSPARK" else self.block_size,
             "num_target_layers": self.target_depth,
             **ids,
             **self.served_options(),

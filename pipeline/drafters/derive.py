@@ -20,7 +20,7 @@ CHAT_WORDS = re.compile(r"tool|think|func|image|vision|video|audio|start|end_|_e
 
 
 def default_taps(depth: int) -> tuple[int, ...]:
-    """Up to five layers, evenly spaced from 1 to depth - 3."""
+    """Choose up to five layers, evenly spaced from 1 to depth - 3."""
     require(depth >= 2, "The target has a single layer, and the last layer cannot be tapped. Use a deeper target.")
     if depth < 4:
         return (depth - 2,)
@@ -28,7 +28,7 @@ def default_taps(depth: int) -> tuple[int, ...]:
 
 
 def choose_mask_token(target: TargetSpec, tokenizer: "PreTrainedTokenizerBase") -> tuple[int, str]:
-    """An existing embedding row that chats do not use, and why it was chosen."""
+    """Return an existing embedding row that chats do not use, and why it was chosen."""
     if tokenizer.mask_token_id is not None and tokenizer.mask_token_id < target.vocab_size:
         return tokenizer.mask_token_id, "the tokenizer's mask token"
     spare = max(tokenizer.get_vocab().values()) + 1
@@ -42,22 +42,24 @@ def choose_mask_token(target: TargetSpec, tokenizer: "PreTrainedTokenizerBase") 
     raise UserError("The target has no spare token to use as the mask. Set drafter.mask_token_id to a rare token's id.")
 
 
-def _checked_rope(rope: dict[str, Any]) -> dict[str, Any]:
+def _chosen_rope(rope: dict[str, Any]) -> dict[str, Any]:
     kind = rope["rope_type"]
-    require(kind in ROPE_TYPES, f"drafter.rope_parameters has the type '{kind}'. Use one of {', '.join(ROPE_TYPES)}.")
-    for name in ("rope_theta", *ROPE_TYPES[kind]):
-        is_number = isinstance(rope.get(name), int | float)
-        require(is_number and rope[name] > 0, f"drafter.rope_parameters.{name} is {rope.get(name)}. Set it above 0.")
+    require(
+        kind in list(ROPE_TYPES), f"drafter.rope_parameters has the type '{kind}'. Use one of {', '.join(ROPE_TYPES)}."
+    )
+    theta = rope["rope_theta"]
+    is_valid = isinstance(theta, int | float) and theta > 0
+    require(is_valid, f"drafter.rope_parameters.rope_theta is {theta}. Set it above 0.")
     return inherited_rope(rope)
 
 
 def option_names(kind: str) -> list[str]:
-    """What `derive_config` lets a user set."""
+    """List what `derive_config` lets a user set."""
     return ["layers", *(field.name for field in fields(config_type(kind)) if field.name not in SHARED_WITH_TARGET)]
 
 
 def derive_config(kind: str, target: TargetSpec, **options: Any) -> DrafterConfig:
-    """Options that are absent or None come from the target. `proposals` and `mask_token_id` are required."""
+    """Take the options that are absent or None from the target. `proposals` and `mask_token_id` are required."""
     options = {name: value for name, value in options.items() if value is not None}
     layers = options.pop("layers", None)
     layer_types = options.pop("layer_types", [SLIDING if "sliding_window" in options else FULL] * (layers or 0))
@@ -66,7 +68,7 @@ def derive_config(kind: str, target: TargetSpec, **options: Any) -> DrafterConfi
         layers in (None, len(layer_types)),
         f"drafter.layer_types names {len(layer_types)} layers and drafter.layers is {layers}. Make them agree.",
     )
-    rope = _checked_rope({**target.rope_parameters, **options.pop("rope_parameters", {})})
+    rope = _chosen_rope({**target.rope_parameters, **options.pop("rope_parameters", {})})
     taps = tuple(options.pop("taps")) if "taps" in options else default_taps(target.depth)
     values = {**{name: getattr(target, name) for name in SIZES}, **options}
     return config_type(kind)(

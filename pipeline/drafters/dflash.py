@@ -1,4 +1,4 @@
-"""DFlash: the backbone as it is, with the anchor's row silent."""
+"""DFlash: the backbone as it is, with the anchor's position silent."""
 
 from dataclasses import dataclass
 
@@ -10,6 +10,7 @@ from pipeline.drafters.config import DrafterConfig
 class DFlashConfig(DrafterConfig):
     kind = "dflash"
     architecture = "DFlashDraftModel"
+    worker = "DFLASH"
     vllm_method = "dflash"
 
 

@@ -12,18 +12,20 @@ from pipeline.drafters.config import DrafterConfig
 from pipeline.drafters.layers import Layer, Mix
 from pipeline.drafters.rotary import Rotation
 from pipeline.errors import require
+from pipeline.options import option
 
 
 @dataclass(frozen=True, kw_only=True)
 class DFlash2Config(DrafterConfig):
     kind = "dflash2"
     architecture = "DFlash2DraftModel"
+    worker = "DFLASH"
     vllm_method = "dflash"
 
-    conv_kernel_size: int = 2
-    conv_group_size: int = 16
-    selector_rank: int = 256
-    selector_top_k: int = 16
+    conv_kernel_size: int = option(2, "Positions that the convolution spans")
+    conv_group_size: int = option(16, "Channels that share a coefficient of the convolution")
+    selector_rank: int = option(256, "Rank of the selector")
+    selector_top_k: int = option(16, "Tokens that the selector re-ranks")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -39,11 +41,12 @@ class DFlash2Config(DrafterConfig):
 
 
 class BlockConvolution(nn.Module):
-    """Wraps a sublayer. Blocks lie along an axis of their own, so no row can reach into another block."""
+    """Wraps a sublayer. Blocks lie along an axis of their own, so no position can reach into another block."""
 
     def __init__(self, config: DFlash2Config) -> None:
         super().__init__()
-        kernel, self._group = config.conv_kernel_size, config.conv_group_size
+        kernel = config.conv_kernel_size
+        self._group = config.conv_group_size
         identity = F.pad(torch.ones(2, 1, config.hidden_size), (0, 0, 0, kernel - 1))
         self.base_kernel = nn.Parameter(identity)
         self.kernel_projection = nn.Linear(
@@ -51,14 +54,15 @@ class BlockConvolution(nn.Module):
         )
 
     def forward(self, y: Tensor, sublayer: Callable[[Tensor], Tensor]) -> Tensor:
-        """[A, R, H] -> [A, R, H]"""
+        """Convolve the blocks [A, R, H] before the sublayer, and after it."""
         base = self.base_kernel.unflatten(-1, (-1, self._group))  # [2, kernel, groups, group]
         dynamic = self.kernel_projection(y).unflatten(-1, (*base.shape[:-1], 1))
 
         def convolve(x: Tensor, side: int) -> Tensor:
-            grouped, rows = x.unflatten(-1, (-1, self._group)), x.shape[1]
+            grouped = x.unflatten(-1, (-1, self._group))
+            block_size = x.shape[1]
             taps = (
-                (base[side, back] + dynamic[:, :, side, back]) * F.pad(grouped, (0, 0, 0, 0, back, 0))[:, :rows]
+                (base[side, back] + dynamic[:, :, side, back]) * F.pad(grouped, (0, 0, 0, 0, back, 0))[:, :block_size]
                 for back in range(base.shape[1])
             )
             return sum(taps, start=next(taps)).flatten(-2)
@@ -86,7 +90,7 @@ class CandidateSelector(nn.Module):
         self.hidden_projection = nn.Linear(config.hidden_size, config.selector_rank, bias=False)
 
     def forward(self, hidden: Tensor, previous: Tensor, candidates: Tensor) -> Tensor:
-        """Hidden states [..., H], previous tokens [...] and candidates [..., k] -> what each logit gains [..., k]."""
+        """Return what the logits of the candidates [..., k] gain, given states [..., H] and previous tokens."""
         query = F.embedding(previous, self.predecessor_codebook) * self.hidden_projection(hidden)
         return (F.embedding(candidates, self.successor_codebook) @ query[..., None])[..., 0]
 

@@ -11,6 +11,7 @@ from pipeline.drafters.config import DrafterConfig
 from pipeline.drafters.layers import SwiGLU
 from pipeline.errors import require
 from pipeline.losses.head import HeadInput
+from pipeline.options import option
 from pipeline.target.vocabulary import Vocabulary
 
 
@@ -22,8 +23,8 @@ class DFlyConfig(DrafterConfig):
     needs_plugin = True
     stored_names: ClassVar = {"fc": "context_proj", "hidden_norm": "context_norm", "norm": "final_norm"}
 
-    enable_hidden_correction: bool = True
-    hidden_correction_intermediate_size: int | None = None  # the hidden size, if unset
+    enable_hidden_correction: bool = option(True, "Correct the hidden state by the previous token")
+    hidden_correction_intermediate_size: int | None = option(None, "Width of that correction. Unset: the hidden size")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -57,11 +58,11 @@ class HiddenCorrection(SwiGLU):
 
 class DFly(Drafter):
     config_type = DFlyConfig
-    corrects_hidden = True
 
     def __init__(self, config: DFlyConfig) -> None:
         super().__init__(config)
-        layers, taps = len(config.layer_types), len(config.taps)
+        layers = len(config.layer_types)
+        taps = len(config.taps)
         nearest_tap = torch.linspace(0, taps - 1, layers).round()
         self.layer_fusion_weights = nn.Parameter(-2 * (torch.arange(taps) - nearest_tap[:, None]).abs())
         self.hidden_correction = HiddenCorrection(config) if config.enable_hidden_correction else None

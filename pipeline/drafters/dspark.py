@@ -11,6 +11,7 @@ from pipeline.drafters.backbone import Drafter, Slots
 from pipeline.drafters.config import DrafterConfig
 from pipeline.errors import require
 from pipeline.losses.head import HeadInput
+from pipeline.options import option
 from pipeline.target.vocabulary import Vocabulary
 
 
@@ -20,10 +21,10 @@ class DSparkConfig(DrafterConfig):
     architecture = "Qwen3DSparkModel"
     worker = "DSPARK"
 
-    markov_rank: int = 256
-    sample_from_anchor: bool = True
-    enable_confidence_head: bool = True
-    confidence_head_with_markov: bool = True
+    markov_rank: int = option(256, "Rank of the bias from the previous token")
+    sample_from_anchor: bool = option(True, "Whether the anchor's own position makes the first proposal")
+    enable_confidence_head: bool = option(True, "Train a head that predicts acceptance")
+    confidence_head_with_markov: bool = option(True, "Whether that head reads the previous token")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -51,7 +52,10 @@ class MarkovHead(nn.Module):
 class ConfidenceHead(nn.Module):
     def __init__(self, config: DSparkConfig) -> None:
         super().__init__()
-        self.proj = nn.Linear(config.hidden_size + config.markov_rank * config.confidence_head_with_markov, 1)
+        inputs = config.hidden_size
+        if config.confidence_head_with_markov:
+            inputs += config.markov_rank
+        self.proj = nn.Linear(inputs, 1)
 
 
 class DSpark(Drafter):

@@ -26,7 +26,8 @@ class SwiGLU(nn.Module):
 class Attention(nn.Module):
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__()
-        hidden, width = config.hidden_size, config.head_dim
+        hidden = config.hidden_size
+        width = config.head_dim
         self._heads = (-1, width)
         self.q_proj = nn.Linear(hidden, config.num_attention_heads * width, bias=False)
         self.k_proj = nn.Linear(hidden, config.num_key_value_heads * width, bias=False)
@@ -36,7 +37,7 @@ class Attention(nn.Module):
         self.k_norm = nn.RMSNorm(width, config.rms_norm_eps)
 
     def key_value(self, x: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
-        """[..., H] -> [..., kv heads, D] twice, for the context and for blocks alike."""
+        """Project [..., H] to [..., kv heads, D] twice, for the context and for blocks alike."""
         key = self.k_norm(self.k_proj(x).unflatten(-1, self._heads))
         return rotate(key, rotation), self.v_proj(x).unflatten(-1, self._heads)
 
@@ -54,6 +55,6 @@ class Layer(nn.Module):
         self.mlp = SwiGLU(config.hidden_size, config.intermediate_size, config.hidden_size)
 
     def forward(self, x: Tensor, rotation: Rotation, mix: Mix) -> Tensor:
-        """[A, R, H] -> [A, R, H]"""
+        """Transform the blocks [A, R, H]."""
         x = x + self.self_attn(self.input_layernorm(x), rotation, mix)
         return x + self.mlp(self.post_attention_layernorm(x))

@@ -16,7 +16,10 @@ from pipeline.errors import require
 def drafter_types() -> dict[type[DrafterConfig], type[Drafter]]:
     for module in pkgutil.iter_modules(pipeline.drafters.__path__, "pipeline.drafters."):
         importlib.import_module(module.name)
-    return {model.config_type: model for model in Drafter.__subclasses__()}
+    models = Drafter.__subclasses__()
+    for model in models:  # the list grows, so that one drafter may build on another
+        models.extend(model.__subclasses__())
+    return {model.config_type: model for model in models if "config_type" in vars(model)}
 
 
 def config_type(kind: str) -> type[DrafterConfig]:
@@ -26,7 +29,7 @@ def config_type(kind: str) -> type[DrafterConfig]:
 
 
 def build_drafter(config: DrafterConfig, seed: int = 0) -> Drafter:
-    """A drafter in fp32 on the CPU, whose weights depend on the seed alone."""
+    """Build a drafter in fp32 on the CPU, whose weights depend on the seed alone."""
     model_type = drafter_types()[type(config)]
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)

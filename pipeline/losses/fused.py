@@ -5,6 +5,7 @@ loss and its slopes along those statistics; a pass that writes the closed-form g
 product that takes it back to the hidden states.
 """
 
+import math
 import mmap
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pipeline.blocks import Ints, Row, upload
+from pipeline.blocks import Ints, MicroBatch, upload
 from pipeline.losses.head import HeadInput, HeadOutput, best_with_label
 from pipeline.losses.passes import RowPasses, TorchPasses
 from pipeline.losses.terms import Denominators, Objective, SlotStatistics
@@ -36,12 +37,23 @@ class _Chunk:
     teacher_of: Ints  # [N], indices into `positions`
 
 
-def _chunks(row: Row, proposals: int, limit: int) -> Iterator[_Chunk]:
-    valid, teachers = row.valid(proposals), row.slot_indices(proposals)
-    stop = row.anchors + row.valid_counts
+class _Bias:
+    """A drafter's low-rank bias, and its gradients so far."""
+
+    def __init__(self, latent: Tensor, weight: Tensor) -> None:
+        self.latent = latent  # [slots, rank]
+        self.weight = weight  # [V, rank]
+        self.latent_gradient = torch.zeros_like(latent)
+        self.weight_gradient = torch.zeros_like(weight, dtype=torch.float32)  # every chunk adds to it
+
+
+def _chunks(batch: MicroBatch, proposals: int, limit: int) -> Iterator[_Chunk]:
+    valid = batch.valid(proposals)
+    teachers = batch.slot_indices(proposals)
+    stop = batch.anchors + batch.valid_counts
     seen = np.append(0, np.maximum.accumulate(stop)[:-1])
-    cost = np.cumsum(row.valid_counts + np.maximum(stop - np.maximum(row.anchors, seen), 0))
-    count = -(-cost[-1] // limit)  # of even size, so that no chunk is left with a sliver
+    cost = np.cumsum(batch.valid_counts + np.maximum(stop - np.maximum(batch.anchors, seen), 0))
+    count = math.ceil(cost[-1] / limit)  # of even size, so that no chunk is left with a sliver
     bounds = np.unique([0, *np.searchsorted(cost, np.arange(1, count) * cost[-1] / count, "right"), len(cost)])
     for blocks in map(slice, bounds[:-1], bounds[1:]):
         if valid[blocks].any():
@@ -69,13 +81,13 @@ def _logit_buffer(rows: int, head: Tensor) -> Tensor:
 
 @torch.no_grad()
 def _spread(values: Tensor, slots: Tensor, valid: Tensor) -> Tensor:
-    """[4, N] of the valid slots -> [4, blocks, K], zero elsewhere."""
+    """Spread [4, N] of the valid slots over [4, blocks, K], zero elsewhere."""
     return values.new_zeros(4, valid.numel()).index_copy_(1, slots, values).view(4, *valid.shape)
 
 
 def fused_head(
     inputs: HeadInput,
-    row: Row,
+    batch: MicroBatch,
     final_hidden: Tensor,
     vocabulary: Vocabulary,
     objective: Objective,
@@ -84,51 +96,59 @@ def fused_head(
     passes: type[RowPasses] | None = None,
     chunk_rows: int | None = None,
 ) -> HeadOutput:
-    """`inputs` are [A, K, ...] and `final_hidden` is [T, H]."""
-    device, head, (blocks, proposals, _) = final_hidden.device, vocabulary.head, inputs.hidden.shape
+    """Compute the loss. `inputs` are [A, K, ...] and `final_hidden` is [T, H]."""
+    device = final_hidden.device
+    head = vocabulary.head
+    blocks, proposals, _ = inputs.hidden.shape
     passes = passes or _default_passes(device)
     chunk_rows = chunk_rows or (CPU_CHUNK_ROWS if device.type == "cpu" else GPU_CHUNK_ROWS)
-    chunks = list(_chunks(row, proposals, chunk_rows))
-    valid = upload(row.valid(proposals), device)
-    labels = upload(row.input_ids[row.slot_indices(proposals, shift=1)].ravel(), device)
+    chunks = list(_chunks(batch, proposals, chunk_rows))
+    valid = upload(batch.valid(proposals), device)
+    labels = upload(batch.input_ids[batch.slot_indices(proposals, shift=1)].ravel(), device)
     buffer = _logit_buffer(max(len(chunk.slots) + len(chunk.positions) for chunk in chunks), head)
 
     hidden = inputs.hidden.flatten(0, 1)
-    bias = () if inputs.bias_latent is None or inputs.bias_weight is None else (inputs.bias_latent, inputs.bias_weight)
-    sources = [hidden, *(tensor.flatten(0, -2) for tensor in bias)]
-    gradients = [torch.zeros_like(tensor, dtype=torch.float32 if i == 2 else None) for i, tensor in enumerate(sources)]
+    hidden_gradient = torch.zeros_like(hidden)
+    bias = None
+    if inputs.bias_latent is not None and inputs.bias_weight is not None:
+        bias = _Bias(inputs.bias_latent.flatten(0, 1), inputs.bias_weight)
     overlap = torch.zeros_like(valid, dtype=torch.float32)
     candidate_ids = labels[:, None].repeat(1, candidates)
-    loss, terms = overlap.new_zeros(()), dict[str, Tensor]()
+    loss = overlap.new_zeros(())
+    terms: dict[str, Tensor] = {}
 
     for chunk in chunks:
         local = upload(chunk.slots, device)
-        slots, chunk_valid = local + int(chunk.blocks.start) * proposals, valid[chunk.blocks]
+        slots = local + int(chunk.blocks.start) * proposals
+        chunk_valid = valid[chunk.blocks]
         with torch.no_grad():
             states = torch.cat([hidden[slots], final_hidden[upload(chunk.positions, device)]])
             # One product for both, so that the head is read once.
             logits, teacher = torch.mm(states, head.T, out=buffer[: len(states)]).tensor_split([len(slots)])
             vocabulary.scale_and_cap(teacher)
             if bias:
-                logits.addmm_(sources[1][slots], sources[2].T)
+                logits.addmm_(bias.latent[slots], bias.weight.T)
             candidate_ids[slots] = best_with_label(logits, labels[slots], candidates)
             rows = passes(logits, teacher, upload(chunk.teacher_of, device), labels[slots], objective.teacher_top_k)
             statistics = _spread(rows.statistics(), local, chunk_valid)
         with torch.enable_grad():
-            share, term_shares = objective.evaluate(SlotStatistics(*statistics.requires_grad_()), chunk_valid, totals)
+            by_name = SlotStatistics(*statistics.requires_grad_())
+            share, term_shares = objective.evaluate(by_name, chunk_valid, totals)
             (slopes,) = torch.autograd.grad(share, statistics)
         with torch.no_grad():
             gradient = rows.gradient(slopes.flatten(1)[:, local])
-            gradients[0][slots] = gradient @ head
+            hidden_gradient[slots] = gradient @ head
             if bias:
-                gradients[1][slots] = gradient @ sources[2]
-                gradients[2] += gradient.T @ sources[1][slots]
-            overlap[chunk.blocks] = statistics[3]
+                bias.latent_gradient[slots] = gradient @ bias.weight
+                bias.weight_gradient += gradient.T @ bias.latent[slots]
+            overlap[chunk.blocks] = by_name.overlap
             loss += share
             terms = {name: terms.get(name, 0) + value for name, value in term_shares.items()}
 
     candidate_ids = candidate_ids.view(blocks, proposals, candidates)
-    loss = _KnownGradients.apply(loss, gradients, *sources)
+    loss = _KnownGradients.apply(loss, [hidden_gradient], hidden)
+    if bias:
+        loss = _KnownGradients.apply(loss, [bias.latent_gradient, bias.weight_gradient], bias.latent, bias.weight)
     return HeadOutput(loss, terms, overlap, candidate_ids, _logits_at(inputs, head, candidate_ids))
 
 
@@ -142,7 +162,7 @@ class _KnownGradients(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *(gradient * scale for gradient in ctx.saved_tensors)
+        return scale, None, *(gradient * scale for gradient in ctx.saved_tensors)
 
 
 class _ChosenLogits(torch.autograd.Function):

@@ -27,7 +27,7 @@ class HeadInput:
 
 @dataclass(frozen=True)
 class HeadOutput:
-    loss: Tensor  # the row's share of the step's loss
+    loss: Tensor  # the micro-batch's share of the step's loss
     terms: dict[str, Tensor]  # the same for each term before its weight, detached
     overlap: Tensor  # [A, K] detached; zero at invalid slots
     candidate_ids: Tensor  # [A, K, candidates]: the best tokens, the weakest giving way to a missing label
@@ -35,7 +35,7 @@ class HeadOutput:
 
 
 def best_with_label(logits: Tensor, labels: Tensor, count: int) -> Tensor:
-    """[..., V] -> the ids [..., count] of the best tokens. Where the label is missing, it replaces the weakest."""
+    """Return the ids [..., count] of the best tokens. Where the label is missing, it replaces the weakest."""
     if count == 0:
         return labels[..., None][..., :0]
     ids = logits.topk(count).indices

@@ -41,8 +41,10 @@ def statistics_kernel(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     position = tl.load(teacher_of + row)
-    student_row, teacher_row = logits + row * vocab, teacher + position * vocab
-    teacher_normaliser, threshold = tl.load(per_teacher + 2 * position), tl.load(per_teacher + 2 * position + 1)
+    student_row = logits + row * vocab
+    teacher_row = teacher + position * vocab
+    teacher_normaliser = tl.load(per_teacher + 2 * position)
+    threshold = tl.load(per_teacher + 2 * position + 1)
     normaliser = _log_sum_exp(student_row, vocab, block)
     kl = tl.zeros((block,), tl.float32)
     top_kl = tl.zeros((block,), tl.float32)
@@ -56,7 +58,8 @@ def statistics_kernel(
         log_q = tl.where(inside, tl.load(student_row + columns, mask=inside).to(tl.float32), -1e30) - normaliser
         teacher_logits = tl.where(inside, tl.load(teacher_row + columns, mask=inside).to(tl.float32), -1e30)
         log_p = teacher_logits - teacher_normaliser
-        q, p = tl.exp(log_q), tl.exp(log_p)
+        q = tl.exp(log_q)
+        p = tl.exp(log_p)
         divergence = p * (log_p - log_q)
         kl += divergence
         top_kl += tl.where(teacher_logits >= threshold, divergence, 0.0)
@@ -86,10 +89,14 @@ def gradient_kernel(
     block: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    position, label = tl.load(teacher_of + row), tl.load(labels + row)
-    teacher_normaliser, threshold = tl.load(per_teacher + 2 * position), tl.load(per_teacher + 2 * position + 1)
-    ce, kl = tl.load(slopes + 4 * row), tl.load(slopes + 4 * row + 1)
-    top_kl, overlap = tl.load(slopes + 4 * row + 2), tl.load(slopes + 4 * row + 3)
+    position = tl.load(teacher_of + row)
+    label = tl.load(labels + row)
+    teacher_normaliser = tl.load(per_teacher + 2 * position)
+    threshold = tl.load(per_teacher + 2 * position + 1)
+    ce = tl.load(slopes + 4 * row)
+    kl = tl.load(slopes + 4 * row + 1)
+    top_kl = tl.load(slopes + 4 * row + 2)
+    overlap = tl.load(slopes + 4 * row + 3)
     normaliser = tl.load(per_slot + 7 * row + 4)
     on_q = ce + kl - overlap * tl.load(per_slot + 7 * row + 5) + top_kl * tl.load(per_slot + 7 * row + 6)
     for start in range(0, vocab, block):
@@ -97,7 +104,8 @@ def gradient_kernel(
         inside = columns < vocab
         student_logits = tl.load(logits + row * vocab + columns, mask=inside, other=-float("inf")).to(tl.float32)
         teacher_logits = tl.load(teacher + position * vocab + columns, mask=inside, other=-float("inf")).to(tl.float32)
-        q, p = tl.exp(student_logits - normaliser), tl.exp(teacher_logits - teacher_normaliser)
+        q = tl.exp(student_logits - normaliser)
+        p = tl.exp(teacher_logits - teacher_normaliser)
         gradient = q * (on_q + tl.where(q < p, overlap, 0.0)) - tl.where(columns == label, ce, 0.0)
         gradient -= p * (kl + tl.where(teacher_logits >= threshold, top_kl, 0.0))
         tl.store(logits + row * vocab + columns, gradient.to(logits.dtype.element_ty), mask=inside)
@@ -111,7 +119,8 @@ class TritonPasses:
         normaliser_kernel[(len(teacher),)](teacher, normaliser, **self._sizes)
         threshold = teacher.topk(min(top_k, vocab)).values[:, -1] if top_k else torch.full_like(normaliser, torch.inf)
         per_teacher = torch.stack([normaliser, threshold.float()], 1)
-        self._logits, self._per_slot = logits, normaliser.new_empty(len(logits), 7)
+        self._logits = logits
+        self._per_slot = normaliser.new_empty(len(logits), 7)
         self._arguments = (logits, teacher, teacher_of, labels, per_teacher, self._per_slot)
 
     def statistics(self) -> Tensor:

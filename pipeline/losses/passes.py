@@ -14,13 +14,13 @@ class RowPasses(Protocol):
     """Works on one chunk. It may overwrite both of its logit tensors."""
 
     def __init__(self, logits: Tensor, teacher: Tensor, teacher_of: Tensor, labels: Tensor, top_k: int) -> None:
-        """Logits [N, V] of N slots and [P, V] of P positions; each slot's position [N] and label [N]."""
+        """Take logits [N, V] of N slots and [P, V] of P positions; each slot's position [N] and label [N]."""
 
     def statistics(self) -> Tensor:
-        """[4, N], in the order of `SlotStatistics`."""
+        """Return [4, N], in the order of `SlotStatistics`."""
 
     def gradient(self, slopes: Tensor) -> Tensor:
-        """The loss's slopes [4, N] along the statistics -> its gradient [N, V], written over the logits.
+        """Turn the loss's slopes [4, N] along the statistics into its gradient [N, V], written over the logits.
 
         ce gives q - [label], kl gives q - p, top_kl gives q sum_top(p) - p [top], and overlap gives
         q (m - sum(q m)) with m = [q < p].
@@ -29,8 +29,11 @@ class RowPasses(Protocol):
 
 class TorchPasses:
     def __init__(self, logits: Tensor, teacher: Tensor, teacher_of: Tensor, labels: Tensor, top_k: int) -> None:
-        self._logits, self._q, self._p = logits, logits.float(), teacher.float()
-        self._teacher_of, self._labels = teacher_of, labels[:, None]
+        self._logits = logits
+        self._q = logits.float()
+        self._p = teacher.float()
+        self._teacher_of = teacher_of
+        self._labels = labels[:, None]
         self._tile_rows = max(2, TILE_ELEMENTS // logits.shape[1]) // 2 * 2
         self._scratch = self._q.new_empty(2, min(self._tile_rows, len(logits)), logits.shape[1])
         self._threshold = self._p.new_empty(len(teacher), 1) if top_k else None
@@ -54,7 +57,7 @@ class TorchPasses:
                 top = self._top(p, rows)
                 torch.sum(torch.xlogy(top, top) - top * log_q, -1, out=top_kl)
             torch.sum(torch.minimum(log_q.exp_(), p, out=scratch), -1, out=overlap)
-        result[1] = self._negative_entropy[self._teacher_of] - result[1]
+            torch.sub(self._negative_entropy[self._teacher_of[rows]], kl, out=kl)
         return result
 
     def gradient(self, slopes: Tensor) -> Tensor:
@@ -66,7 +69,8 @@ class TorchPasses:
             q.addcmul_(below, overlap).addcmul_(p, kl, value=-1)
             if self._threshold is not None:
                 q.addcmul_(self._top(p, rows), top_kl, value=-1)
-        self._q.scatter_add_(1, self._labels, -slopes[0, :, None])
+        ce_slopes, *_ = slopes
+        self._q.scatter_add_(1, self._labels, -ce_slopes[:, None])
         return self._logits.copy_(self._q)
 
     def _top(self, p: Tensor, rows: slice) -> Tensor:

@@ -1,7 +1,7 @@
 """The loss terms. Each is a function of four numbers per slot, which either head supplies."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import MISSING, dataclass
 from itertools import accumulate
 from operator import mul
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pipeline.blocks import Ints
 from pipeline.errors import require
+from pipeline.options import option
 
 
 @dataclass(frozen=True)
@@ -40,14 +41,14 @@ TERMS = (*SLOT_TERMS, "e2e_tv")
 
 
 def e2e_tv(overlap: Tensor, valid: Tensor) -> Tensor:
-    """[A, K] -> [A]: one minus the expected share of a block's valid proposals that is accepted."""
+    """Return [A]: one minus the expected share of a block's valid proposals that is accepted."""
     # Not cumprod, whose backward pass stops the GPU to look for zeros.
     survival = torch.stack(list(accumulate((overlap * valid).unbind(1), mul)), 1)
     return valid[:, 0] * (1 - survival.sum(1) / valid.sum(1).clamp(min=1))
 
 
 def dpace_weights(ce: Tensor, valid: Tensor, smoothing: float) -> Tensor:
-    """[A, K]: how much of the block's expected accepted length hangs on each slot."""
+    """Return [A, K]: how much of the block's expected accepted length hangs on each slot."""
     confidence = (1 - smoothing) * torch.exp(-ce.detach()) + smoothing
     return (confidence * valid).cumprod(1).flip(1).cumsum(1).flip(1)
 
@@ -63,13 +64,15 @@ class Denominators:
 
 @dataclass(frozen=True)
 class Objective:
-    terms: dict[str, float]
-    weighting: str = "dpace"  # of the slot terms: "dpace" or "decay"
-    own_terms: dict[str, float] = field(default_factory=dict)  # a drafter's own losses weigh 1 unless named here
-    eta: float = 3.0
-    dpace_smoothing: float = 0.5
-    decay_gamma: float | None = None
-    top_k: int = 10
+    terms: dict[str, float] = option(MISSING, "The weight of each loss term, as `terms.TERM`")
+    weighting: str = option("dpace", "How slots are weighted: `dpace` or `decay`")
+    own_terms: dict[str, float] = option(
+        dict, "Weights of a drafter's own losses, `confidence` and `selector`. Unset: 1"
+    )
+    eta: float = option(3.0, "How fast `lk_hybrid` turns from KL to TV as the overlap grows")
+    dpace_smoothing: float = option(0.5, "D-PACE's smoothing")
+    decay_gamma: float | None = option(None, "The length of the decay. Unset: by the number of proposals")
+    top_k: int = option(10, "The teacher's tokens that `kl_topk` sums over")
 
     def __post_init__(self) -> None:
         for name, weight in self.terms.items():
@@ -92,23 +95,22 @@ class Objective:
         return torch.exp(-torch.arange(proposals, device=valid.device) / gamma) * valid
 
     def denominators(self, valid_counts: Ints, proposals: int) -> Denominators:
-        """From the count of valid proposals in every block of the step."""
+        """Total them from the count of valid proposals in every block of the step."""
         valid = torch.arange(proposals) < torch.tensor(valid_counts)[:, None]
         decay = self.decay_weights(valid).double().sum()
-        return Denominators(float(valid[:, 0].sum()), float(valid.sum()), float(decay))
+        return Denominators(blocks=float(valid[:, 0].sum()), slots=float(valid.sum()), decay=float(decay))
 
     def evaluate(self, slots: SlotStatistics, valid: Tensor, totals: Denominators) -> tuple[Tensor, dict[str, Tensor]]:
-        """These blocks' share of the step's loss, and of each term in use."""
+        """Return these blocks' share of the step's loss, and of each term in use."""
         if self.weighting == "dpace":
             weights = dpace_weights(slots.ce, valid, self.dpace_smoothing) / totals.slots
         else:
             weights = self.decay_weights(valid) / totals.decay
-        values = {
-            name: e2e_tv(slots.overlap, valid).sum() / totals.blocks
-            if name == "e2e_tv"
-            else (SLOT_TERMS[name](slots, self) * weights).sum()
-            for name, weight in self.terms.items()
-            if weight
-        }
+        values = {}
+        for name in (name for name, weight in self.terms.items() if weight):
+            if name == "e2e_tv":
+                values[name] = e2e_tv(slots.overlap, valid).sum() / totals.blocks
+            else:
+                values[name] = (SLOT_TERMS[name](slots, self) * weights).sum()
         loss = torch.stack([self.terms[name] * value for name, value in values.items()]).sum()
         return loss, {name: value.detach() for name, value in values.items()}

@@ -9,12 +9,13 @@ from pipeline.target.spec import TargetSpec
 
 
 def _remembered_digest(file: Path) -> str:
-    """Large files are read once; the result is kept for as long as the file's size and times stay the same."""
+    """Read a large file once, and keep the result for as long as its size and times stay the same."""
     stat = file.stat()
     if stat.st_size < 2**26:
         return file_digest(file)
     note = cache_home() / "digests" / digest([str(file.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
-    if note.exists() and len(known := note.read_text()) == 64:
+    known = note.read_text(errors="replace") if note.exists() else ""
+    if len(known) == 64:
         return known
     found = file_digest(file)
     with suppress(OSError):
@@ -25,7 +26,6 @@ def _remembered_digest(file: Path) -> str:
 
 def target_fingerprint(target: TargetSpec) -> str:
     folder = target.folder()
+    files = [folder / "config.json", *sorted(folder.glob("*.safetensors"))]
     with ThreadPoolExecutor(8) as pool:
-        return digest(
-            list(pool.map(_remembered_digest, [folder / "config.json", *sorted(folder.glob("*.safetensors"))]))
-        )
+        return digest(list(pool.map(_remembered_digest, files)))

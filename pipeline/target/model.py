@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AutoModelForCausalLM
 
 from pipeline.attention.cache import CacheStep, KVCache, without_cudnn
 from pipeline.attention.rule import AttentionRule
@@ -34,13 +33,17 @@ def _cached_attention(
 ) -> tuple[Tensor, None]:
     rule = AttentionRule(causal=True, window=options.get("sliding_window"))
     query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
-    scale, cap = options.get("scaling"), options.get("softcap")
+    scale = options.get("scaling")
+    cap = options.get("softcap")
     return cache_step.attend(module.layer_idx, rule, query, key, value, scale, cap), None
 
 
 class TargetModel:
     def __init__(self, spec: TargetSpec, device: torch.device, dtype: torch.dtype) -> None:
-        self.spec, self.device = spec, device
+        from transformers import AttentionInterface, AutoModelForCausalLM
+
+        self.spec = spec
+        self.device = device
         try:
             model, report = AutoModelForCausalLM.from_pretrained(
                 spec.folder(), dtype=dtype, trust_remote_code=spec.trust_remote_code, output_loading_info=True
@@ -59,18 +62,18 @@ class TargetModel:
         AttentionInterface.register(CACHED_ATTENTION, _cached_attention)
 
     def capture(self, input_ids: Ints, taps: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """One unpadded sample [T] -> features [T, taps, H] and final hidden states [T, H]."""
+        """Run one unpadded sample [T], and return features [T, taps, H] and final hidden states [T, H]."""
         features, final_hidden = self._run(upload(input_ids, self.device)[None], taps)
         return features[0], final_hidden[0]
 
     @torch.no_grad()
     @without_cudnn()
     def own_logits(self, input_ids: Ints) -> Tensor:
-        """[T, V], by the model's own forward pass."""
+        """Return [T, V], by the model's own forward pass."""
         return self._model(upload(input_ids, self.device)[None], use_cache=False).logits[0]
 
     def extend(self, input_ids: Tensor, step: CacheStep, taps: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """New tokens [B, R] on top of the cache -> features [B, R, taps, H] and final hidden states [B, R, H]."""
+        """Run new tokens [B, R] on top of the cache, and return features [B, R, taps, H] and final states."""
         with self._attention(CACHED_ATTENTION):
             return self._run(input_ids, taps, position_ids=step.positions, cache_step=step)
 
@@ -91,7 +94,8 @@ class TargetModel:
     @contextmanager
     def _attention(self, name: str) -> Iterator[None]:
         config = self._decoder.config
-        usual, config._attn_implementation = config._attn_implementation, name
+        usual = config._attn_implementation
+        config._attn_implementation = name
         try:
             yield
         finally:
@@ -109,4 +113,6 @@ class TargetModel:
             for tap in taps:
                 hooks.enter_context(self._decoder.layers[tap].register_forward_hook(keep))
             final_hidden = self._decoder(input_ids=input_ids, use_cache=False, **options).last_hidden_state
-        return torch.stack(tapped, 2) if tapped else final_hidden[:, :, None][:, :, :0], final_hidden
+        if not tapped:
+            return final_hidden.new_empty(*input_ids.shape, 0, final_hidden.shape[-1]), final_hidden
+        return torch.stack(tapped, 2), final_hidden

@@ -57,18 +57,19 @@ def check_logits(ours: Tensor, theirs: Tensor, dtype: torch.dtype, what: str) ->
     )
 
 
-def check_taps(features: Tensor, taps: Sequence[int], reference: Tensor, engine: str) -> None:
+def check_taps(features: Tensor, taps: Sequence[int], reference: Tensor | None, engine: str) -> None:
     """Hold captured features [T, taps, H] against `first_layer_states` up to the layer after the first tap."""
     cure = f"{WRONG_LESSON} Try another target.engine, or fewer target.options."
-    before, expected, after = reference[taps[0] : taps[0] + 3]
-    error = typical_error(features[:, 0], expected)
-    # Deep in a model, neighbouring layers may differ by less than the tolerance.
-    nearest = all(error <= typical_error(features[:, 0], neighbour) for neighbour in (before, after))
-    require(
-        error < TOLERANCE[features.dtype] and nearest,
-        f"The {engine} engine's tap of layer {taps[0]} is not that layer's output in Transformers: "
-        f"they differ by {error:.1%}. {cure}",
-    )
+    if reference is not None:
+        before, expected, after = reference[taps[0] : taps[0] + 3]
+        error = typical_error(features[:, 0], expected)
+        # Deep in a model, neighbouring layers may differ by less than the tolerance.
+        nearest = all(error <= typical_error(features[:, 0], neighbour) for neighbour in (before, after))
+        require(
+            error < TOLERANCE[features.dtype] and nearest,
+            f"The {engine} engine's tap of layer {taps[0]} is not that layer's output in Transformers: "
+            f"they differ by {error:.1%}. {cure}",
+        )
     by_tap = dict(zip(taps, features.unbind(1), strict=True))
     for tap, states in by_tap.items():
         require(

@@ -1,11 +1,11 @@
 """What can be known of a target without loading its weights."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipeline.errors import UserError, first_line, require
+from pipeline.files import read_json
 from pipeline.hub import local_folder, portable_name
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def _load_tokenizer(folder: Path, trust_remote_code: bool) -> "PreTrainedTokeniz
 
 
 def inherited_rope(parameters: dict[str, Any] | None, theta: float | None = None) -> dict[str, Any]:
-    """Any spelling of a RoPE config, as the `rope_parameters` of a Qwen3 layer."""
+    """Turn any spelling of a RoPE config into the `rope_parameters` of a Qwen3 layer."""
     rope = dict(parameters or {})
     rope = dict(rope.get("full_attention") or rope)
     kind = rope.pop("type", None)
@@ -78,6 +78,7 @@ def read_target(path: str, trust_remote_code: bool = False) -> TargetSpec:
     from transformers import AutoConfig
 
     folder = local_folder(path, "target.path", with_code=trust_remote_code)
+    read_json(folder / "config.json", "Copy or download the target again.")
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code).get_text_config()
     except Exception as error:  # config validation has exception types of its own
@@ -87,13 +88,17 @@ def read_target(path: str, trust_remote_code: bool = False) -> TargetSpec:
         ) from error
     values = config.to_dict()
     for name in ("num_hidden_layers", "hidden_size", "num_attention_heads", "vocab_size"):
-        require(values.get(name), f"The target's config has no {name}. Use a Llama-style decoder as target.path.")
+        require(
+            isinstance(values.get(name), int) and values[name] > 0,
+            f"The target's config has {name}={values.get(name)}. Mend it, or use a Llama-style decoder as target.path.",
+        )
     require(
         not values.get("quantization_config"),
         "The target is quantised, so its head cannot be shared. Set target.path to the unquantised model.",
     )
     require(any(folder.glob("*.safetensors")), f"{path} has no safetensors weights. Save it with save_pretrained().")
-    hidden, heads = values["hidden_size"], values["num_attention_heads"]
+    hidden = values["hidden_size"]
+    heads = values["num_attention_heads"]
     scales_embedding = config.model_type.startswith("gemma")
     return TargetSpec(
         path=portable_name(path, folder),
@@ -118,10 +123,13 @@ def read_target(path: str, trust_remote_code: bool = False) -> TargetSpec:
 
 
 def _stop_ids(folder: Path, config: dict[str, Any], tokenizer: "PreTrainedTokenizerBase") -> tuple[int, ...]:
-    """The union that serving engines stop at."""
+    """Return the union that serving engines stop at."""
     file = folder / "generation_config.json"
-    generation = json.loads(file.read_text()) if file.exists() else {}
+    cure = "Mend it, or copy it again: it says where answers end."
+    generation = read_json(file, cure) if file.exists() else {}
     found: set[int] = set()
-    for ids in (config.get("eos_token_id"), generation.get("eos_token_id"), tokenizer.eos_token_id):
-        found.update(ids if isinstance(ids, list) else [] if ids is None else [ids])
+    for given in (config.get("eos_token_id"), generation.get("eos_token_id"), tokenizer.eos_token_id):
+        ids = given if isinstance(given, list) else [given]
+        require(all(isinstance(token, int | None) for token in ids), f"{file} has eos_token_id={given}. {cure}")
+        found.update(token for token in ids if token is not None)
     return tuple(sorted(found))

@@ -26,11 +26,11 @@ class Vocabulary:
         return rows * self.embedding_scale if scaled and self.embedding_scale != 1 else rows
 
     def teacher_logits(self, final_hidden: Tensor) -> Tensor:
-        """[N, H] -> the target's own logits [N, V]."""
+        """Turn [N, H] into the target's own logits [N, V]."""
         return self.scale_and_cap(final_hidden @ self.head.T)
 
     def scale_and_cap(self, logits: Tensor) -> Tensor:
-        """In place, and for the teacher only: draft workers do neither."""
+        """Work in place, and for the teacher only: draft workers do neither."""
         if self.logit_scale != 1:
             logits.mul_(self.logit_scale)
         return logits if self.logit_cap is None else logits.div_(self.logit_cap).tanh_().mul_(self.logit_cap)
@@ -41,13 +41,14 @@ class Vocabulary:
 
 
 def locate_vocabulary(target: TargetSpec) -> list[tuple[str, str]]:
-    """The (file, tensor name) of the embedding and of the head. Reads headers only."""
+    """Find the (file, tensor name) of the embedding and of the head, from the headers alone."""
     files = weight_files(target)
 
     def find(ending: str) -> str | None:
         return min((name for name in files if f".{name}".endswith(ending)), key=len, default=None)
 
-    embedding, head = find(".embed_tokens.weight"), find(".lm_head.weight")
+    embedding = find(".embed_tokens.weight")
+    head = find(".lm_head.weight")
     if embedding is None:
         raise UserError(f"{target.path} has no embed_tokens.weight. Use a Llama-style decoder as target.path.")
     require(

@@ -10,7 +10,7 @@ from pipeline.target.spec import TargetSpec
 
 
 def weight_files(target: TargetSpec) -> dict[str, str]:
-    """The file of each tensor, from the headers alone."""
+    """Find the file of each tensor, from the headers alone."""
     files = {}
     for file in sorted(target.folder().glob("*.safetensors")):
         try:
@@ -27,6 +27,10 @@ def read_weight(file: str, name: str) -> Tensor:
 
 
 def layer_weights(target: TargetSpec, layer: int, names: list[str]) -> dict[str, Tensor]:
-    """Those of `names` that the decoder layer has."""
-    matches = ((re.fullmatch(rf"(?:model\.)?layers\.{layer}\.(.+)", n), f) for n, f in weight_files(target).items())
-    return {match[1]: read_weight(file, match[0]) for match, file in matches if match and match[1] in names}
+    """Read those of `names` that the decoder layer has."""
+    found = {}
+    for stored, file in weight_files(target).items():
+        match = re.fullmatch(rf"(?:model\.)?layers\.{layer}\.(.+)", stored)
+        if match and match[1] in names:
+            found[match[1]] = read_weight(file, stored)
+    return found

@@ -4,42 +4,45 @@ from contextlib import contextmanager
 
 import pytest
 
-from actors.faults import Fault
-from actors.group import TrainerGroup
-from actors.placement import Hardware, Need, reserve
-from actors.pool import Pool, Supervision
+from actors.runtime.actor import Actor
+from actors.runtime.faults import Fault
+from actors.runtime.group import Group
+from actors.runtime.hardware import Hardware
+from actors.runtime.placement import ResourceRequest, reserve
+from actors.runtime.pool import Pool, Supervision
 from actors.stream import Stream
 from actors.stream_bench import Receiver, Sender, store_bytes
 from pipeline.errors import UserError
 from tests import runs, tiny
 
-TOKENS, WINDOW = 100, 4
-ROW_BYTES = TOKENS * 48 * 1024
+TOKENS = 100
+WINDOW = 4
+BATCH_BYTES = TOKENS * 48 * 1024
 
 
 class TroubledSender(Sender):
-    """Has its trouble at row 25, for as long as the folder holds a file that asks for it."""
+    """Has its trouble at micro-batch 25, for as long as the folder holds a file that asks for it."""
 
     def __init__(self, hardware, folder):
         super().__init__(hardware, TOKENS)
         self.folder = folder
 
-    def capture(self, row):
-        for trouble in sorted(self.folder.iterdir())[: int(row.input_ids[0] == 25)]:
+    def capture(self, batch):
+        for trouble in sorted(self.folder.iterdir())[: int(batch.input_ids[0] == 25)]:
             trouble.unlink()
             if trouble.suffix == ".hang":
                 time.sleep(3600)
             raise {".error": OSError, ".memory": MemoryError}[trouble.suffix](f"trouble {trouble.stem}")
-        return super().capture(row)
+        return super().capture(batch)
 
 
 class SlowReceiver(Receiver):
-    rows = 0
+    batches = 0
 
     def accumulate(self, capture):
-        self.rows += 1
-        time.sleep(5 if self.rows == 40 else 0.02)
-        assert capture is not None, "the row is missing"
+        self.batches += 1
+        time.sleep(5 if self.batches == 40 else 0.02)
+        assert capture is not None, "the capture is missing"
         super().accumulate(capture)
 
 
@@ -48,42 +51,49 @@ def streaming(folder, troubles, warnings):
     for name in troubles:
         (folder / name).touch()
     with (
-        reserve([Need("capturers", 1, 0), Need("trainers", 1, 0)], Hardware("cpu", "float32", 1), 20) as seats,
-        Pool(seats["capturers"], Supervision(20, 1, warnings.append), TroubledSender, folder) as senders,
-        TrainerGroup(seats["trainers"], 60, SlowReceiver, TOKENS) as receivers,
-        Stream((tiny.whole_row([n, n], [0], 1) for n in range(50)), senders, receivers, WINDOW) as stream,
+        reserve(
+            [ResourceRequest("capturers", 1, 0), ResourceRequest("trainers", 1, 0)], Hardware("cpu", "float32", 1), 20
+        ) as placements,
+        Pool(
+            placements["capturers"],
+            Supervision(20, 1, warnings.append),
+            lambda place: Actor(place, TroubledSender, folder),
+        ) as senders,
+        Group([Actor(placements["trainers"][0], SlowReceiver, TOKENS)], 60) as receivers,
+        Stream((tiny.whole_batch([n, n], [0], 1) for n in range(50)), senders, receivers, WINDOW) as stream,
     ):
         yield stream, receivers
 
 
-def settled_rows():
-    """Ray unpins a released row a moment later. The stream stands still meanwhile, so a row that it holds stays."""
+def settled_batches():
+    """Ray unpins a released capture a moment later. The stream stands still meanwhile, so one that it holds stays."""
     deadline = time.monotonic() + 5
-    while (rows := store_bytes() / ROW_BYTES) > WINDOW + 0.5 and time.monotonic() < deadline:
+    while (batches := store_bytes() / BATCH_BYTES) > WINDOW + 0.5 and time.monotonic() < deadline:
         time.sleep(0.01)
-    return rows
+    return batches
 
 
 def drain(stream, receivers, held):
     for _ in range(50):
-        receivers.accumulate(0, stream.next()[0])
-        held.append(settled_rows())
-    while running := receivers.running():
-        stream.wait(running)
+        stream.hand_over(lambda capture, receipt: receivers.send(0, Receiver.accumulate, capture))
+        held.append(settled_batches())
+    receivers.finish()
 
 
 def assert_store_empties():
     gc.collect()
-    runs.wait_until(lambda: store_bytes() < ROW_BYTES / 2, 20)
+    runs.wait_until(lambda: store_bytes() < BATCH_BYTES / 2, 20)
 
 
-def test_fifty_rows_stay_within_the_window_and_a_hung_actor_is_replaced(cluster, tmp_path):
-    held, warnings = [], []
+@pytest.mark.system
+def test_fifty_batches_stay_within_the_window_and_a_hung_actor_is_replaced(cluster, tmp_path):
+    held = []
+    warnings = []
     with streaming(tmp_path, ["1.hang"], warnings) as (stream, receivers):
         drain(stream, receivers, held)
         waits = stream.take_waits()
-        receivers.accumulate(0, None)
-        with pytest.raises(Fault, match="trainer 0 failed with AssertionError: the row is missing"):
+        receivers.send(0, Receiver.accumulate, None)
+        with pytest.raises(Fault, match="trainer 0 failed with AssertionError: the capture is missing"):
             runs.wait_until(lambda: not receivers.running())
     assert WINDOW - 1.5 < max(held) < WINDOW + 0.5
     assert warnings == [

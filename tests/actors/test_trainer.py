@@ -1,11 +1,12 @@
+import sys
 from datetime import timedelta
 
-import ray
-
-from actors.group import TrainerGroup
-from actors.placement import Hardware, Need, reserve
+from actors.runtime.actor import Actor
+from actors.runtime.group import Group
+from actors.runtime.hardware import Hardware
+from actors.runtime.placement import ResourceRequest, reserve
 from actors.trainer import Trainer, TrainerSetup
-from pipeline.drafters.start import Start
+from pipeline.training.initialisation import Initialisation
 from tests import tiny
 
 
@@ -16,12 +17,16 @@ class Inspected(Trainer):
         group = self._engine.optimizer.dp_process_group
         return group._get_backend(tiny.CPU).options._timeout, distributed_c10d._get_default_timeout("nccl")
 
+    def imported(self):
+        return {name for name in sys.modules if name.startswith(("transformers.models", "hydra", "datasets"))}
 
-def test_the_timeout_reaches_the_group_that_deepspeed_reduces_in(cluster, tmp_path):
-    setup = TrainerSetup(Start(tiny.make_config(), tiny.spec(), 0), (0.9, 0.95), 0.0, 1.0)
+
+def test_the_timeout_reaches_deepspeeds_group_and_a_trainer_loads_no_model_code(cluster, tmp_path):
+    setup = TrainerSetup(Initialisation(tiny.make_config(), tiny.spec(), 0), (0.9, 0.95), 0.0, 1.0)
     with (
-        reserve([Need("trainers", 1, 0)], Hardware("cpu", "bfloat16", 1), 20) as seats,
-        TrainerGroup(seats["trainers"], 4321, Inspected, setup) as trainers,
+        reserve([ResourceRequest("trainers", 1, 0)], Hardware("cpu", "bfloat16", 1), 20) as placements,
+        Group([Actor(placements["trainers"][0], Inspected, setup, 0, 1)], 300) as trainers,
     ):
-        trainers.join(tmp_path, None, ray.wait)
-        assert trainers.on_each("timeouts", ray.wait, lambda rank: ()) == [(timedelta(seconds=4321),) * 2]
+        trainers.on_each(Trainer.join, tmp_path / "meeting", 4321, None)
+        assert trainers.on_each(Inspected.timeouts) == [(timedelta(seconds=4321),) * 2]
+        assert trainers.on_each(Inspected.imported) == [set()]

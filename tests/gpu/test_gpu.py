@@ -15,7 +15,7 @@ from pipeline.drafters.registry import build_drafter
 from pipeline.losses.terms import TERMS, Objective
 from pipeline.target.model import TargetModel
 from pipeline.target.vocabulary import load_vocabulary
-from pipeline.training import RowLoss
+from pipeline.training.loss import MicroBatchLoss
 from tests import tiny
 from tests.heads import assert_same_as_dense, tv_gradient_error
 from tests.overfit import overfit
@@ -39,23 +39,28 @@ def test_the_bf16_tv_gradient():
 
 @pytest.mark.parametrize("rule", [AttentionRule(False), AttentionRule(True, 9), AttentionRule(False, 200)])
 def test_flex_equals_dense_attention_forward_and_backward(rule):
-    row = tiny.random_row((400, 30, 70), anchors=40, proposals=6)
-    blocks = (len(row.anchors), 7)
+    batch = tiny.random_batch((400, 30, 70), anchors=40, proposals=6)
+    blocks = (len(batch.anchors), 7)
     sizes = [(*blocks, 4, 64), (*blocks, 2, 64), (*blocks, 2, 64), (500, 2, 64), (500, 2, 64)]
-    inputs, results = [torch.randn(size, device=CUDA, requires_grad=True) for size in sizes], []
+    inputs = [torch.randn(size, device=CUDA, requires_grad=True) for size in sizes]
+    results = []
     for path in (flex_block_attention, dense_attention):
-        output = path(rule, row, 7, CUDA)(*inputs)
+        output = path(rule, batch, 7, CUDA)(*inputs)
         results.append((output, torch.autograd.grad(output.sin().sum(), inputs)))
     assert_close(*results, atol=5e-3, rtol=5e-3)
 
 
 @pytest.mark.parametrize("kind", tiny.KINDS)
 def test_a_bf16_row_follows_fp32_on_the_cpu_and_never_waits_for_the_gpu(kind):
-    row, objective = tiny.random_row((40, 60), anchors=20), Objective({"lk_hybrid": 1, "e2e_tv": 1})
-    drafter, states = build_drafter(tiny.make_config(kind, **WIDE)), tiny.random_states(row)
-    totals = objective.denominators(row.valid_counts, 3)
-    ours = RowLoss(copy.deepcopy(drafter).to(CUDA, torch.bfloat16), load_vocabulary(tiny.spec(), CUDA, torch.bfloat16))
-    arguments = (row, *(state.to(CUDA, torch.bfloat16) for state in states), objective, totals)
+    batch = tiny.random_batch((40, 60), anchors=20)
+    objective = Objective({"lk_hybrid": 1, "e2e_tv": 1})
+    drafter = build_drafter(tiny.make_config(kind, **WIDE))
+    states = tiny.random_states(batch)
+    totals = objective.denominators(batch.valid_counts, 3)
+    ours = MicroBatchLoss(
+        copy.deepcopy(drafter).to(CUDA, torch.bfloat16), load_vocabulary(tiny.spec(), CUDA, torch.bfloat16)
+    )
+    arguments = (batch, *(state.to(CUDA, torch.bfloat16) for state in states), objective, totals)
     ours(*arguments)[0].backward()  # compiles
     ours.zero_grad()
     torch.cuda.set_sync_debug_mode("error")
@@ -65,7 +70,7 @@ def test_a_bf16_row_follows_fp32_on_the_cpu_and_never_waits_for_the_gpu(kind):
     finally:
         torch.cuda.set_sync_debug_mode("default")
 
-    expected = RowLoss(drafter, tiny.vocabulary())(row, *states, objective, totals)[0]
+    expected = MicroBatchLoss(drafter, tiny.vocabulary())(batch, *states, objective, totals)[0]
     expected.backward()
     gradients = [torch.cat([p.grad.flatten().float().cpu() for p in model.parameters()]) for model in (ours, drafter)]
     assert loss.item() == pytest.approx(expected.item(), rel=0.02)
@@ -74,8 +79,10 @@ def test_a_bf16_row_follows_fp32_on_the_cpu_and_never_waits_for_the_gpu(kind):
 
 @pytest.mark.parametrize("kind", tiny.KINDS)
 def test_an_overfitted_drafter_has_every_proposal_accepted(kind):
-    target, request = TargetModel(tiny.spec(), CUDA, torch.float32), Request(tiny.prompts()[0])
-    drafter, decoder = build_drafter(tiny.make_config(kind, **WIDE)).to(CUDA), Decoder(target)
+    target = TargetModel(tiny.spec(), CUDA, torch.float32)
+    request = Request(tiny.prompts()[0])
+    drafter = build_drafter(tiny.make_config(kind, **WIDE)).to(CUDA)
+    decoder = Decoder(target)
     (answer,) = decoder.decode([request], DecodeOptions(17))
     overfit(drafter, target, request.input_ids, answer.output_ids, Objective({"ce": 1}, "decay"), steps=200)
     assert decoder.decode([request], DecodeOptions(17), drafter)[0].accepted_counts == [0, 0, 0, 4]

@@ -122,6 +122,7 @@ def compile_flex_kernel(graph, card):
             request = chosen.args[0]
         module = PyCodeCache.load_by_key_path(request.module_cache_key, request.module_path)
         kernel = getattr(module, request.kernel_name)
-        meta, config = kernel.triton_meta, kernel.configs[0]
+        meta = kernel.triton_meta
+        config = kernel.configs[0]
         source = triton.compiler.ASTSource(kernel.fn, meta["signature"], meta["constants"], meta["configs"][0])
         return card.compile(source, num_warps=config.num_warps, num_stages=config.num_stages)

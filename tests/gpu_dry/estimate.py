@@ -9,7 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from jobs.overrides import read_settings
+from jobs.config.loading import read_settings
 from pipeline.attention import flex
 from tests import tiny
 from tests.gpu_dry.cards import H100, lowering, pretending
@@ -48,7 +48,7 @@ def fused_bytes(graph, layouts):
 
 def attention_flops(config, batch):
     """Two products forward and four backward, over the tiles that the mask keeps."""
-    masks = [flex.block_mask(rule, batch, config.rows, tiny.CPU) for rule in config.rules]
+    masks = [flex.block_mask(rule, batch, config.block_size, tiny.CPU) for rule in config.rules]
     tiles = sum(int(mask.kv_num_blocks.sum() + mask.full_kv_num_blocks.sum()) for mask in masks)
     return 6 * 2 * tiles * flex.TILE**2 * config.num_attention_heads * config.head_dim
 

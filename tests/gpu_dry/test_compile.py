@@ -41,13 +41,14 @@ def flex_graphs(head_size, dtype):
     with mock.patch("torch.compile", partial(torch.compile, backend=aot_autograd(fw_compiler=keep, bw_compiler=keep))):
         kernel = flex.compiled_flex.__wrapped__()
     heads, key_heads = HEADS[head_size]
-    batches = [tiny.whole_row(range(8192), range(0, 8192, 8), 7), tiny.random_row((900, 800), 500, 7)]
+    batches = [tiny.whole_batch(range(8192), range(0, 8192, 8), 7), tiny.random_batch((900, 800), 500, 7)]
     with (
         mock.patch("torch.nn.attention.flex_attention._validate_device", lambda *tensors: None),
         torch._functorch.config.patch(force_non_lazy_backward_lowering=True, enable_autograd_cache=False),
     ):
         for batch in batches:
-            blocks, tokens = (len(batch.anchors), 8), len(batch.input_ids)
+            blocks = (len(batch.anchors), 8)
+            tokens = len(batch.input_ids)
             shapes = [(*blocks, heads), (*blocks, key_heads), (*blocks, key_heads), *[(tokens, key_heads)] * 2]
             inputs = [torch.empty(*shape, head_size, dtype=dtype, requires_grad=True) for shape in shapes]
             for rule in RULES:

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from jobs.layout import SHARED_GPU_OPTIONS
-from jobs.overrides import read_settings
+from jobs.cluster.layout import SHARED_GPU_OPTIONS
+from jobs.config.loading import read_settings
 from pipeline.drafters import dfly
 from tests import tiny
 from tests.gpu_dry.trace import fullest_micro_batch, meta_as_gpu, micro_batch, recipe_model, trace_step

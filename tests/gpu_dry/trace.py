@@ -16,12 +16,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from pipeline.attention import flex
-from pipeline.blocks import Row
+from pipeline.blocks import MicroBatch
 from pipeline.drafters.derive import derive_config
 from pipeline.drafters.registry import drafter_types
 from pipeline.losses import kernels
 from pipeline.target.vocabulary import Vocabulary
-from pipeline.training import RowLoss
+from pipeline.training.loss import MicroBatchLoss
 from tests import tiny
 
 aten = torch.ops.aten
@@ -213,16 +213,17 @@ def recipe_model(settings):
         drafter = drafter_types()[type(config)](config)
     drafter.to(torch.bfloat16).tune(settings.train.activation_checkpointing, settings.train.compile)
     shared = [torch.empty(config.vocab_size, config.hidden_size, dtype=torch.bfloat16, device=META) for _ in range(2)]
-    return RowLoss(drafter, Vocabulary(*shared))
+    return MicroBatchLoss(drafter, Vocabulary(*shared))
 
 
 def micro_batch(lengths, settings):
-    random, samples = np.random.default_rng(0), []
+    random = np.random.default_rng(0)
+    samples = []
     for length in lengths:
         anchors = np.sort(random.permutation(np.arange(PROMPT_TOKENS, length - 1))[: settings.train.anchors])
         supervised = np.arange(length) >= PROMPT_TOKENS
-        samples.append(Row.of_sample(random.integers(0, 1000, length), supervised, anchors, 7))
-    return Row.join(samples)
+        samples.append(MicroBatch.of_sample(random.integers(0, 1000, length), supervised, anchors, 7))
+    return MicroBatch.join(samples)
 
 
 def fullest_micro_batch(settings):

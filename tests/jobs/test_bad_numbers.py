@@ -8,13 +8,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from actors.capturer import CacheSetup, Capturer
-from actors.engine import EngineSetup
-from actors.group import TrainerGroup
-from actors.placement import Hardware, Need, reserve
-from actors.trainer import Trainer
-from pipeline.checkpoint import Checkpoints
+from actors.engines.protocol import EngineSetup
+from actors.runtime.hardware import Hardware
+from actors.runtime.placement import ResourceRequest, reserve
+from actors.target_worker import CacheSetup, TargetWorker
+from actors.trainer_group import TrainerGroup
 from pipeline.errors import UserError
+from pipeline.training.checkpoint import Checkpoints
 from tests import runs, tiny
 
 
@@ -28,7 +28,7 @@ def target_with_nan_at(token, folder):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_one_bad_capture_skips_its_step_on_every_rank(dtype, cluster, tmp_path):
-    rows = json.loads(json.dumps(tiny.chat_rows(30)).replace("w43", "w42"))
+    rows = json.loads(json.dumps(tiny.chat_records(30)).replace("w43", "w42"))
     rows[0]["messages"][0]["content"] += " w43"
     options = (
         "cluster.trainers=2",
@@ -69,12 +69,12 @@ def test_a_streak_stops_the_run_with_good_weights_on_disk(token, cluster, chats,
 
 @pytest.mark.parametrize(("glitches", "finite"), [(1, True), (2, False)])
 def test_a_bad_capture_is_redone_once_and_never_cached(glitches, finite, tmp_path):
-    capturer = Capturer(
+    capturer = TargetWorker(
         Hardware("cpu", "float32", 1), EngineSetup(tiny.spec(), "transformers", (1,)), CacheSetup(tmp_path, 10**6, "")
     )
     factors = iter([torch.inf] * glitches + [1] * 9)
     capturer._engine._model._decoder.norm.register_forward_hook(lambda module, inputs, output: output * next(factors))
-    receipt, capture = capturer.capture(tiny.whole_row(range(9), [0], 1))
+    receipt, capture = capturer.capture(tiny.whole_batch(range(9), [0], 1))
     assert receipt.finite == capture.tensors()[1].isfinite().all() == bool(list(tmp_path.glob("*.states"))) == finite
 
 
@@ -86,11 +86,9 @@ def test_running_out_of_memory_names_the_keys_to_lower(cluster, chats, tmp_path)
 
 def test_trainers_that_see_another_output_dir_are_refused(cluster, tmp_path, monkeypatch):
     with (
-        reserve([Need("trainers", 1, 0)], Hardware("cpu", "float32", 1), 20) as seats,
-        TrainerGroup(seats["trainers"], 60, Trainer, None) as trainers,
+        reserve([ResourceRequest("trainers", 1, 0)], Hardware("cpu", "float32", 1), 20) as placements,
+        TrainerGroup(placements["trainers"], 60, None) as trainers,
     ):
         monkeypatch.chdir(tmp_path)
         with pytest.raises(UserError, match=r"Trainers \[0\] do not see"):
-            trainers.join(
-                Path("/proc/self/cwd"), None, lambda running: None
-            )  # one path, another folder in each process
+            trainers.join(Path("/proc/self/cwd"), None)  # one path, another folder in each process

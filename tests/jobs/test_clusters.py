@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,10 +12,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from actors.cluster import LOOPBACK_ONLY
-from actors.sglang_engine import free_port
+from actors.engines.sglang.launch import free_port
+from actors.runtime.cluster import LOOPBACK_ONLY
 from tests import runs, tiny
 
+pytestmark = pytest.mark.system
 ENTRY = str(tiny.ROOT / "docker" / "entry.sh")
 # `ray start` adds no node to a cluster that is held to loopback, so this does what it would.
 SECOND_NODE = """
@@ -29,7 +31,9 @@ signal.pause()
 
 @pytest.fixture(scope="module")
 def head(tmp_path_factory):
-    home, port, dashboard = tmp_path_factory.mktemp("home"), free_port(), free_port()
+    home = tmp_path_factory.mktemp("home")
+    port = free_port()
+    dashboard = free_port()
     environment = {
         **LOOPBACK_ONLY,
         "HOME": str(home),
@@ -97,6 +101,9 @@ def test_ray_job_submit_runs_the_working_directory_stops_with_a_checkpoint_and_r
     runs.wait_until(lambda: "Stopping after a checkpoint" in head.job("logs", "first").stdout, 30)
     trainer.resume()
     runs.wait_until(lambda: list(folder.glob("checkpoints/step-*")) and not runs.alive(trainer), 30)
+    runs.wait_until(lambda: "Stopped." in head.job("logs", "first").stdout, 60)
+    runs.wait_until(lambda: "RUNNING" not in head.job("status", "first").stdout, 60)
+    assert "Traceback" not in head.job("logs", "first").stdout
     stopped_at = runs.steps_logged(folder)
 
     result = head.job("submit", *submit)
@@ -115,7 +122,8 @@ def test_capture_and_trainers_on_different_nodes_survive_the_loss_of_one(head, c
         with runs.background(command, tmp_path / "log", **head.environment) as job:
             runs.wait_until(lambda: runs.steps_logged(tmp_path / "run") >= 10 or job.poll() is not None)
             found = [
-                [len(runs.actors_of(node, name)) for name in ("Capturer", "Trainer")] for node in (head.process, second)
+                [len(runs.actors_of(node, name)) for name in ("TargetWorker", "Trainer")]
+                for node in (head.process, second)
             ]
             runs.kill_all([second, *runs.descendants(second)])
             assert found == [[1, 0], [0, 1]], (tmp_path / "log").read_text()
@@ -137,12 +145,12 @@ def test_the_entry_script_submits_text_as_text_and_passes_failure_on(head, chats
 
 def test_the_compose_file():
     compose = ["docker-compose"] if shutil.which("docker-compose") else ["docker", "compose"]
-    if not shutil.which(compose[0]) or subprocess.run([*compose, "version"], capture_output=True).returncode:
-        pytest.skip("needs Docker Compose")
-    command = [*compose, "-f", tiny.ROOT / "docker" / "compose.yaml", "config", "--format=json"]
+    assert shutil.which(compose[0]), "This test needs Docker Compose, though no Docker engine."
+    command = [*compose, "-f", tiny.ROOT / "docker" / "compose.yaml", "--profile=manual", "config", "--format=json"]
     result = subprocess.run(command, capture_output=True, check=True, env={**os.environ, "WANDB_API_KEY": "a key"})
     services = json.loads(result.stdout)["services"]
-    head, train = services["head"], services["train"]
+    head = services["head"]
+    train = services["train"]
     assert head["ulimits"] == {"memlock": -1, "stack": 2**26}
     assert "target.engine=sglang" in train["command"]
     assert "SGLANG_CACHE_DIR=/cache/" in (tiny.ROOT / "docker" / "Dockerfile").read_text()
@@ -151,4 +159,11 @@ def test_the_compose_file():
     assert head["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
     assert (head["environment"]["WANDB_API_KEY"], head["environment"]["RAY_JOB_STOP_WAIT_TIME_S"]) == ("a key", "300")
     assert {"/run/ray", "/cache", "/workspace/outputs"} <= {volume["target"] for volume in head["volumes"]}
+    assert train["network_mode"] == "service:head"
+    assert train["depends_on"]["head"]["condition"] == "service_healthy"
+    image_root = re.search(r"COPY \. (\S+)", (tiny.ROOT / "docker" / "Dockerfile").read_text())[1]
+    for script, *rest in (train["entrypoint"], services["job"]["entrypoint"], head["healthcheck"]["test"][1:]):
+        assert str(tiny.ROOT / Path(script).relative_to(image_root)) == ENTRY
+        assert f"\n{rest[0]})" in Path(ENTRY).read_text()
+    assert runs.settings(*train["command"], command=train["entrypoint"][-1]).target.engine == "sglang"
     assert [(volume["source"], volume["target"]) for volume in train["volumes"]] == [("token", "/run/ray")]

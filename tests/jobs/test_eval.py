@@ -13,7 +13,8 @@ def test_eval_reports_each_set_in_input_order_across_actors(cluster, tmp_path, c
     data = f"[{tiny.GOLDEN / 'prompts.jsonl'},{second}]"
     runs.job("eval", tmp_path, data, draft, "decode.max_new_tokens=24", "cluster.capturers=2", "decode.batch_size=1")
 
-    rows, summary = tiny.read_lines(tmp_path / "generations.jsonl"), json.loads((tmp_path / "summary.json").read_text())
+    rows = tiny.read_lines(tmp_path / "generations.jsonl")
+    summary = json.loads((tmp_path / "summary.json").read_text())
     for row, golden in zip(rows[:3], tiny.read_lines(tiny.GOLDEN / "expected" / "dspark.jsonl"), strict=True):
         assert (row["output_ids"], row["rounds"][: len(golden["rounds"])]) == (golden["output_ids"], golden["rounds"])
     assert [row["set"] for row in rows] == ["prompts"] * 3 + ["chat"] * 2

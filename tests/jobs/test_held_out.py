@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-import jobs.train
 from actors.evaluator import Evaluator
+from jobs.training import driver
 from pipeline.errors import UserError
 from tests import runs
 
@@ -25,14 +25,14 @@ class FailsLater(Evaluator):
 
 
 def test_an_evaluator_that_cannot_load_the_target_stops_the_run_before_it_trains(cluster, chats, tmp_path, monkeypatch):
-    monkeypatch.setattr(jobs.train, "Evaluator", CannotLoad)
+    monkeypatch.setattr(driver, "Evaluator", CannotLoad)
     with pytest.raises(UserError, match=r"cannot be scored.* out of memory .*eval\.every=0"):
         runs.job("train", tmp_path, chats, *SCORED)
     assert runs.steps_logged(tmp_path) == 0
 
 
 def test_a_later_failure_warns_and_training_goes_on(cluster, chats, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(jobs.train, "Evaluator", FailsLater)
+    monkeypatch.setattr(driver, "Evaluator", FailsLater)
     runs.job("train", tmp_path, chats, *SCORED)
     assert capsys.readouterr().err.count("no longer scored") == 1
     assert json.loads((tmp_path / "eval" / "history.jsonl").read_text())["step"] == 2

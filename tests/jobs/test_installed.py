@@ -13,6 +13,8 @@ import pytest
 
 from tests import runs, tiny
 
+pytestmark = pytest.mark.system
+
 
 def call(*command, **options):
     result = subprocess.run([str(part) for part in command], capture_output=True, text=True, **options)
@@ -69,10 +71,10 @@ def test_from_a_git_url(repository, tmp_path):
     train_from_an_empty_folder(tmp_path, install(tmp_path / "venv", f"git+file://{repository}"), "train")
 
 
-@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 def test_from_a_wheel_with_no_connection_beyond_loopback(repository, tmp_path):
     call(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", repository)
-    blockdraft, trace = install(tmp_path / "venv", *(tmp_path / "dist").glob("*.whl")), tmp_path / "trace"
+    blockdraft = install(tmp_path / "venv", *(tmp_path / "dist").glob("*.whl"))
+    trace = tmp_path / "trace"
     strace = (
         "strace",
         "-f",

@@ -4,8 +4,7 @@ import subprocess
 
 import pytest
 
-import jobs.layout
-from jobs.overrides import read_settings
+import jobs.cluster.layout
 from pipeline.errors import UserError
 from tests import runs, tiny
 
@@ -14,7 +13,9 @@ DRAFT = f"draft={tiny.GOLDEN / 'drafts' / 'dflash'}"
 
 @pytest.fixture(autouse=True)
 def ray_must_not_start(monkeypatch):
-    monkeypatch.setattr(jobs.layout, "connected", lambda *_: pytest.fail("the mistake was not caught before Ray"))
+    monkeypatch.setattr(
+        jobs.cluster.layout, "connected", lambda *_: pytest.fail("the mistake was not caught before Ray")
+    )
 
 
 @pytest.mark.parametrize(
@@ -65,6 +66,20 @@ def ray_must_not_start(monkeypatch):
         ("eval", [DRAFT, "decode.json_schema=none.json"], "there is no file none.json"),
         ("eval", [DRAFT, f"decode.json_schema={tiny.TARGET / 'chat_template.jinja'}"], "is not valid"),
         ("eval", [DRAFT, "decode.regex=(w1"], "The regex '(w1' is not valid"),
+        ("train", ["output_dir=~nouser/x"], "There is no such user"),
+        ("train", ["data.path=[~nouser/x]"], "There is no such user"),
+        ("train", ["wandb.name=\udc80"], "wandb.name holds a character that is not valid text"),
+        ("train", ["drafter.kind=[a]"], "drafter.kind is ['a']"),
+        ("train", ["drafter.num_attention_heads=0"], "drafter.num_attention_heads is 0"),
+        ("train", ["train.epochs=1e308"], "train.epochs is 1e+308"),
+        ("train", [f"data.limit={10**30}"], "data.limit is 1000"),
+        ("train", ["wandb.mode=offline", "wandb.project=a/b"], "Put a team's name in wandb.entity"),
+        ("train", ["train=3"], "it is a section"),
+        ("train", ["+sed=3"], "Did you mean seed?"),
+        ("train", ["--no-such-flag"], "The command line cannot be read"),
+        ("train", ["--config-dir=/no/folder"], "/no/folder"),
+        ("train", ["train.steps=1,2"], "Ambiguous value"),
+        ("train", ["seed=${nothing}"], "nothing"),
         ("export", [], "Set checkpoint"),
         ("export", ["checkpoint=/no/run"], "there is none in /no/run"),
     ],
@@ -81,8 +96,8 @@ def test_the_command_line_prints_one_line_and_no_traceback(chats, tmp_path):
 
 
 def test_the_users_text_is_not_read_as_hydras_grammar():
-    settings = read_settings(
-        ['decode.regex="[a-z]+"', "data.path=[a b.jsonl, données/*.csv,'c,d']", "output_dir=it's (1)"]
+    settings = runs.settings(
+        *['decode.regex="[a-z]+"', "data.path=[a b.jsonl, données/*.csv,'c,d']", "output_dir=it's (1)"]
     )
     assert (settings.decode.regex, settings.output_dir) == ('"[a-z]+"', "it's (1)")
     assert settings.data.path == ["a b.jsonl", "données/*.csv", "c,d"]

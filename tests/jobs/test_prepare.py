@@ -9,9 +9,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline.data import formats, tokenise
-from pipeline.data.columns import Columns
-from pipeline.data.sources import PRESETS, find_source
+from pipeline.data import tokenise
+from pipeline.data.reading import formats
+from pipeline.data.reading.columns import Columns
+from pipeline.data.reading.sources import PRESETS, find_source
 from pipeline.errors import UserError
 from tests import runs, tiny
 from tests.templates import save_text_target
@@ -38,7 +39,8 @@ def table(rows=FLAT, **dialect):
 
 
 def columnar(write, rows=ROWS):
-    data, sink = pa.Table.from_pylist(rows), io.BytesIO()
+    data = pa.Table.from_pylist(rows)
+    sink = io.BytesIO()
     with write(sink, data.schema) as writer:
         writer.write_table(data)
     return sink.getvalue()
@@ -158,7 +160,8 @@ def test_a_hub_id_is_loaded_with_its_config_and_split(prepare, expected, tmp_pat
     card = "---\nconfigs:\n- config_name: sums\n  data_files:\n  - {split: check, path: a.jsonl}\n---\n"
     save(tmp_path / "repository" / "README.md", card)
     save(tmp_path / "repository" / "a.jsonl", lines(ROWS))
-    load, repositories = datasets.load_dataset, {"someone/maths": str(tmp_path / "repository")}
+    load = datasets.load_dataset
+    repositories = {"someone/maths": str(tmp_path / "repository")}
     monkeypatch.setattr(
         datasets, "load_dataset", lambda name, *a, **k: load(repositories[name], *a, **k, cache_dir=tmp_path / "hf")
     )
@@ -189,7 +192,7 @@ def test_every_row_is_kept_or_skipped_with_its_reason_and_line(prepare, tmp_path
         7,
     ]
     data = save(tmp_path / "mixed.jsonl", lines(rows).encode() + b'{"broken\n{"question": "\xe9", "answer": "no"}\n')
-    with pytest.raises(UserError, match=r"10 of the 13 rows .* data\.max_skipped=0\.25"):
+    with pytest.raises(UserError, match=r"10 of the 13 records .* data\.max_skipped=0\.25"):
         prepare(data, "data.max_length=150")
     summary = prepare(data, "data.max_length=150", "data.max_skipped=1")
     assert (summary["kept"], summary["skipped"], summary["truncated"]) == (3, 10, 1)
@@ -206,7 +209,7 @@ def test_every_row_is_kept_or_skipped_with_its_reason_and_line(prepare, tmp_path
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("empty.jsonl", "\n", "has no rows"),
+        ("empty.jsonl", "\n", "has no records"),
         (
             "two.jsonl",
             lines([{"prompt": "a", "question": "b", "answer": "c"}]),

@@ -1,41 +1,54 @@
 import re
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import pytest
+from omegaconf import OmegaConf
 
-from actors.sglang_engine import TESTED_VERSION
-from jobs.overrides import GROUPS, flatten, read_settings
+from actors.engines.sglang.launch import TESTED_VERSION
+from jobs.config.reference import GENERATED, entries, group_choices, reference_tables
+from jobs.config.values import flatten, values_of
 from pipeline.drafters.derive import derive_config
-from tests import tiny
+from tests import runs, tiny
 
-CHOICES = [f"{group}={file.stem}" for group in GROUPS for file in sorted((tiny.ROOT / "conf" / group).glob("*.yaml"))]
+CHOICES = [(group, name) for group, names in group_choices().items() for name in names]
 QWEN3_8B = {"depth": 36, "vocab_size": 151936, "hidden_size": 4096, "num_attention_heads": 32, "head_dim": 128}
 
 
-@pytest.mark.parametrize("choice", CHOICES)
-def test_every_shipped_config_loads_and_describes_a_drafter(choice):
-    settings = read_settings([choice])
-    assert settings != read_settings(["seed=1"])
-    options = {name: value for name, value in settings.drafter.items() if value is not None}
-    kind, defaults = options.pop("kind", "dfly"), {"layers": 1, "proposals": 3, "mask_token_id": 0}
+@pytest.mark.parametrize(("group", "name"), CHOICES)
+def test_every_shipped_config_takes_effect_and_describes_a_drafter(group, name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    settings = runs.settings(f"{group}={name}")
+    written = OmegaConf.to_container(OmegaConf.load(tiny.ROOT / "conf" / group / f"{name}.yaml"))
+    written.pop("defaults", None)
+    expected = dict(flatten(written, "" if group == "experiment" else f"{group}."))
+    values = dict(flatten(values_of(settings)))
+    assert {key: values[key] for key in expected} == expected
+
+    options = settings.drafter.given()
+    kind = options.pop("kind", "dfly")
+    defaults = {"layers": 1, "proposals": 3, "mask_token_id": 0}
     config = derive_config(kind, replace(tiny.spec(), **QWEN3_8B), **{**defaults, **options})
-    if "=qwen3" in choice and choice.startswith("experiment"):
+    if group == "experiment" and name.startswith("qwen3"):
         train = settings.train
-        assert choice.lower().endswith(f"{settings.target.path.partition('/')[2].replace('-', '_')}_{kind}".lower())
+        assert name == f"{settings.target.path.partition('/')[2].replace('-', '_')}_{kind}".lower()
         assert (len(config.layer_types), config.proposals, config.mask_token_id) == (5, 7, 151669)
-        assert (train.batch_size, train.anchors, train.learning_rate, settings.data.max_length) == (
-            512,
-            512,
-            6e-4,
-            4096,
-        )
-        assert config.taps == (1, 9, 17, 25, 33)
+        assert (train.batch_size, train.anchors, train.learning_rate) == (512, 512, 6e-4)
+        assert (settings.data.max_length, config.taps) == (4096, (1, 9, 17, 25, 33))
+    else:
+        assert expected
 
 
-def test_the_docs_explain_every_setting():
-    documented = set(re.findall(r"`([\w.]+)`", (tiny.ROOT / "docs" / "configuration.md").read_text()))
-    keys = {key for kind in tiny.KINDS for key, _ in flatten(asdict(read_settings([f"drafter={kind}"])))}
-    assert {key for key in keys if not key.startswith("schedule.")} - documented == set()
+def test_the_reference_page_is_the_schemas():
+    page = (tiny.ROOT / "docs" / "configuration.md").read_text()
+    assert GENERATED.search(page)[0] == reference_tables(), "Run python -m jobs.config.reference"
+    assert [entry.key for entry in entries() if not entry.meaning] == []
+    assert [name for _, name in CHOICES if f"`{name}`" not in page and not name.startswith("qwen3")] == []
+
+
+def test_every_key_of_the_first_release_is_still_there_with_its_default():
+    released = OmegaConf.to_container(OmegaConf.load(tiny.ROOT / "tests" / "formats" / "1" / "defaults.yaml"))
+    values = dict(flatten(values_of(runs.settings("output_dir=null", command="prepare"))))
+    assert {key: values[key] for key, _ in flatten(released)} == dict(flatten(released))
 
 
 @pytest.mark.parametrize("file", ["docker/Dockerfile", "pyproject.toml", "constraints.txt"])

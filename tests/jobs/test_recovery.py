@@ -1,17 +1,16 @@
 """Real processes, really killed. A dead process may cost time, and must not change the result."""
 
 import os
-import shutil
 import signal
 import tempfile
 from pathlib import Path
 
 import pytest
-import torch
 
 from pipeline.errors import UserError
-from tests import runs, tiny
+from tests import runs
 
+pytestmark = pytest.mark.system
 LONG = ("train.steps=80", "train.checkpoint_every=6", "cluster.trainers=2", "drafter=dspark")  # stages switch at 40
 
 
@@ -27,9 +26,10 @@ def pause_at(job, folder, step):
 
 
 def test_killing_a_capturer_and_trainers_on_either_side_of_the_stage_switch(unbroken, chats, tmp_path):
-    folder, log = tmp_path / "run", tmp_path / "log"
+    folder = tmp_path / "run"
+    log = tmp_path / "log"
     with runs.background(runs.command_line("train", folder, chats, *LONG), log) as job:
-        for step, name, index in ((3, "Capturer", 0), (20, "Trainer", 0), (50, "Trainer", 1)):
+        for step, name, index in ((3, "TargetWorker", 0), (20, "Trainer", 0), (50, "Trainer", 1)):
             pause_at(job, folder, step)
             runs.actors_of(job, name)[index].kill()
             job.resume()
@@ -39,7 +39,8 @@ def test_killing_a_capturer_and_trainers_on_either_side_of_the_stage_switch(unbr
 
 
 def kill_in_mid_checkpoint(job, folder):
-    trainers, partial = runs.actors_of(job, "Trainer"), folder / "checkpoints" / ".writing"
+    trainers = runs.actors_of(job, "Trainer")
+    partial = folder / "checkpoints" / ".writing"
     while True:
         runs.wait_until(partial.exists, 60, pause=0)
         for trainer in trainers:
@@ -58,7 +59,8 @@ def private_folders(job):
 
 
 def test_killing_and_stopping_the_whole_job(unbroken, chats, tmp_path, capsys):
-    folder, log = tmp_path / "run", tmp_path / "log"
+    folder = tmp_path / "run"
+    log = tmp_path / "log"
     command = runs.command_line("train", folder, chats, *LONG, "wandb.mode=offline")
 
     with runs.background(command, log) as job:
@@ -105,46 +107,19 @@ def test_killing_and_stopping_the_whole_job(unbroken, chats, tmp_path, capsys):
     assert len({file.name for file in folder.glob("wandb/offline-run-*/run-*.wandb")}) == 1
 
 
-@pytest.mark.parametrize(
-    ("change", "named"),
-    [
-        ("train.learning_rate=0.1", r"train\.learning_rate \(0\.002 then, 0\.1 now\)"),
-        ("seed=1", "seed"),
-        ("data.limit=30", r"data\.path"),
-        ("drafter.proposals=4", r"drafter\.proposals"),
-        ("schedule.stages.lk.eta=1", r"schedule\.stages\.lk\.eta"),
-        ("cluster.dtype=bfloat16", r"cluster\.dtype"),
-    ],
-)
-def test_a_setting_that_would_change_the_result_is_refused(change, named, unbroken, chats):
-    with pytest.raises(UserError, match=f"{named}.* another output_dir.* train.init_from"):
-        runs.job("train", unbroken, chats, *LONG, change)
-
-
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.02)])
-def test_resuming_two_trainers_as_one_and_one_as_two(dtype, tolerance, cluster, chats, tmp_path):
-    options = (f"cluster.dtype={dtype}", "train.checkpoint_every=2", "train.keep_checkpoints=3")
-    whole = runs.job("train", tmp_path / "whole", chats, *options, "cluster.trainers=2")
-    folder = shutil.copytree(whole, tmp_path / "resumed")
-    expected, early = runs.final_weights(whole), runs.load_file(whole / "checkpoints/step-00000002/weights.safetensors")
-    assert any((weight != weight.bfloat16()).any() for weight in expected.values())  # the fp32 masters are saved
-
-    def distance(weights):
-        return torch.cat([(weights[name] - expected[name]).flatten() for name in expected]).norm()
-
-    for trainers, dropped in ((1, (4, 6)), (2, (6,))):
-        for step in dropped:
-            shutil.rmtree(folder / "checkpoints" / f"step-{step:08d}")
-        runs.job("train", folder, chats, *options, f"cluster.trainers={trainers}")
-        assert distance(runs.final_weights(folder)) < tolerance * distance(early)
-        torch.testing.assert_close(runs.metrics(folder, "loss"), runs.metrics(whole, "loss"), rtol=tolerance, atol=0)
-    assert runs.load_file(folder / "draft" / "model.safetensors")["final_norm.weight"].dtype == getattr(torch, dtype)
-
-
-def test_an_earlier_releases_checkpoint_resumes_to_the_same_weights(cluster, tmp_path):
-    stored = tiny.ROOT / "tests" / "formats" / "1"
-    shutil.copytree(stored / "step-00000004", tmp_path / "checkpoints" / "step-00000004")
-    runs.job("train", tmp_path, stored / "chats.jsonl")
-    exports = [runs.load_file(folder / "draft" / "model.safetensors") for folder in (tmp_path, stored)]
-    assert runs.metrics(tmp_path, "step") == [[5], [6]]
-    torch.testing.assert_close(*exports, atol=1e-4, rtol=0)
+@pytest.mark.parametrize(("victim", "name"), [("raylet", "raylet"), ("gcs_server", "GCS")])
+def test_the_loss_of_the_cluster_ends_the_job_and_the_same_command_finishes(victim, name, unbroken, chats, tmp_path):
+    folder = tmp_path / "run"
+    log = tmp_path / "log"
+    with runs.background(runs.command_line("train", folder, chats, *LONG), log) as job:
+        pause_at(job, folder, 20)
+        (private,) = set(private_folders(job))
+        assert private.stat().st_mode & 0o777 == 0o700
+        children = runs.descendants(job)
+        next(child for child in children if runs.alive(child) and child.name() == victim).kill()
+        job.resume()
+        assert job.wait(60) == 1
+    assert f"The Ray cluster is lost: its {name} died" in log.read_text()
+    assert "Traceback" not in log.read_text()
+    runs.wait_until(lambda: not any(map(runs.alive, children)), 60)
+    runs.assert_same_run(runs.job("train", folder, chats, *LONG), unbroken)

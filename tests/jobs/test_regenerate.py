@@ -39,9 +39,11 @@ def test_every_turn_is_answered_by_the_target_and_trains_on_those_very_tokens(cl
     assert (ids[~supervised].tolist(), ids[supervised].tolist()) == ([44, 0, 46, 45], plain[0].output_ids)
 
 
+@pytest.mark.system
 def test_a_killed_run_resumes_on_reordered_input_without_loss_or_repeats(cluster, tmp_path, capsys):
     rows = [{"prompt": f"w{n // 8} w{n % 8}"} for n in range(24)]
-    data, folder = tiny.write_lines(tmp_path / "prompts.jsonl", rows), tmp_path / "run"
+    data = tiny.write_lines(tmp_path / "prompts.jsonl", rows)
+    folder = tmp_path / "run"
     options = ("decode.temperature=1", "decode.top_k=20", "decode.batch_size=1", "decode.max_new_tokens=40")
     journal = folder / ".journal.jsonl"
     with runs.background(runs.command_line("regenerate", folder, data, *options), tmp_path / "log") as job:

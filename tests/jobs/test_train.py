@@ -8,13 +8,13 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from jobs.overrides import read_settings
-from jobs.planning import plan_run
-from pipeline.blocks import Row
+from jobs.training.run import plan_run
+from pipeline.blocks import MicroBatch
 from pipeline.losses.dense import dense_head
-from pipeline.losses.schedule import learning_rate
-from pipeline.training import RowLoss
+from pipeline.training.loss import MicroBatchLoss
+from pipeline.training.schedule import learning_rate
 from tests import runs, tiny
+from tests.wandb_files import wandb_history
 from tests.whole_job import assert_the_whole_job_works
 
 
@@ -22,17 +22,24 @@ def options(kind):
     return [f"drafter={kind}", "train.clip=0.2", *(f"drafter.{k}={v}" for k, v in tiny.SMALL.get(kind, {}).items())]
 
 
-def train_plainly(arguments, folder):
-    """The same run in this process: one row a step, the dense head, and torch's own optimizer."""
-    run = plan_run(read_settings(arguments), folder)
-    drafter, train, losses = run.start.drafter(), run.settings.train, []
-    model = RowLoss(drafter, tiny.vocabulary(), dense_head)
+def train_plainly(arguments):
+    """The same run in this process: one micro-batch a step, the dense head, and torch's own optimizer."""
+    settings = runs.settings(*arguments)
+    run = plan_run(settings)
+    drafter = run.initialisation.drafter()
+    train = settings.train
+    losses = []
+    model = MicroBatchLoss(drafter, tiny.vocabulary(), dense_head)
     optimizer = torch.optim.AdamW(drafter.parameters(), betas=train.betas, weight_decay=train.weight_decay)
     for step in range(run.steps):
-        row, objective = Row.join(run.plan.rows(step)), run.settings.schedule.stage_at(step, run.steps)[1]
-        states = zip(*(tiny.target().capture(sample, drafter.config.taps) for sample in row.samples()), strict=True)
+        batch = MicroBatch.join(run.plan.micro_batches(step))
+        objective = settings.schedule.stage_at(step, run.steps)[1]
+        states = zip(*(tiny.target().capture(sample, drafter.config.taps) for sample in batch.samples()), strict=True)
         loss, _ = model(
-            row, *map(torch.cat, states), objective, objective.denominators(row.valid_counts, drafter.config.proposals)
+            batch,
+            *map(torch.cat, states),
+            objective,
+            objective.denominators(batch.valid_counts, drafter.config.proposals),
         )
         loss.backward()
         losses.append([loss.item(), torch.nn.utils.clip_grad_norm_(drafter.parameters(), train.clip).item()])
@@ -49,7 +56,7 @@ def test_two_trainers_and_two_capturers_equal_one_of_each_and_plain_pytorch(kind
     runs.assert_same_run(two, one, tolerance=5e-5)
     assert runs.metrics(one, "stage") == [["lk"]] * 3 + [["e2e_tv"]] * 3
 
-    losses, weights = train_plainly(runs.arguments("train", one, chats, *options(kind)), one)
+    losses, weights = train_plainly(runs.arguments("train", one, chats, *options(kind)))
     assert_close(runs.metrics(one, "loss", "gradient_norm"), losses, atol=1e-4, rtol=1e-4)
     assert_close(runs.final_weights(one), weights, atol=1e-4, rtol=0)
 
@@ -58,7 +65,7 @@ def test_a_rank_with_nothing_to_train_on_a_window_of_one_and_fewer_prompts_than_
     more = ("train.row_tokens=500", "eval.prompts=1", "drafter=dspark", "train.activation_checkpointing=true")
     actors = ("cluster.trainers=2", "cluster.capturers=2", "cluster.window=1")
     folder = runs.job("train", tmp_path, chats, *more, *actors)
-    losses, weights = train_plainly(runs.arguments("train", folder, chats, *more), folder)
+    losses, weights = train_plainly(runs.arguments("train", folder, chats, *more))
     assert_close(runs.metrics(folder, "loss", "gradient_norm"), losses, atol=1e-4, rtol=1e-4)
     assert_close(runs.final_weights(folder), weights, atol=1e-4, rtol=0)
     assert json.loads((folder / "eval" / "summary.json").read_text())["prompts"] == 1
@@ -68,10 +75,10 @@ def test_a_rank_with_nothing_to_train_on_a_window_of_one_and_fewer_prompts_than_
 def full_run(cluster, tmp_path_factory):
     """With everything on: W&B, scoring during the run, the feature cache and the final evaluation."""
     folder = tmp_path_factory.mktemp("full")
-    data = tiny.write_lines(folder / "chats.jsonl", tiny.chat_rows(60))
+    data = tiny.write_lines(folder / "chats.jsonl", tiny.chat_records(60))
     shared = ("train.steps=30", "eval.prompts=3", "train.keep_checkpoints=1")
     extras = ("eval.every=10", "wandb.mode=offline", "cache.budget_gb=1", f"cache.dir={folder / 'features'}")
-    return runs.job("train", folder / "run <b>", data, *shared, *extras), data, shared
+    return runs.job("train", folder / "run <b> #1?", data, *shared, *extras), data, shared
 
 
 def test_a_run_leaves_metrics_a_servable_draft_and_its_measurement(full_run):
@@ -87,36 +94,22 @@ def test_a_run_leaves_metrics_a_servable_draft_and_its_measurement(full_run):
     card = (folder / "draft" / "README.md").read_text()
     assert f"{summary['accept_length']:.2f}" in card
     assert f"--speculative-algorithm DSPARK --speculative-draft-model-path '{folder / 'draft'}'" in card
-    assert json.loads((folder / "summary.json").read_text())["bottleneck"] in ("capture", "training", "neither")
+    spent = runs.summary(folder)
+    seconds, trainers, capturers = np.sum(runs.metrics(folder, "seconds", "trainer_wait", "capturer_wait"), 0)
+    assert 0 < trainers < seconds
+    assert spent["seconds"] == pytest.approx(seconds)
+    assert spent["trainer_wait_share"] == pytest.approx(trainers / seconds)
+    assert spent["capturer_wait_share"] == pytest.approx(capturers / seconds)
+    assert (spent["train_samples"], spent["prompts_trained_on"], summary["batched"]["batch_size"]) == (57, 0, 3)
 
 
 def test_wandb_gets_the_same_figures(full_run):
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    (file,) = full_run[0].glob("wandb/offline-run-*/run-*.wandb")
-    logged = {}
-    for data in wandb_records(file.read_bytes()):
-        for item in Record.FromString(data).history.item:
-            logged.setdefault(item.key or "/".join(item.nested_key), []).append(json.loads(item.value_json))
+    logged = wandb_history(full_run[0])
     for panel, key in (("loss/total", "loss"), ("optimizer/learning_rate", "learning_rate")):
         assert [[value] for value in logged[panel]] == runs.metrics(full_run[0], key)
     assert len(logged["acceptance/position_03"]) == len(logged["speed/tokens_per_second"]) == 30
     assert logged["held_out/step"] == [10, 20, 30]
     assert len(logged["result/accept_length"]) == 1
-
-
-def wandb_records(data):
-    """W&B writes LevelDB's log format: 32 KiB blocks of fragments, each behind a header of 7 bytes."""
-    at, record = 7, b""
-    while at + 7 <= len(data):
-        if 32768 - at % 32768 < 7:
-            at += 32768 - at % 32768
-            continue
-        length, kind = int.from_bytes(data[at + 4 : at + 6], "little"), data[at + 6]
-        record, at = record + data[at + 7 : at + 7 + length], at + 7 + length
-        if kind in (1, 4):
-            yield record
-            record = b""
 
 
 def test_scoring_and_the_cache_do_not_change_the_result_and_the_best_checkpoint_is_kept(full_run, tmp_path):

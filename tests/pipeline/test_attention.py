@@ -20,17 +20,17 @@ def eager_flex(*arguments):
     return flex_block_attention(*arguments, kernel=flex_attention)
 
 
-def literal_mask(row, rows, causal, window):
+def literal_mask(batch, rows, causal, window):
     """The rule in the words of docs/method.md, one pair at a time."""
-    sample_of = np.searchsorted(row.offsets, np.arange(len(row.input_ids)), "right")
+    sample_of = np.searchsorted(batch.offsets, np.arange(len(batch.input_ids)), "right")
     mask = []
-    for block, anchor in enumerate(row.anchors):
+    for block, anchor in enumerate(batch.anchors):
         for query in range(anchor, anchor + rows):
             oldest = -1 if window is None else query - (window - 1)
             context = [sample == sample_of[anchor] and oldest <= key < anchor for key, sample in enumerate(sample_of)]
             own = [
                 other == block and key >= oldest and (key <= query or not causal)
-                for other in range(len(row.anchors))
+                for other in range(len(batch.anchors))
                 for key in range(anchor, anchor + rows)
             ]
             mask.append(context + own)
@@ -46,28 +46,32 @@ def test_dense_sdpa_and_flex_follow_the_rule(window, is_causal, kind, monkeypatc
     drafter = tiny.random_drafter(
         kind, proposals=4, layer_types=layer_types, sliding_window=window, is_causal=is_causal
     )
-    config, row = drafter.config, tiny.random_row(proposals=4)
+    config = drafter.config
+    batch = tiny.random_batch(proposals=4)
     causal = (window is not None, False) if is_causal is None else (is_causal, is_causal)
     for rule, layer_causal, layer_window in zip(config.rules, causal, (window, None), strict=True):
-        expected = literal_mask(row, config.rows, layer_causal, layer_window)
-        assert torch.equal(dense_mask(rule, row, config.rows, tiny.CPU), expected)
+        expected = literal_mask(batch, config.block_size, layer_causal, layer_window)
+        assert torch.equal(dense_mask(rule, batch, config.block_size, tiny.CPU), expected)
 
-    features = tiny.random_states(row)[0].requires_grad_()
-    dense, grouped = (tiny.block_logits(drafter, row, features, path) for path in (dense_attention, sdpa_attention))
+    features = tiny.random_states(batch)[0].requires_grad_()
+    dense, grouped = (tiny.block_logits(drafter, batch, features, path) for path in (dense_attention, sdpa_attention))
     assert_close(grouped, dense, atol=1e-4, rtol=1e-4)
     sources = [features, drafter.layers[0].self_attn.q_proj.weight, drafter.layers[0].self_attn.k_proj.weight]
     gradients = (torch.autograd.grad(logits.sin().mean(), sources) for logits in (grouped, dense))
     assert_close(*gradients, atol=1e-4, rtol=1e-3)
     with torch.no_grad():
-        assert_close(tiny.block_logits(drafter, row, features, eager_flex), dense, atol=1e-4, rtol=1e-4)
+        assert_close(tiny.block_logits(drafter, batch, features, eager_flex), dense, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("path", [dense_attention, sdpa_attention, eager_flex])
 def test_hidden_keys_have_no_effect_with_three_anchors_of_seven_rows(path):
-    row, rule = tiny.whole_row(range(20), [6, 9, 15], 6), AttentionRule(causal=True, window=4)
-    query, key, value = torch.randn(3, 7, 4, 8), torch.randn(3, 7, 2, 8), torch.randn(3, 7, 2, 8)
+    batch = tiny.whole_batch(range(20), [6, 9, 15], 6)
+    rule = AttentionRule(causal=True, window=4)
+    query = torch.randn(3, 7, 4, 8)
+    key = torch.randn(3, 7, 2, 8)
+    value = torch.randn(3, 7, 2, 8)
     context = torch.randn(2, 20, 2, 8)
-    attend = path(rule, row, 7, tiny.CPU)
+    attend = path(rule, batch, 7, tiny.CPU)
     before = attend(query, key, value, *context)
     context[:, :6] += 9
     context[:, 9:] += 9
@@ -87,19 +91,21 @@ def test_hidden_keys_have_no_effect_with_three_anchors_of_seven_rows(path):
     seed=st.integers(0, 99),
 )
 def test_direct_block_mask_equals_create_block_mask(lengths, anchors, rows, rule, seed):
-    assert_equal_block_masks(rule, tiny.random_row(lengths, min(anchors, 300 // rows), rows, seed), rows)
+    assert_equal_block_masks(rule, tiny.random_batch(lengths, min(anchors, 300 // rows), rows, seed), rows)
 
 
 def test_direct_block_mask_marks_full_tiles():
-    mask = assert_equal_block_masks(AttentionRule(False), tiny.whole_row(range(500), range(300, 332), 7), 8)
+    mask = assert_equal_block_masks(AttentionRule(False), tiny.whole_batch(range(500), range(300, 332), 7), 8)
     assert mask.full_kv_num_blocks.sum() == 4
 
 
-def assert_equal_block_masks(rule, row, rows):
-    size, tokens = bucket(row, rows), len(row.input_ids)
-    dense, padded = dense_mask(rule, row, rows, tiny.CPU), torch.zeros(size, 2 * size, dtype=torch.bool)
+def assert_equal_block_masks(rule, batch, rows):
+    size = bucket(batch, rows)
+    tokens = len(batch.input_ids)
+    dense = dense_mask(rule, batch, rows, tiny.CPU)
+    padded = torch.zeros(size, 2 * size, dtype=torch.bool)
     padded[: len(dense), :tokens], padded[: len(dense), size : size + len(dense)] = dense.split([tokens, len(dense)], 1)
-    ours = block_mask(rule, row, rows, tiny.CPU)
+    ours = block_mask(rule, batch, rows, tiny.CPU)
     theirs = create_block_mask(lambda b, h, query, key: padded[query, key], None, None, size, 2 * size, device="cpu")
     for side in ("kv", "full_kv", "q", "full_q"):
         for part in (f"{side}_num_blocks", f"{side}_indices"):
@@ -115,8 +121,9 @@ def test_thirty_rows_of_differing_lengths_compile_once_a_bucket():
         flex_attention, dynamic=False, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph.forward
     )
     for index in range(30):
-        row = tiny.random_row((20 + 15 * index,), 3 + index, 3, index)
-        query, context = torch.randn(len(row.anchors), 4, 2, 8), torch.randn(len(row.input_ids), 2, 8)
+        batch = tiny.random_batch((20 + 15 * index,), 3 + index, 3, index)
+        query = torch.randn(len(batch.anchors), 4, 2, 8)
+        context = torch.randn(len(batch.input_ids), 2, 8)
         rule = AttentionRule(index % 2 == 0, index or None)
-        flex_block_attention(rule, row, 4, tiny.CPU, kernel)(query, query, query, context, context)
+        flex_block_attention(rule, batch, 4, tiny.CPU, kernel)(query, query, query, context, context)
     assert len(graphs) == 3  # 128, 256 and 512

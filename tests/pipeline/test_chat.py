@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.data.chat import ChatFormat
-from pipeline.data.columns import Columns
-from pipeline.data.formats import Record
-from pipeline.data.messages import SkipRow
-from pipeline.data.rows import recognise
+from pipeline.data.chat.template import ChatFormat
+from pipeline.data.reading.columns import Columns
+from pipeline.data.reading.examples import recognise
+from pipeline.data.reading.formats import Record
+from pipeline.data.reading.messages import SkipRecord
 from pipeline.errors import UserError
 from pipeline.target.spec import read_target
 from tests.templates import save_text_target
@@ -127,7 +127,7 @@ def test_tools_and_calls_tokenise_alike_as_text_and_as_objects(chat):
         '<call>{"name": "add", "arguments": {"x": "1"}}</call><stop>',
         "three<stop>",
     ]
-    with pytest.raises(SkipRow, match="Only user and model turns"):
+    with pytest.raises(SkipRecord, match="Only user and model turns"):
         samples(chat("gemma"), row(tools, {}))
 
 
@@ -148,7 +148,8 @@ def test_stored_token_ids_are_used_with_their_own_tokenizer_only(chat):
 
 
 def test_no_part_of_a_row_is_dropped_without_a_word(chat):
-    gemma, whole = chat("gemma"), turns("one", "two", "three", "four")
+    gemma = chat("gemma")
+    whole = turns("one", "two", "three", "four")
     assert samples(gemma, {"instruction": "three", "output": "four", "history": [["one", "two"]]}) == samples(
         gemma, whole
     )
@@ -156,7 +157,7 @@ def test_no_part_of_a_row_is_dropped_without_a_word(chat):
     assert gemma.samples(recognise(split, Columns(response="response"))) == samples(gemma, whole)
     with pytest.raises(UserError, match=r"set data\.columns\.response=response"):
         recognise(split, Columns())
-    with pytest.raises(SkipRow, match="nothing in the column 'repsonse'"):
+    with pytest.raises(SkipRecord, match="nothing in the column 'repsonse'"):
         recognise(split, Columns(response="repsonse"))
-    with pytest.raises(SkipRow, match="empty reply before its last turn"):
+    with pytest.raises(SkipRecord, match="empty reply before its last turn"):
         samples(gemma, turns("one", "two", "three", "", "five", "six"))

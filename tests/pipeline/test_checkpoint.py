@@ -4,11 +4,11 @@ from dataclasses import replace
 import pytest
 from torch.testing import assert_close
 
-from pipeline.checkpoint import Checkpoints, open_checkpoint
 from pipeline.decoding.requests import DecodeOptions, Request
-from pipeline.drafters.folder import read_drafter
 from pipeline.errors import UserError
-from pipeline.export import export
+from pipeline.serving.export import export
+from pipeline.serving.folder import read_drafter
+from pipeline.training.checkpoint import Checkpoints, open_checkpoint
 from tests import runs, tiny
 
 STORED = tiny.ROOT / "tests" / "formats" / "1"
@@ -52,7 +52,8 @@ def test_pruning_spares_the_best_the_one_in_use_and_the_users_files(tmp_path):
 
 
 def test_a_damaged_later_checkpoint_never_displaces_the_last_good_one(tmp_path):
-    checkpoints, warnings = Checkpoints(tmp_path), []
+    checkpoints = Checkpoints(tmp_path)
+    warnings = []
     write(checkpoints, 2, 9)
     (checkpoints.folder(9) / "state.json").write_text("{")
     assert checkpoints.latest(warnings.append).state.step == 2

@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from jobs.report import token_roles
+from jobs.reporting.report import token_roles
 from pipeline.decoding.decoder import Decoder
 from pipeline.decoding.estimate import Answer, expected_accepted_counts
 from pipeline.decoding.requests import DecodeOptions, Grammar, Request
@@ -20,7 +20,9 @@ from pipeline.target.spec import read_target
 from tests import tiny
 from tests.characters import CHARACTERS, SCHEMA, save_character_target
 
-PROMPT, DRAWS, LENGTH = tiny.prompts()[0], 1200, 4
+PROMPT = tiny.prompts()[0]
+DRAWS = 1200
+LENGTH = 4
 
 
 @pytest.fixture(scope="module")
@@ -35,10 +37,8 @@ def text(generation):
 
 @pytest.mark.parametrize("kind", tiny.KINDS)
 def test_length_limits_and_stop_tokens_end_a_block(kind, monkeypatch):
-    drafter, whole = (
-        tiny.golden_drafter(kind),
-        tiny.decoder().decode([Request(PROMPT)], DecodeOptions(24))[0].output_ids,
-    )
+    drafter = tiny.golden_drafter(kind)
+    whole = tiny.decoder().decode([Request(PROMPT)], DecodeOptions(24))[0].output_ids
     for limit in range(1, 14):
         (generation,) = tiny.decoder().decode([Request(PROMPT)], DecodeOptions(limit), drafter)
         assert (generation.output_ids, generation.finished) == (whole[:limit], False)
@@ -53,7 +53,9 @@ def test_the_confidence_threshold_shortens_blocks_and_not_the_output():
         options = DecodeOptions(24, confidence_threshold=threshold)
         return tiny.decoder().decode([Request(PROMPT)], options, tiny.golden_drafter("dspark"))[0]
 
-    every, some, none = decode(0), decode(0.45), decode(1)
+    every = decode(0)
+    some = decode(0.45)
+    none = decode(1)
     assert every.output_ids == some.output_ids == none.output_ids
     assert [{len(one.proposed) for one in generation.rounds} for generation in (every, none)] == [{4}, {0}]
     assert len({len(one.proposed) for one in some.rounds}) > 1
@@ -71,7 +73,8 @@ GRAMMARS = {
 @pytest.mark.parametrize("kind", tiny.KINDS)
 def test_greedy_output_under_a_grammar_equals_plain_decoding(kind, speller):
     requests = [Request(prompt, grammar=grammar) for grammar in GRAMMARS for prompt in tiny.prompts()]
-    options, lengths = DecodeOptions(60, batch_size=4), []
+    options = DecodeOptions(60, batch_size=4)
+    lengths = []
     plain = speller.decode(requests, options)
     assert sum(generation.finished for generation in plain) > 6
     assert all(GRAMMARS[r.grammar](text(g)) for r, g in zip(requests, plain, strict=True) if g.finished)
@@ -136,7 +139,8 @@ def test_that_test_fails_when_a_rejection_draws_from_the_target_itself(speller, 
 @pytest.mark.parametrize("temperature", [0, 1])
 @pytest.mark.parametrize("kind", tiny.KINDS)
 def test_the_walk_predicts_real_decoding(kind, temperature):
-    drafter, options = tiny.golden_drafter(kind), DecodeOptions(40, Sampling(temperature), 64)
+    drafter = tiny.golden_drafter(kind)
+    options = DecodeOptions(40, Sampling(temperature), 64)
     requests = [Request(prompt, seed) for prompt in tiny.prompts() for seed in range(1 + 24 * temperature)]
     expected = []
     for request, generation in zip(requests, tiny.decoder().decode(requests, options), strict=True):

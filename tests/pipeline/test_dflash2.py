@@ -5,18 +5,20 @@ from torch.testing import assert_close
 
 from pipeline.decoding.requests import DecodeOptions, Request
 from pipeline.drafters.dflash2 import BlockConvolution
-from pipeline.drafters.folder import write_drafter
 from pipeline.drafters.registry import build_drafter
 from pipeline.losses.terms import Objective
-from pipeline.training import RowLoss
+from pipeline.serving.folder import write_drafter
+from pipeline.training.loss import MicroBatchLoss
 from tests import tiny
 from tests.overfit import overfit
 
 
 def test_the_golden_selector_term():
-    drafter, golden = tiny.golden_drafter("dflash2"), tiny.golden_sequence()
-    row = tiny.whole_row(golden["input_ids"].tolist(), golden["anchors"].tolist(), 3)
-    hidden, previous = drafter(row, golden["features"], tiny.vocabulary()), golden["input_ids"][row.slot_indices(3)]
+    drafter = tiny.golden_drafter("dflash2")
+    golden = tiny.golden_sequence()
+    batch = tiny.whole_batch(golden["input_ids"].tolist(), golden["anchors"].tolist(), 3)
+    hidden = drafter(batch, golden["features"], tiny.vocabulary())
+    previous = golden["input_ids"][batch.slot_indices(3)]
     bias = drafter.candidate_selector(hidden, previous, torch.arange(48).expand(6, 3, 48))
     assert_close(
         bias, load_file(tiny.GOLDEN / "expected" / "dflash2.safetensors")["selector_bias"], atol=1e-4, rtol=1e-4
@@ -33,14 +35,19 @@ def test_the_convolution_reaches_back_within_its_block_and_nowhere_else(kernel):
 
 
 def test_the_selector_loss_is_cross_entropy_over_the_candidates_with_the_label_among_them():
-    drafter, row, objective = tiny.random_drafter("dflash2"), tiny.random_row(), Objective({"e2e_tv": 1})
-    states, totals = tiny.random_states(row), objective.denominators(row.valid_counts, 3)
-    _, figures = RowLoss(drafter, tiny.vocabulary())(row, *states, objective, totals)
+    drafter = tiny.random_drafter("dflash2")
+    batch = tiny.random_batch()
+    objective = Objective({"e2e_tv": 1})
+    states = tiny.random_states(batch)
+    totals = objective.denominators(batch.valid_counts, 3)
+    _, figures = MicroBatchLoss(drafter, tiny.vocabulary())(batch, *states, objective, totals)
 
-    hidden, logits = drafter(row, states[0], tiny.vocabulary()), tiny.block_logits(drafter, row, states[0])
-    expected, found = 0, set()
-    for block, slot in zip(*row.valid(3).nonzero(), strict=True):
-        previous, label = row.input_ids[row.anchors[block] + slot :][:2].tolist()
+    hidden = drafter(batch, states[0], tiny.vocabulary())
+    logits = tiny.block_logits(drafter, batch, states[0])
+    expected = 0
+    found = set()
+    for block, slot in zip(*batch.valid(3).nonzero(), strict=True):
+        previous, label = batch.input_ids[batch.anchors[block] + slot :][:2].tolist()
         best = logits[block, slot].argsort(descending=True)[:4].tolist()
         found.add(label in best)
         ids = torch.tensor(best if label in best else [*best[:3], label])
@@ -61,7 +68,8 @@ def test_the_authors_package_makes_the_same_proposals_with_a_drafter_that_we_tra
     write_drafter(tmp_path, drafter, torch.float32)
     (ours,) = tiny.decoder().decode([Request(prompt)], DecodeOptions(40), drafter)
 
-    target, verified = AutoModelForCausalLM.from_pretrained(tiny.TARGET), []
+    target = AutoModelForCausalLM.from_pretrained(tiny.TARGET)
+    verified = []
     target.register_forward_pre_hook(lambda module, inputs: verified.append(inputs[0][0, 1:].tolist()))
     output = DFlash2DraftModel.from_pretrained(tmp_path).spec_generate(target, torch.tensor([prompt]), 48, None)
     assert output[0, len(prompt) :][:40].tolist() == ours.output_ids

@@ -73,6 +73,7 @@ for number in range(20_000):
     with subprocess.Popen([sys.executable, "-c", code], cwd=tiny.ROOT) as writer:
         runs.wait_until(lambda: len(list(tmp_path.glob("*.states"))) > 20)
         writer.kill()
-    cache, count = FeatureCache(tmp_path, 10**9), len(list(tmp_path.glob("*.states")))
+    cache = FeatureCache(tmp_path, 10**9)
+    count = len(list(tmp_path.glob("*.states")))
     assert all(holds(cache, number) for number in range(count))
     assert not (tmp_path / ".partial").exists()

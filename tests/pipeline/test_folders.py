@@ -8,12 +8,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from jobs.overrides import read_settings
-from jobs.planning import plan_run
-from pipeline.drafters.folder import read_drafter, write_drafter
+from jobs.training.run import plan_run
 from pipeline.drafters.registry import build_drafter
-from pipeline.drafters.start import Start
 from pipeline.errors import UserError
+from pipeline.serving.folder import read_drafter, write_drafter
+from pipeline.training.initialisation import Initialisation
 from tests import runs, tiny
 
 ANGELSPEC = {
@@ -147,7 +146,7 @@ def test_dfly_starts_with_each_layer_on_the_tap_at_its_depth():
 
 def warm(name, chats, tmp_path, *overrides):
     arguments = runs.arguments("train", tmp_path, chats, f"train.init_from={tiny.GOLDEN / 'drafts' / name}", *overrides)
-    return plan_run(read_settings(arguments), tmp_path).start.drafter()
+    return plan_run(runs.settings(*arguments)).initialisation.drafter()
 
 
 @pytest.mark.parametrize("kind", tiny.KINDS)
@@ -161,7 +160,7 @@ def test_a_dflash_folder_starts_any_drafter_with_its_logits_unchanged(kind, chat
         *options,
         *["drafter.sample_from_anchor=false"] * (kind == "dspark"),
     )
-    row = tiny.random_row()
+    row = tiny.random_batch()
     logits = [
         tiny.block_logits(one, row, tiny.random_states(row)[0])
         for one in (drafter, tiny.golden_drafter("dflash-sliding"))
@@ -180,7 +179,9 @@ def test_a_warm_start_takes_its_kind_and_shape_from_the_folder(chats, tmp_path):
 
 @pytest.mark.parametrize("copied", [True, False])
 def test_layers_start_from_the_targets_last_ones_where_the_shapes_agree(copied):
-    drafter = Start(tiny.make_config(intermediate_size=40), tiny.spec(), 0, copy_target_layers=copied).drafter()
+    drafter = Initialisation(
+        tiny.make_config(intermediate_size=40), tiny.spec(), 0, copy_target_layers=copied
+    ).drafter()
     theirs = load_file(tiny.TARGET / "model.safetensors")
     for layer, source in zip(drafter.layers, (4, 5), strict=True):
         same = {n for n, w in layer.state_dict().items() if torch.equal(w, theirs[f"model.layers.{source}.{n}"])}

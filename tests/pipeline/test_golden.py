@@ -24,13 +24,14 @@ def test_capture_and_teacher():
 
 @pytest.mark.parametrize("name", tiny.GOLDEN_DRAFTS)
 def test_logits(name):
-    drafter, golden = tiny.golden_drafter(name), tiny.golden_sequence()
+    drafter = tiny.golden_drafter(name)
+    golden = tiny.golden_sequence()
     expected = load_file(tiny.GOLDEN / "expected" / f"{name}.safetensors")
-    row = tiny.whole_row(golden["input_ids"].tolist(), golden["anchors"].tolist(), drafter.config.proposals)
-    assert row.valid(drafter.config.proposals).all()
-    assert_close(tiny.block_logits(drafter, row, golden["features"]), expected["logits"], **CLOSE)
-    hidden = drafter(row, golden["features"], tiny.vocabulary())
-    previous = golden["input_ids"][row.slot_indices(drafter.config.proposals)]
+    batch = tiny.whole_batch(golden["input_ids"].tolist(), golden["anchors"].tolist(), drafter.config.proposals)
+    assert batch.valid(drafter.config.proposals).all()
+    assert_close(tiny.block_logits(drafter, batch, golden["features"]), expected["logits"], **CLOSE)
+    hidden = drafter(batch, golden["features"], tiny.vocabulary())
+    previous = golden["input_ids"][batch.slot_indices(drafter.config.proposals)]
     assert_close(drafter.confidence(hidden, previous), expected.get("confidence_logit"), **CLOSE)
 
 
@@ -63,7 +64,8 @@ def by_closed_form(golden, total):
 @pytest.mark.parametrize("term", [*SLOT_TERMS, "e2e_tv"])
 def test_losses_and_gradients(term, method):
     golden = load_file(tiny.GOLDEN / "losses.safetensors")
-    valid, name = golden["valid"].bool(), term.replace("topk", "top10")
+    valid = golden["valid"].bool()
+    name = term.replace("topk", "top10")
 
     def total(slots):
         if term == "e2e_tv":

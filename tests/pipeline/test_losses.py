@@ -8,11 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from jobs.overrides import read_settings
-from pipeline.losses.schedule import learning_rate
 from pipeline.losses.terms import Objective, SlotStatistics, dpace_weights, e2e_tv
-from pipeline.training import RowLoss
-from tests import tiny
+from pipeline.training.loss import MicroBatchLoss
+from pipeline.training.schedule import learning_rate
+from tests import runs, tiny
 
 
 @pytest.mark.parametrize(("proposals", "gamma"), [(3, 4), (7, 4), (11, 5.5), (15, 7)])
@@ -36,8 +35,10 @@ def test_e2e_tv_has_the_right_gradient_at_an_overlap_of_zero():
 
 @pytest.mark.parametrize(("weighting", "expected"), [("decay", 1.0), ("dpace", (2 + 1 + 1) / 3)])
 def test_each_term_has_its_own_denominator(weighting, expected):
-    objective, valid = Objective({"kl": 2, "e2e_tv": 1}, weighting), torch.tensor([[True, True], [True, False]])
-    zeros, ones = torch.zeros(2, 2), torch.ones(2, 2)
+    objective = Objective({"kl": 2, "e2e_tv": 1}, weighting)
+    valid = torch.tensor([[True, True], [True, False]])
+    zeros = torch.zeros(2, 2)
+    ones = torch.ones(2, 2)
     loss, terms = objective.evaluate(
         SlotStatistics(zeros, ones, zeros, zeros), valid, objective.denominators(np.array([2, 1]), 2)
     )
@@ -46,24 +47,26 @@ def test_each_term_has_its_own_denominator(weighting, expected):
 
 @pytest.mark.parametrize("term", ["lk_hybrid", "e2e_tv"])
 def test_the_confidence_loss_is_on_in_every_stage(term):
-    drafter, row, objective = tiny.random_drafter("dspark"), tiny.random_row(), Objective({term: 1})
-    features, final_hidden = tiny.random_states(row)
-    loss, figures = RowLoss(drafter, tiny.vocabulary())(
-        row, features, final_hidden, objective, objective.denominators(row.valid_counts, 3)
+    drafter = tiny.random_drafter("dspark")
+    batch = tiny.random_batch()
+    objective = Objective({term: 1})
+    features, final_hidden = tiny.random_states(batch)
+    loss, figures = MicroBatchLoss(drafter, tiny.vocabulary())(
+        batch, features, final_hidden, objective, objective.denominators(batch.valid_counts, 3)
     )
 
-    teachers = row.slot_indices(3)
+    teachers = batch.slot_indices(3)
     p = (final_hidden[teachers] @ tiny.vocabulary().head.T).softmax(-1)
-    overlap = torch.minimum(p, tiny.block_logits(drafter, row, features).softmax(-1)).sum(-1).detach()
-    logit = drafter.confidence(drafter(row, features, tiny.vocabulary()), torch.tensor(row.input_ids[teachers]))
-    weights = torch.exp(-torch.arange(3) / 4) * torch.tensor(row.valid(3))
+    overlap = torch.minimum(p, tiny.block_logits(drafter, batch, features).softmax(-1)).sum(-1).detach()
+    logit = drafter.confidence(drafter(batch, features, tiny.vocabulary()), torch.tensor(batch.input_ids[teachers]))
+    weights = torch.exp(-torch.arange(3) / 4) * torch.tensor(batch.valid(3))
     expected = (F.binary_cross_entropy(logit.sigmoid(), overlap, reduction="none") * weights).sum() / weights.sum()
     assert_close(figures["loss_confidence"], expected)
     assert_close(loss, figures[f"loss_{term}"] + expected)
 
 
 def test_the_default_schedule_and_its_one_override():
-    schedule = read_settings(["schedule.stages.e2e_tv.terms.ce=1"]).schedule
+    schedule = runs.settings("schedule.stages.e2e_tv.terms.ce=1").schedule
     assert [schedule.stage_at(step, 100)[0] for step in range(100)] == ["lk"] * 85 + ["e2e_tv"] * 15
     assert [schedule.stage_at(step, 2)[0] for step in range(2)] == ["lk", "e2e_tv"]
     first, second = schedule.stages.values()

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.data.plan import Part, Plan, PlanOptions, deal, pack, shuffled
+from pipeline.data.sampling.plan import Part, Plan, PlanOptions, deal, pack, shuffled
 from tests import tiny
 
 
@@ -12,7 +12,8 @@ class Numbered:
     """Sample n is made of the token `first + n`, and is supervised from 3 on except at 6."""
 
     def __init__(self, first=0):
-        self.first, self.reads = first, 0
+        self.first = first
+        self.reads = 0
 
     def __getitem__(self, number):
         self.reads += 1
@@ -25,7 +26,7 @@ def plan(*parts, seed=0):
 
 
 def drawn(plan, steps):
-    return [int(sample[0]) for step in steps for row in plan.rows(step) for sample in row.samples()]
+    return [int(sample[0]) for step in steps for batch in plan.micro_batches(step) for sample in batch.samples()]
 
 
 def test_epochs_run_on_without_losing_the_remainder():
@@ -38,17 +39,18 @@ def test_a_step_depends_on_the_seed_and_its_number_alone():
     part = Part(Numbered(), np.arange(50), 1)
     walked = plan(part)
     drawn(walked, range(40))
-    for ours, theirs in zip(walked.rows(17), plan(part).rows(17), strict=True):
+    for ours, theirs in zip(walked.micro_batches(17), plan(part).micro_batches(17), strict=True):
         assert all(np.array_equal(a, b) for a, b in zip(vars(ours).values(), vars(theirs).values(), strict=True))
     assert drawn(plan(part, seed=1), [17]) != drawn(walked, [17])
     assert shuffled(8, 1, 2).tolist() == [1, 3, 7, 2, 6, 4, 5, 0]  # checkpoints depend on this order
 
 
 def test_anchors_are_supervised_with_their_successor_and_change_by_epoch():
-    one, seen = plan(Part(Numbered(), np.array([2]), 1)), Counter()
-    for row in (row for step in range(50) for row in one.rows(step)):
-        assert (np.diff(row.anchors) > 0).all()
-        seen.update(zip(row.positions()[row.anchors].tolist(), row.valid_counts.tolist(), strict=True))
+    one = plan(Part(Numbered(), np.array([2]), 1))
+    seen = Counter()
+    for batch in (batch for step in range(50) for batch in one.micro_batches(step)):
+        assert (np.diff(batch.anchors) > 0).all()
+        seen.update(zip(batch.positions()[batch.anchors].tolist(), batch.valid_counts.tolist(), strict=True))
     assert set(seen) == {(3, 2), (4, 1), (7, 3), (8, 3), (9, 2), (10, 1)}
     assert min(seen.values()) > 70
 
@@ -62,7 +64,7 @@ def test_a_mixture_follows_its_weights_and_uses_every_sample():
 
 def test_a_step_reads_only_its_own_samples():
     samples = Numbered()
-    plan(Part(samples, np.arange(500_000), 1)).rows(10**9)
+    plan(Part(samples, np.arange(500_000), 1)).micro_batches(10**9)
     assert samples.reads == 4
 
 
@@ -75,19 +77,23 @@ def test_a_step_reads_only_its_own_samples():
 )
 def test_packing_keeps_every_sample_whole_and_respects_the_caps(shapes, max_tokens, max_blocks, ranks):
     samples = [
-        tiny.whole_row([n] * length, range(length - 1)[-blocks:], 3) for n, (length, blocks) in enumerate(shapes)
+        tiny.whole_batch([n] * length, range(length - 1)[-blocks:], 3) for n, (length, blocks) in enumerate(shapes)
     ]
     rows = pack(samples, max_tokens, max_blocks)
 
     def blocks(rows):
         return sorted(
             block
-            for row in rows
-            for block in zip(row.input_ids[row.anchors], row.positions()[row.anchors], row.valid_counts, strict=True)
+            for batch in rows
+            for block in zip(
+                batch.input_ids[batch.anchors], batch.positions()[batch.anchors], batch.valid_counts, strict=True
+            )
         )
 
-    assert sorted(s.tolist() for row in rows for s in row.samples()) == sorted(s.input_ids.tolist() for s in samples)
+    assert sorted(s.tolist() for batch in rows for s in batch.samples()) == sorted(
+        s.input_ids.tolist() for s in samples
+    )
     assert blocks(rows) == blocks(samples)
-    for row in rows:
-        assert len(row.samples()) == 1 or (len(row.input_ids) <= max_tokens and len(row.anchors) <= max_blocks)
+    for batch in rows:
+        assert len(batch.samples()) == 1 or (len(batch.input_ids) <= max_tokens and len(batch.anchors) <= max_blocks)
     assert set(deal(rows, ranks)) == set(range(min(ranks, len(rows))))

@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from actors.capturer import Capturer
-from actors.engine import EngineSetup
-from actors.placement import Hardware
+from actors.engines.protocol import EngineSetup
+from actors.runtime.placement import Hardware
+from actors.target_worker import TargetWorker
 from pipeline.attention import cache
 from pipeline.decoding.requests import DecodeOptions, Request
 from pipeline.errors import UserError
@@ -21,7 +21,7 @@ TAPS = (1, 2, 4)
 
 def check(spoil, dtype):
     """Run the check on an engine whose captures pass through `spoil`."""
-    capturer = Capturer(Hardware("cpu", dtype, 1), EngineSetup(tiny.spec(), "transformers", TAPS))
+    capturer = TargetWorker(Hardware("cpu", dtype, 1), EngineSetup(tiny.spec(), "transformers", TAPS))
     model = capturer._engine._model
     capturer._engine.capture = lambda samples: [spoil(model, samples[0], *model.capture(samples[0], TAPS))]
     capturer.check_capture()
@@ -80,7 +80,8 @@ def test_the_reference_needs_only_the_first_layers(tmp_path):
 
 
 def test_decoding_and_capture_never_offer_cudnn(monkeypatch):
-    offered, attend = [], cache.F.scaled_dot_product_attention
+    offered = []
+    attend = cache.F.scaled_dot_product_attention
 
     def watch(*arguments, **options):
         offered.append(torch.backends.cuda.cudnn_sdp_enabled())

@@ -9,10 +9,10 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
-from actors.capturer import Capturer
-from actors.engine import EngineSetup
-from actors.placement import Hardware
-from pipeline.blocks import Row
+from actors.engines.protocol import EngineSetup
+from actors.runtime.placement import Hardware
+from actors.target_worker import TargetWorker
+from pipeline.blocks import MicroBatch
 from pipeline.decoding.decoder import Decoder
 from pipeline.decoding.requests import DecodeOptions, Request
 from pipeline.drafters.derive import choose_mask_token, default_taps
@@ -29,7 +29,7 @@ TAPS = (0, 2, 4)
 
 
 def capturer(target, dtype="float32"):
-    return Capturer(Hardware("cpu", dtype, 1), EngineSetup(target, "transformers", TAPS))
+    return TargetWorker(Hardware("cpu", dtype, 1), EngineSetup(target, "transformers", TAPS))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -41,7 +41,8 @@ def test_capture_teacher_and_decoding_equal_the_models_own(family, tmp_path):
     capturer(target).check_capture()
 
     own = AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
-    model, shared = TargetModel(target, tiny.CPU, torch.float32), load_vocabulary(target, tiny.CPU, torch.float32)
+    model = TargetModel(target, tiny.CPU, torch.float32)
+    shared = load_vocabulary(target, tiny.CPU, torch.float32)
     ids = np.arange(2, 30)
     expected = own(torch.tensor(ids)[None], output_hidden_states=True)
     features, final_hidden = model.capture(ids, TAPS)
@@ -72,7 +73,9 @@ def test_each_sample_of_a_row_equals_its_solo_forward(dtype, tolerance):
     random = np.random.default_rng(0)
     prefix = random.integers(0, 44, 64)
     samples = [random.integers(0, 44, n) for n in (5, 17, 9)] + [np.append(prefix, tail) for tail in ([1, 2], [3])]
-    receipt, capture = capturer(tiny.spec(), dtype).capture(Row.join([tiny.whole_row(s, [0], 1) for s in samples]))
+    receipt, capture = capturer(tiny.spec(), dtype).capture(
+        MicroBatch.join([tiny.whole_batch(s, [0], 1) for s in samples])
+    )
     assert receipt.finite
     solo = [torch.cat(parts) for parts in zip(*(tiny.target().capture(s, TAPS) for s in samples), strict=True)]
     for ours, expected in zip(capture.tensors(), solo, strict=True):

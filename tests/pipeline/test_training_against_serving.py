@@ -9,13 +9,13 @@ import torch
 from torch.testing import assert_close
 
 from pipeline.attention.cache import CacheStep, KVCache
-from pipeline.blocks import Row
+from pipeline.blocks import MicroBatch
 from pipeline.decoding.requests import DecodeOptions, Request
-from pipeline.drafters.folder import read_drafter, write_drafter
 from pipeline.drafters.registry import build_drafter
 from pipeline.drafters.rotary import Rotary
 from pipeline.errors import UserError
 from pipeline.losses.terms import Objective
+from pipeline.serving.folder import read_drafter, write_drafter
 from pipeline.target.spec import read_target
 from pipeline.target.vocabulary import Vocabulary
 from tests import tiny
@@ -27,40 +27,45 @@ SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_wind
 @pytest.mark.parametrize("kind", tiny.KINDS)
 def test_a_block_sees_only_its_own_prefix(kind):
     drafter = tiny.random_drafter(kind)
-    row = Row.join([tiny.whole_row(range(9), [4], 3), tiny.whole_row(range(10, 26), [3, 8, 10], 3)])
-    features, (block, anchor) = tiny.random_states(row)[0], (2, 17)
-    before = tiny.block_logits(drafter, row, features)[block]
+    batch = MicroBatch.join([tiny.whole_batch(range(9), [4], 3), tiny.whole_batch(range(10, 26), [3, 8, 10], 3)])
+    features = tiny.random_states(batch)[0]
+    (block, anchor) = (2, 17)
+    before = tiny.block_logits(drafter, batch, features)[block]
 
-    changed, ids = features.clone(), row.input_ids.copy()
+    changed = features.clone()
+    ids = batch.input_ids.copy()
     changed[:9] += 1  # the other sample
     changed[anchor:] += 1
     ids[[4, 12]] = 40  # other blocks' anchors
-    fewer = Row(ids, row.offsets, row.anchors[:3], row.valid_counts[:3])
+    fewer = MicroBatch(ids, batch.offsets, batch.anchors[:3], batch.valid_counts[:3])
     assert_close(tiny.block_logits(drafter, fewer, changed)[block], before, atol=1e-5, rtol=1e-5)
     for seen in (9, anchor - 1):
         changed = features.clone()
         changed[seen] += 1
-        assert not torch.allclose(tiny.block_logits(drafter, row, changed)[block], before, atol=1e-3)
+        assert not torch.allclose(tiny.block_logits(drafter, batch, changed)[block], before, atol=1e-3)
 
 
 @pytest.mark.parametrize("options", [{}, SLIDING, {**SLIDING, "is_causal": False}, {"is_causal": True}])
 @pytest.mark.parametrize("kind", tiny.KINDS)
 @torch.no_grad()
 def test_a_training_block_equals_a_decoding_step(kind, options):
-    drafter, shared = tiny.random_drafter(kind, **options), tiny.vocabulary()
-    ids, anchor = np.arange(3, 23), 12
+    drafter = tiny.random_drafter(kind, **options)
+    shared = tiny.vocabulary()
+    ids = np.arange(3, 23)
+    anchor = 12
     features = tiny.target().capture(ids, drafter.config.taps)[0]
-    row = Row.join([tiny.whole_row(range(7), [2], 3), tiny.whole_row(ids, [anchor], 3)])
-    trained = tiny.block_logits(drafter, row, torch.cat([features[:7], features]))[1]
+    batch = MicroBatch.join([tiny.whole_batch(range(7), [2], 3), tiny.whole_batch(ids, [anchor], 3)])
+    trained = tiny.block_logits(drafter, batch, torch.cat([features[:7], features]))[1]
 
-    target_cache, draft_cache = KVCache(1, 32), KVCache(1, 32)
+    target_cache = KVCache(1, 32)
+    draft_cache = KVCache(1, 32)
     for start, tokens in ((0, ids[:8]), (8, [*ids[8:10], 40, 41]), (10, [*ids[10:12], 42, 43])):  # with rejected tails
         where = (0, np.array([start]), len(tokens), tiny.CPU)
         states, _ = tiny.target().extend(
             torch.tensor(tokens)[None], CacheStep(target_cache, *where), drafter.config.taps
         )
         drafter.remember(states, CacheStep(draft_cache, *where))
-    step = CacheStep(draft_cache, 0, np.array([anchor]), drafter.config.rows, tiny.CPU)
+    step = CacheStep(draft_cache, 0, np.array([anchor]), drafter.config.block_size, tiny.CPU)
     hidden = drafter.draft(torch.tensor(ids[anchor : anchor + 1]), step, shared)[0]
     served = drafter.head_input(hidden, torch.tensor(ids[anchor : anchor + 3]), shared).logits(shared)
     assert_close(served, trained, atol=1e-4, rtol=1e-4)
@@ -69,23 +74,24 @@ def test_a_training_block_equals_a_decoding_step(kind, options):
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize("kind", tiny.KINDS)
 def test_the_last_input_reaches_the_first_proposal_only_when_bidirectional(kind, is_causal):
-    drafter, row = tiny.random_drafter(kind, is_causal=is_causal), tiny.whole_row(range(12), [6], 3)
-    features = tiny.random_states(row)[0]
-    before = tiny.block_logits(drafter, row, features)[0, 0]
+    drafter = tiny.random_drafter(kind, is_causal=is_causal)
+    batch = tiny.whole_batch(range(12), [6], 3)
+    features = tiny.random_states(batch)[0]
+    before = tiny.block_logits(drafter, batch, features)[0, 0]
 
     def change_last_row(layer, inputs):
         inputs[0][:, -1] += torch.arange(32.0)
 
     drafter.layers[0].register_forward_pre_hook(change_last_row)
-    assert torch.allclose(tiny.block_logits(drafter, row, features)[0, 0], before, atol=1e-5) == is_causal
+    assert torch.allclose(tiny.block_logits(drafter, batch, features)[0, 0], before, atol=1e-5) == is_causal
 
 
 def test_valid_proposals_end_with_the_reply():
     supervised = np.isin(np.arange(16), [4, 5, 6, 7, 8, 9, 11, 12])
-    row = Row.of_sample(np.arange(100, 116), supervised, np.array([7]), 4)
-    assert row.valid(4).tolist() == [[True, True, False, False]]
-    assert row.slot_indices(4)[0, :2].tolist() == [7, 8]
-    assert row.input_ids[row.slot_indices(4, shift=1)][0, :2].tolist() == [108, 109]
+    batch = MicroBatch.of_sample(np.arange(100, 116), supervised, np.array([7]), 4)
+    assert batch.valid(4).tolist() == [[True, True, False, False]]
+    assert batch.slot_indices(4)[0, :2].tolist() == [7, 8]
+    assert batch.input_ids[batch.slot_indices(4, shift=1)][0, :2].tolist() == [108, 109]
 
 
 @pytest.mark.parametrize("kind", tiny.KINDS)
@@ -125,7 +131,8 @@ def test_rope_is_inherited_and_exported(stored, expected, tmp_path):
     assert (written["rope_theta"], written["rope_parameters"]) == (777.0, {**expected, "rope_theta": 777.0})
 
     # A bf16 drafter keeps its frequencies in fp32.
-    drafter, positions = read_drafter(str(tmp_path / "draft"), target).bfloat16(), torch.arange(500)
+    drafter = read_drafter(str(tmp_path / "draft"), target).bfloat16()
+    positions = torch.arange(500)
     theirs = AutoModel.from_pretrained(folder).rotary_emb(torch.ones(1), positions[None])
     assert_close([part[:, 0] for part in drafter.rotary(positions, torch.ones(1))], [part[0] for part in theirs])
 
@@ -144,17 +151,19 @@ def test_rope_is_inherited_and_exported(stored, expected, tmp_path):
 def test_every_rope_scaling_equals_that_of_transformers(scaling):
     from transformers.models.qwen3.modeling_qwen3 import Qwen3Config, Qwen3RotaryEmbedding
 
-    rope, positions = {**scaling, "rope_theta": 1e4}, torch.arange(300)
+    rope = {**scaling, "rope_theta": 1e4}
+    positions = torch.arange(300)
     ours = Rotary(tiny.make_config(head_dim=128, rope_parameters=rope))(positions, torch.ones(1))
     theirs = Qwen3RotaryEmbedding(Qwen3Config(head_dim=128, rope_parameters=rope))(torch.ones(1), positions[None])
     assert_close([part[:, 0] for part in ours], [part[0] for part in theirs], atol=1e-4, rtol=0)
 
 
 def test_the_configured_mask_token_is_trained_and_exported(tmp_path):
-    drafter, row = tiny.random_drafter(mask_token_id=33), tiny.whole_row(range(12), [6], 3)
+    drafter = tiny.random_drafter(mask_token_id=33)
+    batch = tiny.whole_batch(range(12), [6], 3)
     embedding = tiny.vocabulary().embedding.clone().requires_grad_()
     shared = Vocabulary(embedding, tiny.vocabulary().head)
-    tiny.block_logits(drafter, row, tiny.random_states(row)[0], shared=shared).square().sum().backward()
+    tiny.block_logits(drafter, batch, tiny.random_states(batch)[0], shared=shared).square().sum().backward()
     assert embedding.grad.any(1).nonzero().flatten().tolist() == [6, 33]
     write_drafter(tmp_path, drafter, torch.float32)
     assert json.loads((tmp_path / "config.json").read_text())["dflash_config"]["mask_token_id"] == 33
@@ -178,17 +187,19 @@ def test_output_equals_plain_decoding_when_the_target_emits_the_mask_token(name)
 def test_the_authors_package_loads_an_export_and_computes_the_same_logits(options, tmp_path):
     from dflash.model import DFlashDraftModel
 
-    drafter, shared, anchor = tiny.random_drafter("dflash", **options), tiny.vocabulary(), 14
+    drafter = tiny.random_drafter("dflash", **options)
+    shared = tiny.vocabulary()
+    anchor = 14
     write_drafter(tmp_path, drafter, torch.float32)
     theirs, report = DFlashDraftModel.from_pretrained(tmp_path, output_loading_info=True)
     assert not any(report.values())
     assert (theirs.block_size, theirs.target_layer_ids, theirs.mask_token_id) == (4, [0, 2, 4], 47)
 
-    row = tiny.whole_row(range(20), [anchor], 3)
-    features = tiny.random_states(row)[0]
+    batch = tiny.whole_batch(range(20), [anchor], 3)
+    features = tiny.random_states(batch)[0]
     hidden = theirs(
         position_ids=torch.arange(anchor + 4)[None],
         noise_embedding=shared.embedding[[anchor, 47, 47, 47]][None],
         target_hidden=features[None, :anchor].flatten(2),
     )
-    assert_close(hidden[:, 1:] @ shared.head.T, tiny.block_logits(drafter, row, features), atol=1e-4, rtol=1e-4)
+    assert_close(hidden[:, 1:] @ shared.head.T, tiny.block_logits(drafter, batch, features), atol=1e-4, rtol=1e-4)

@@ -13,7 +13,7 @@ def verified_blocks(tmp_path_factory):
 @pytest.fixture(scope="session")
 def cluster(private_caches, verified_blocks):
     """The shared cluster, with the CPU platform in its actors' environment."""
-    from actors.cluster import connected
+    from actors.runtime.cluster import connected
 
     os.environ.update(ENVIRONMENT, VERIFIED_BLOCKS=str(verified_blocks))
     with connected("local", store_gb=1):

@@ -19,7 +19,7 @@ OPTIONS = {
 OVERRIDES = ["target.engine=sglang", *(f"target.options.{name}={value}" for name, value in OPTIONS.items())]
 
 if __name__ == "__main__":
-    from jobs.cli import main
+    from jobs.launch.cli import main
 
     os.environ.update(ENVIRONMENT)
     sys.argv[2:2] = OVERRIDES

@@ -13,12 +13,14 @@ import ray
 import torch
 from torch.testing import assert_close
 
-from actors import sglang_engine
-from actors.capturer import Capturer
-from actors.engine import EngineSetup
-from actors.placement import Hardware, Need, reserve
-from actors.pool import Pool, Supervision
-from pipeline.blocks import Row
+from actors.engines.protocol import EngineSetup
+from actors.engines.sglang import launch
+from actors.runtime.actor import Actor
+from actors.runtime.hardware import Hardware
+from actors.runtime.placement import ResourceRequest, reserve
+from actors.runtime.pool import Pool, Supervision
+from actors.target_worker import TargetWorker
+from pipeline.blocks import MicroBatch
 from pipeline.errors import UserError
 from pipeline.target.model import TargetModel
 from pipeline.target.spec import read_target
@@ -30,42 +32,46 @@ pytestmark = pytest.mark.sglang
 TAPS = (0, 2, 4)
 
 
-def mixed_row():
+def mixed_batch():
     random = np.random.default_rng(0)
     prefix = random.integers(0, 44, 64)
     samples = [random.integers(0, 44, n) for n in (5, 17, 9)] + [np.append(prefix, tail) for tail in ([1, 2], [3])]
-    return Row.join([tiny.whole_row(sample, [0], 1) for sample in samples])
+    return MicroBatch.join([tiny.whole_batch(sample, [0], 1) for sample in samples])
 
 
 @contextmanager
-def engine(target, actor_class=Capturer, tensor_parallel=1, warn=pytest.fail, check_capture=True, **options):
+def engine(target, actor_class=TargetWorker, tensor_parallel=1, warn=pytest.fail, check_capture=True, **options):
     setup = EngineSetup(target, "sglang", TAPS, tensor_parallel, {**OPTIONS, **options})
     with (
-        reserve([Need("capturers", 1, 0)], Hardware("cpu", "float32", 1), 20) as seats,
-        Pool(seats["capturers"], Supervision(300, 1, warn), actor_class, setup) as pool,
+        reserve([ResourceRequest("capturers", 1, 0)], Hardware("cpu", "float32", 1), 20) as placements,
+        Pool(
+            placements["capturers"], Supervision(300, 1, warn), lambda place: Actor(place, actor_class, setup)
+        ) as pool,
     ):
         if check_capture:
-            pool.on_every_start("check_capture")
+            pool.on_every_start(TargetWorker.check_capture)
         yield pool
 
 
 def assert_equals_transformers(pool, target, row):
-    call, model = pool.submit("capture", row, returns=2), TargetModel(target, tiny.CPU, torch.float32)
+    call = pool.submit_storing(TargetWorker.capture, row)
+    model = TargetModel(target, tiny.CPU, torch.float32)
     assert pool.result(call).finite
     solo = zip(*(model.capture(sample, TAPS) for sample in row.samples()), strict=True)
     assert_close(ray.get(call.refs[1]).tensors(), [torch.cat(parts) for parts in solo], atol=1e-4, rtol=1e-4)
 
 
 def test_chunked_prefill_and_an_engine_that_dies(cluster):
-    warnings, shared_memory = [], set(os.listdir("/dev/shm"))
+    warnings = []
+    shared_memory = set(os.listdir("/dev/shm"))
     with engine(tiny.spec(), warn=warnings.append, chunked_prefill_size=8) as pool:
-        assert_equals_transformers(pool, tiny.spec(), mixed_row())
-        (actor,) = runs.actors_of(psutil.Process(), "Capturer")
+        assert_equals_transformers(pool, tiny.spec(), mixed_batch())
+        (actor,) = runs.actors_of(psutil.Process(), "TargetWorker")
         descriptors = [os.readlink(file) for file in Path(f"/proc/{actor.pid}/fd").iterdir()]
         assert not any("blockdraft-capture" in name for name in descriptors)
         children = actor.children(recursive=True)
         next(child for child in children if "scheduler" in "".join(child.cmdline())).kill()
-        assert_equals_transformers(pool, tiny.spec(), mixed_row())
+        assert_equals_transformers(pool, tiny.spec(), mixed_batch())
     assert len(warnings) == 1
     runs.wait_until(lambda: not any(map(runs.alive, children)) and set(os.listdir("/dev/shm")) <= shared_memory, 90)
 
@@ -73,33 +79,34 @@ def test_chunked_prefill_and_an_engine_that_dies(cluster):
 def test_two_tensor_parallel_ranks(cluster):
     shared_memory = set(os.listdir("/dev/shm"))
     with engine(tiny.spec(), tensor_parallel=2) as pool:
-        assert_equals_transformers(pool, tiny.spec(), mixed_row())
+        assert_equals_transformers(pool, tiny.spec(), mixed_batch())
     runs.wait_until(lambda: set(os.listdir("/dev/shm")) <= shared_memory, 90)
 
 
 def test_qwen2_is_captured_and_a_short_capture_is_an_error(cluster, tmp_path):
-    target, row = read_target(str(save_family(tmp_path, "qwen2"))), tiny.whole_row(range(20), [0], 1)
+    target = read_target(str(save_family(tmp_path, "qwen2")))
+    row = tiny.whole_batch(range(20), [0], 1)
     # The teacher check sends its probe twice, so it would trip over the prefix cache before this test does.
     with engine(target, check_capture=False, disable_radix_cache=False) as pool:
         assert_equals_transformers(pool, target, row)
-        with pytest.raises(UserError, match="delivered 1 rows of hidden states for a sample of 20 tokens"):
-            pool.result(pool.submit("capture", row, returns=2))
+        with pytest.raises(UserError, match="hidden states of 1 tokens for a sample of 20"):
+            pool.result(pool.submit_storing(TargetWorker.capture, row))
 
 
-class UnfixedCapturer(Capturer):
+class UnfixedWorker(TargetWorker):
     def __init__(self, *arguments):
-        from actors import sglang_engine
+        from actors.engines.sglang import engine
 
-        sglang_engine.SGLANG_MODELS = "unfixed_models"
+        engine.SGLANG_MODELS = "unfixed_models"
         super().__init__(*arguments)
 
 
 def test_gemma_3s_taps_survive_norms_that_work_in_place_and_are_refused_if_they_do_not(cluster, tmp_path):
     target = read_target(str(save_family(tmp_path, "gemma3_text", layer_types=["full_attention"] * 6)))
     with engine(target) as pool:
-        assert_equals_transformers(pool, target, mixed_row())
-    with engine(target, UnfixedCapturer) as pool, pytest.raises(UserError, match="tap of layer 0 is not that layer's"):
-        pool.result(pool.submit("capture", mixed_row(), returns=2))
+        assert_equals_transformers(pool, target, mixed_batch())
+    with engine(target, UnfixedWorker) as pool, pytest.raises(UserError, match="tap of layer 0 is not that layer's"):
+        pool.result(pool.submit_storing(TargetWorker.capture, mixed_batch()))
 
 
 def test_an_engine_that_cannot_start_gives_its_first_cause_once(cluster, chats, tmp_path, capsys):
@@ -111,11 +118,14 @@ def test_an_engine_that_cannot_start_gives_its_first_cause_once(cluster, chats, 
     assert "Scheduler hit an exception" in (tmp_path / "run" / "logs" / "capturer-0.log").read_text()
 
 
-def test_the_engine_sets_memory_aside_for_the_requests_that_we_send(cluster, chats, tmp_path):
+def test_the_engine_sets_memory_aside_for_our_requests_and_its_log_holds_no_secret(cluster, chats, tmp_path):
     options = ("eval.prompts=1", "decode.batch_size=7", "decode.baseline=false", "target.options.log_level=info")
+    options += ("target.options.admin_api_key=s3cret-of-the-engine",)
     folder = runs.job("train", tmp_path, chats, "train.row_tokens=500", *options, *OVERRIDES)
     asked = re.findall(r"max_running_requests=(\d+), ", (folder / "logs" / "capturer-0.log").read_text())
     assert list(dict.fromkeys(asked)) == ["5", "7"]  # the samples of a micro-batch, and then the decoded batch
+    assert "admin_api_key" in (folder / "logs" / "capturer-0.log").read_text()
+    assert [file for file in folder.rglob("*") if file.is_file() and b"s3cret" in file.read_bytes()] == []
 
 
 def test_train_gives_the_same_losses_and_measures_through_the_engine(cluster, chats, tmp_path):
@@ -136,18 +146,18 @@ def test_regenerate_gives_the_same_answers(cluster, chats, tmp_path):
 
 
 def test_the_plugin_does_nothing_in_other_processes():
-    code = "import sys; from actors.sglang_capture import install; install(); assert 'sglang' not in sys.modules"
+    code = "import sys; from actors.engines.sglang.plugin import install; install(); assert 'sglang' not in sys.modules"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 def test_a_missing_plugin_and_an_untested_version_are_named(monkeypatch):
-    sglang_engine.check_installation(for_capture=True)
+    launch.check_installation(for_capture=True)
     monkeypatch.setenv("SGLANG_PLUGINS", "another")
     with pytest.raises(UserError, match="Add blockdraft_capture"):
-        sglang_engine.check_installation(for_capture=True)
-    monkeypatch.setattr(sglang_engine, "PLUGIN", "not_installed")
+        launch.check_installation(for_capture=True)
+    monkeypatch.setattr(launch, "PLUGIN", "not_installed")
     with pytest.raises(UserError, match="cannot find blockdraft's capture plugin"):
-        sglang_engine.check_installation(for_capture=True)
-    monkeypatch.setattr(sglang_engine, "TESTED_VERSION", "0.9")
+        launch.check_installation(for_capture=True)
+    monkeypatch.setattr(launch, "TESTED_VERSION", "0.9")
     with pytest.raises(UserError, match=r"tested with 0\.9 only"):
-        sglang_engine.check_installation(for_capture=False)
+        launch.check_installation(for_capture=False)

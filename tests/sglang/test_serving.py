@@ -8,9 +8,9 @@ import torch
 
 from pipeline.decoding.decoder import Decoder
 from pipeline.decoding.requests import DecodeOptions, Request
-from pipeline.drafters.folder import read_drafter, write_drafter
-from pipeline.drafters.registry import build_drafter
+from pipeline.drafters.registry import build_drafter, config_type
 from pipeline.losses.terms import Objective
+from pipeline.serving.folder import read_drafter, write_drafter
 from pipeline.target.model import TargetModel
 from pipeline.target.spec import read_target
 from tests import runs, tiny
@@ -55,10 +55,8 @@ def assert_same_proposals(target, draft, folder, verified_blocks, more_rows=(), 
     )
     options = (*OVERRIDES, *engine_options, "target.options.constrained_json_disable_any_whitespace=true")
     runs.job("eval", folder / "eval", data, f"target.path={target}", f"draft={draft}", *settings, *options)
-    theirs, served = (
-        tiny.read_lines(folder / "eval" / "generations.jsonl"),
-        [b[1:] for b in tiny.read_lines(verified_blocks)],
-    )
+    theirs = tiny.read_lines(folder / "eval" / "generations.jsonl")
+    served = [b[1:] for b in tiny.read_lines(verified_blocks)]
 
     expected = [one.proposed for generation in ours for one in generation.rounds]
     if engine_options == IN_LOCKSTEP:
@@ -89,10 +87,12 @@ def own_answers(tmp_path_factory):
     [
         ("dflash", YARN, AS_LAUNCHED),
         ("dflash", SLIDING, IN_LOCKSTEP),
-        *((kind, [], AS_LAUNCHED) for kind in tiny.KINDS if kind != "dflash"),
+        *((kind, [], AS_LAUNCHED) for kind in tiny.KINDS if kind != "dflash" and config_type(kind).worker),
     ],
 )
-def test_a_trained_export_makes_the_same_proposals(kind, options, engine_options, cluster, own_answers, verified_blocks, tmp_path):
+def test_a_trained_export_makes_the_same_proposals(
+    kind, options, engine_options, cluster, own_answers, verified_blocks, tmp_path
+):
     target, data = own_answers
     small = [f"drafter.{name}={value}" for name, value in tiny.SMALL.get(kind, {}).items()]
     recipe = (
@@ -114,7 +114,9 @@ def test_a_trained_export_makes_the_same_proposals(kind, options, engine_options
         *options,
     )
     asking_for_json = [{"input_ids": [20, 21, 22], "json_schema": SCHEMA}]
-    generations = assert_same_proposals(target, tmp_path / "draft", tmp_path, verified_blocks, asking_for_json, engine_options)
+    generations = assert_same_proposals(
+        target, tmp_path / "draft", tmp_path, verified_blocks, asking_for_json, engine_options
+    )
     jsonschema.validate(json.loads(generations[-1]["text"]), SCHEMA)
 
 
@@ -123,7 +125,8 @@ def test_both_workers_on_a_target_that_scales_its_embedding_and_caps_its_logits(
     kind, cluster, verified_blocks, tmp_path
 ):
     folder = save_family(tmp_path / "target", "gemma3_text", layer_types=["full_attention"] * 6)
-    target, prompt = TargetModel(read_target(str(folder)), tiny.CPU, torch.float32), tiny.prompts()[1]
+    target = TargetModel(read_target(str(folder)), tiny.CPU, torch.float32)
+    prompt = tiny.prompts()[1]
     (answer,) = Decoder(target).decode([Request(prompt)], DecodeOptions(24))
     drafter = build_drafter(tiny.make_config(kind, target.spec))
     overfit(drafter, target, prompt, answer.output_ids, Objective({"ce": 1}), steps=40)

@@ -1,6 +1,6 @@
 # @package _global_
 # The hyper-parameters published for Qwen3-4B and Qwen3-8B in the DSpark paper. Not yet run by us.
-# The number of epochs, the row caps and the checkpoint interval are our own choices.
+# The number of epochs, the micro-batch caps and the checkpoint interval are our own choices.
 drafter: {layers: 5, proposals: 7, mask_token_id: 151669}
 data:
   path: outputs/regenerate/data.jsonl

@@ -17,7 +17,8 @@ def attend_to_block(original, backend, query, key, value, layer, batch, *argumen
     from sglang.srt.mem_cache.memory_pool import KVWriteLoc
 
     backend.kv_layers.layer(layer.layer_id).store(layer, KVWriteLoc(batch.out_cache_loc), key, value)
-    stored, outputs = backend.kv_layers.read(layer.layer_id), []
+    stored = backend.kv_layers.read(layer.layer_id)
+    outputs = []
     tables = backend.req_to_token_pool.req_to_token[batch.req_pool_indices]
     queries = query.reshape(len(tables), -1, layer.tp_q_head_num, layer.qk_head_dim)
     new_slots = batch.out_cache_loc.view(len(tables), -1)

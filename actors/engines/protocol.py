@@ -1,0 +1,54 @@
+"""What a target worker needs from the engine that runs the target."""
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Protocol
+
+from torch import Tensor
+
+from actors.runtime.hardware import Hardware
+from pipeline.blocks import Ints
+from pipeline.decoding.requests import DecodeOptions, Generation, Request
+from pipeline.target.spec import TargetSpec
+
+
+@dataclass(frozen=True)
+class EngineSetup:
+    target: TargetSpec
+    name: str  # in the registry
+    taps: tuple[int, ...] = ()
+    tensor_parallel: int = 1
+    options: dict[str, Any] = field(default_factory=dict)  # the user's, passed on as they are
+    shares_gpu: bool = False  # with a trainer
+    # The most requests that we run at once. An engine sets memory aside for each, and a hybrid target needs much.
+    capture_requests: int = 1
+    decode_requests: int = 1
+
+
+@dataclass(frozen=True)
+class Draft:
+    path: str
+    proposals: int | None = None  # for a folder that leaves its block size out
+
+
+class Engine(Protocol):
+    # A serving engine takes options and several GPUs, and decodes by itself. Any other uses our decoder.
+    is_server: ClassVar[bool]
+
+    def __init__(self, setup: EngineSetup, hardware: Hardware) -> None: ...
+
+    @staticmethod
+    def check_installation(for_capture: bool) -> None:
+        """Refuse to go on where this machine lacks what the engine needs."""
+
+    def capture(self, samples: list[Ints]) -> list[tuple[Tensor, Tensor]]:
+        """Return each sample's features [T, taps, H] and final hidden states [T, H]."""
+
+    def own_scores(self, input_ids: Ints) -> tuple[Tensor, Tensor]:
+        """Return the target's own logits or log-probabilities [n, m] after the first n tokens, and their ids."""
+
+    def load(self, draft: Draft | None) -> None:
+        """Get ready to generate, with this drafter or without one."""
+
+    def generate(self, requests: list[Request], options: DecodeOptions) -> list[Generation]: ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,197 @@
+"""The target in stock SGLang: for capture, for plain generation, and for serving a drafter."""
+
+import os
+import tempfile
+import uuid
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from actors.engines.protocol import Draft, EngineSetup
+from actors.engines.sglang.launch import check_installation, free_port, launch
+from actors.engines.sglang.plugin import OWNER, CaptureBuffer
+from actors.runtime.environment import environment
+from actors.runtime.hardware import Hardware
+from pipeline.blocks import Ints
+from pipeline.decoding.requests import DecodeOptions, Generation, Request
+from pipeline.errors import UserError, first_line, require
+from pipeline.serving.commands import SGLANG_MODELS, needs_model_package
+from pipeline.serving.folder import drafter_folder, is_our_export, read_drafter, write_drafter
+
+CAPTURE = "capture"
+# SGLang fills a share of whatever is free when it starts. Beside a trainer, a count of tokens has to bound it instead.
+SHARED_GPU_OPTIONS = {"mem_fraction_static": 0.9, "max_total_tokens": 32_768}
+
+
+class SGLangEngine:
+    """Capturing, plain generation and each drafter need an engine of their own, so one replaces another on demand."""
+
+    is_server: ClassVar[bool] = True
+
+    def __init__(self, setup: EngineSetup, hardware: Hardware) -> None:
+        check_installation(for_capture=bool(setup.taps))
+        self._setup = setup
+        self._hardware = hardware
+        self._engine: Any = None
+        self._proposals = 0  # of the drafter being served
+        self._purpose: Draft | str | None = None
+
+    @staticmethod
+    def check_installation(for_capture: bool) -> None:
+        check_installation(for_capture)
+
+    def capture(self, samples: list[Ints]) -> list[tuple[Tensor, Tensor]]:
+        self._run_for_capture()
+        setup = self._setup
+        lengths = [len(sample) for sample in samples]
+        starts = accumulate(lengths[:-1], initial=0)
+        descriptor = os.memfd_create("blockdraft-capture")
+        try:
+            buffer = CaptureBuffer(
+                descriptor,
+                tokens=sum(lengths),
+                taps=len(setup.taps),
+                hidden=setup.target.hidden_size,
+                dtype=self._hardware.dtype,
+            )
+            features, final_hidden, written = buffer.map(os.getpid())
+            self._engine.generate(
+                input_ids=[sample.tolist() for sample in samples],
+                sampling_params={"max_new_tokens": 0},
+                rid=[buffer.request_id(start, uuid.uuid4().hex) for start in starts],
+                return_hidden_states=False,
+            )
+        except ValueError as error:
+            raise UserError(f"SGLang refused a sample ({first_line(error)}). Lower data.max_length.") from error
+        finally:
+            os.close(descriptor)
+        for of_sample in written.split(lengths):
+            _check_delivered(of_sample)
+        return list(zip(features.split(lengths), final_hidden.split(lengths), strict=True))
+
+    def own_scores(self, input_ids: Ints) -> tuple[Tensor, Tensor]:
+        self._run_for_capture()
+        reply = self._engine.generate(
+            input_ids=input_ids.tolist(),
+            sampling_params={"max_new_tokens": 0},
+            return_logprob=True,
+            logprob_start_len=0,
+            token_ids_logprob=sorted(set(input_ids.tolist())),
+        )
+        positions = reply["meta_info"]["input_token_ids_logprobs"][1:]
+        scores = torch.tensor([[score for score, *_ in entries] for entries in positions])
+        ids = torch.tensor([[token for _, token, *_ in entries] for entries in positions])
+        return scores, ids
+
+    def load(self, draft: Draft | None) -> None:
+        if self._engine is not None and self._purpose == draft:
+            return
+        if draft is None:
+            self._proposals = 0
+            self._start(None, {}, needs_model_package(None, self._setup.target.model_type))
+            return
+        drafter = read_drafter(draft.path, self._setup.target, proposals=draft.proposals)
+        folder = drafter_folder(draft.path, "draft")
+        require(
+            drafter.config.worker,
+            f"SGLang has no worker for a {drafter.config.kind} drafter. Set target.engine=transformers to measure it.",
+        )
+        self._proposals = drafter.config.proposals
+        with tempfile.TemporaryDirectory() as scratch:
+            if not is_our_export(folder):  # SGLang would misread some dialects without a word
+                folder = Path(scratch)
+                write_drafter(folder, drafter, getattr(torch, self._hardware.dtype))
+            arguments = {"speculative_algorithm": drafter.config.worker, "speculative_draft_model_path": str(folder)}
+            self._start(draft, arguments, needs_model_package(drafter.config, self._setup.target.model_type))
+
+    def generate(self, requests: list[Request], options: DecodeOptions) -> list[Generation]:
+        sampling = options.sampling
+        replies = []
+        shared = {
+            "max_new_tokens": options.max_new_tokens,
+            "temperature": sampling.temperature,
+            "top_k": sampling.top_k or -1,
+            "top_p": sampling.top_p,
+            "stop_token_ids": list(self._setup.target.stop_ids),
+        }
+        for start in range(0, len(requests), options.batch_size):
+            batch = requests[start : start + options.batch_size]
+            prompts = [request.input_ids for request in batch]
+            parameters = [{**shared, **_grammar_parameters(request)} for request in batch]
+            try:
+                replies += self._engine.generate(input_ids=prompts, sampling_params=parameters)
+            except ValueError as error:
+                raise UserError(f"SGLang refused a request ({first_line(error)}). Check decode.*.") from error
+        return [_generation(reply, self._proposals) for reply in replies]
+
+    def close(self) -> None:
+        if self._engine is not None:
+            self._engine.shutdown()
+            self._engine = None
+
+    def _run_for_capture(self) -> None:
+        if self._engine is None or self._purpose != CAPTURE:
+            arguments = {
+                "enable_return_aux_hidden_states": True,
+                "speculative_algorithm": "DFLASH",  # names the convention for taps; nothing is drafted
+                "return_aux_hidden_state_layer_ids": list(self._setup.taps),
+                "disable_radix_cache": True,  # a prefix hit would skip tokens
+                "disable_cuda_graph": True,  # nothing is decoded
+                "max_running_requests": self._setup.capture_requests,
+            }
+            with environment({OWNER: str(os.getpid())}):
+                self._start(CAPTURE, arguments, needs_model_package(None, self._setup.target.model_type))
+
+    def _start(self, purpose: Draft | str | None, arguments: dict[str, Any], our_models: bool) -> None:
+        self.close()
+        setup = self._setup
+        os.environ.setdefault("SGLANG_HOST_IP", "127.0.0.1")  # an engine never spans nodes
+        arguments = {
+            "model_path": str(setup.target.folder()),
+            "trust_remote_code": setup.target.trust_remote_code,
+            "device": self._hardware.device,
+            "dtype": self._hardware.dtype,
+            "tp_size": setup.tensor_parallel,
+            "base_gpu_id": 0,
+            "host": "127.0.0.1",
+            "nccl_port": free_port(),
+            "log_level": "error",
+            "max_running_requests": setup.decode_requests,
+            **arguments,
+            **(SHARED_GPU_OPTIONS if setup.shares_gpu else {}),
+            **setup.options,
+        }
+        with environment({"SGLANG_EXTERNAL_MODEL_PACKAGE": SGLANG_MODELS} if our_models else {}):
+            self._engine = launch(arguments, self._hardware.log)
+        self._purpose = purpose
+
+
+def _check_delivered(written: Tensor) -> None:
+    if written.any():
+        cure = "Keep its prefix cache off in target.options."
+    else:
+        cure = (
+            "Its capture plugin did not run: reinstall blockdraft in SGLang's environment, "
+            "and look for plugin errors in the actor's log."
+        )
+    require(
+        written.all(),
+        f"SGLang delivered the hidden states of {int(written.sum())} tokens for a sample of {len(written)}. {cure}",
+    )
+
+
+def _grammar_parameters(request: Request) -> dict[str, str]:
+    return {request.grammar.kind: request.grammar.text} if request.grammar else {}
+
+
+def _generation(reply: dict[str, Any], proposals: int) -> Generation:
+    meta = reply["meta_info"]
+    reason = meta["finish_reason"]
+    require(reason["type"] != "abort", f"SGLang gave up on a request ({reason.get('message')}). Check decode.*.")
+    counts = list(meta.get("spec_correct_drafts_histogram") or [])
+    if proposals:
+        counts += [0] * (proposals + 1 - len(counts))
+    return Generation(list(reply["output_ids"]), finished=reason["type"] == "stop", accepted_counts=counts)

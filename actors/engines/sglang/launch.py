@@ -1,0 +1,87 @@
+"""Check SGLang's installation, start an engine, and say why one did not start."""
+
+import importlib.metadata
+import os
+import socket
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from actors.runtime.logs import Log
+from pipeline.errors import StartFailed, UserError, first_line, require
+
+TESTED_VERSION = "1.0.1"
+UNTESTED_SWITCH = "BLOCKDRAFT_ALLOW_UNTESTED_SGLANG"
+PLUGIN = "blockdraft_capture"
+
+
+def check_installation(for_capture: bool) -> None:
+    try:
+        version = importlib.metadata.version("sglang")
+    except importlib.metadata.PackageNotFoundError:
+        raise UserError(
+            f"SGLang is not installed. Run pip install sglang=={TESTED_VERSION}, or set target.engine=transformers."
+        ) from None
+    require(
+        version.partition("+")[0] == TESTED_VERSION or os.environ.get(UNTESTED_SWITCH),
+        f"SGLang {version} is installed, and blockdraft is tested with {TESTED_VERSION} only. "
+        f"Install that version, or set {UNTESTED_SWITCH}=1 to try this one.",
+    )
+    if for_capture:
+        allowed = os.environ.get("SGLANG_PLUGINS")
+        require(
+            PLUGIN in importlib.metadata.entry_points(group="sglang.srt.plugins").names,
+            "SGLang cannot find blockdraft's capture plugin. Run pip install on blockdraft in SGLang's environment, "
+            "on every node: a copy of the source is not enough.",
+        )
+        require(not allowed or PLUGIN in allowed, f"SGLANG_PLUGINS leaves out the capture plugin. Add {PLUGIN} to it.")
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _unlink_engine_files() -> None:
+    """Take the names off the shared memory that a started engine has mapped. It would outlive the engine otherwise."""
+    mapped: set[int] = set()
+    for process in psutil.Process().children(recursive=True):
+        with suppress(OSError):
+            regions = Path(f"/proc/{process.pid}/maps").read_text().splitlines()
+            mapped.update(int(region.split()[4]) for region in regions if " /dev/shm/" in region)
+    for entry in os.scandir("/dev/shm"):
+        if entry.name.startswith(("sglang_loads_", "sgl_shm_mq_", "sem.mp-")) and entry.inode() in mapped:
+            Path(entry.path).unlink(missing_ok=True)
+
+
+def _raise_child_failure(signal_number: int, frame: object) -> None:
+    """Answer the SIGQUIT that a failing process of the engine sends. SGLang would kill the actor, cause and all."""
+    raise ChildProcessError("a process of the engine failed")
+
+
+def launch(arguments: dict[str, Any], log: Log) -> Any:
+    offset = log.size()
+    try:
+        import sglang
+
+        engine = sglang.Engine(**arguments, custom_sigquit_handler=_raise_child_failure)
+    except Exception as error:  # whatever SGLang, its kernels or the target's code raise
+        cause = f"{type(error).__name__}: {first_line(error).rstrip('.')}"
+        if isinstance(error, ChildProcessError | RuntimeError):
+            cause = log.first_cause(offset) or cause
+        traceback.print_exc()
+        for child in psutil.Process().children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
+        raise StartFailed(
+            f"SGLang could not start ({cause}). Check target.options and target.tensor_parallel. "
+            f"The rest of its output is in {log.file}."
+        ) from error
+    finally:
+        log.hide_secrets()
+    _unlink_engine_files()
+    return engine

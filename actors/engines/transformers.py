@@ -1,0 +1,57 @@
+"""The target in Transformers, with blockdraft's own decoder."""
+
+from functools import cached_property
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from actors.engines.protocol import Draft, EngineSetup
+from actors.runtime.hardware import Hardware
+from pipeline.blocks import Ints
+from pipeline.decoding.decoder import Decoder
+from pipeline.decoding.requests import DecodeOptions, Generation, Request
+from pipeline.drafters.backbone import Drafter
+from pipeline.serving.folder import read_drafter
+from pipeline.target.model import TargetModel
+
+
+class TransformersEngine:
+    is_server: ClassVar[bool] = False
+
+    def __init__(self, setup: EngineSetup, hardware: Hardware) -> None:
+        self._setup = setup
+        self._where = hardware.claim()
+        self._model = TargetModel(setup.target, *self._where)
+        self._draft: Draft | None = None
+        self._drafter: Drafter | None = None
+
+    @staticmethod
+    def check_installation(for_capture: bool) -> None:
+        """Do nothing: Transformers comes with blockdraft."""
+
+    @cached_property
+    def _decoder(self) -> Decoder:
+        return Decoder(self._model)
+
+    def capture(self, samples: list[Ints]) -> list[tuple[Tensor, Tensor]]:
+        # One pass each: no padding, and a sample's states do not depend on its neighbours.
+        return [self._model.capture(sample, self._setup.taps) for sample in samples]
+
+    def own_scores(self, input_ids: Ints) -> tuple[Tensor, Tensor]:
+        self._model.check_cached_decoding()  # the run ends by decoding, and that must not be where it fails
+        logits = self._model.own_logits(input_ids).cpu()
+        return logits, torch.arange(logits.shape[1]).expand_as(logits)
+
+    def load(self, draft: Draft | None) -> None:
+        if draft is None:
+            self._drafter = None
+        elif draft != self._draft:
+            self._drafter = read_drafter(draft.path, self._setup.target, proposals=draft.proposals).to(*self._where)
+        self._draft = draft
+
+    def generate(self, requests: list[Request], options: DecodeOptions) -> list[Generation]:
+        return self._decoder.decode(requests, options, self._drafter)
+
+    def close(self) -> None:
+        """Do nothing: the model goes with the process."""

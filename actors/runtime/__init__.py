@@ -1,0 +1,1 @@
+"""Ray, whatever runs on it: the cluster, placement, typed calls, pools and faults."""

@@ -1,0 +1,66 @@
+"""A Ray actor whose calls mypy can check: `actor.call(Trainer.apply, ...)`."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+
+import ray
+from ray._private.ray_constants import WORKER_PROCESS_SETUP_HOOK_ENV_VAR
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+import blockdraft
+from actors.runtime.hardware import Hardware
+from actors.runtime.placement import Placement
+
+A = TypeVar("A", covariant=True)
+P = ParamSpec("P")
+Ref = Any  # a reference into Ray's object store
+
+
+class Actor(Generic[A]):
+    def __init__(
+        self, placement: Placement, kind: Callable[Concatenate[Hardware, P], A], *arguments: P.args, **named: P.kwargs
+    ) -> None:
+        self._log = placement.hardware.log
+        self._log_start = self._log.size()
+        self._handle = start_process(placement, kind, (placement.hardware, *arguments), named)
+
+    def call(self, method: Callable[Concatenate[A, P], object], *arguments: P.args, **named: P.kwargs) -> Ref:
+        (result,) = self.send(method.__name__, arguments, named)
+        return result
+
+    def send(self, method: str, arguments: tuple[Any, ...], named: dict[str, Any], returns: int = 1) -> list[Ref]:
+        """Make a call that was checked where it was written down, as a pool's are."""
+        refs = getattr(self._handle, method).options(num_returns=returns).remote(*arguments, **named)
+        return refs if returns > 1 else [refs]
+
+    def logged_cause(self) -> str | None:
+        return self._log.first_cause(self._log_start)
+
+    def end(self) -> None:
+        end_process(self._handle)
+
+
+def start_process(placement: Placement, kind: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    variables = {
+        "OMP_NUM_THREADS": str(placement.hardware.threads),
+        "DS_ACCELERATOR": placement.hardware.device,
+        # Actors that share cores must not spin while they wait, and large buffers should stay mapped.
+        "GOMP_SPINCOUNT": "3000",
+        "MALLOC_MMAP_THRESHOLD_": str(2**29),
+        "MALLOC_TRIM_THRESHOLD_": str(2**30),
+    }
+    if any(blockdraft._hides_our_packages(entry) for entry in (os.getcwd(), *sys.path)):
+        variables[WORKER_PROCESS_SETUP_HOOK_ENV_VAR] = "blockdraft._set_up_worker"
+    remote = ray.remote(
+        num_cpus=0,
+        num_gpus=placement.gpus,
+        scheduling_strategy=PlacementGroupSchedulingStrategy(placement.group, placement.bundle),
+        runtime_env={"env_vars": variables},
+    )
+    return remote(kind).remote(*arguments, **named)
+
+
+def end_process(handle: Any) -> None:
+    ray.kill(handle)

@@ -1,0 +1,134 @@
+"""Join the user's Ray cluster, or start a private one that talks to loopback only."""
+
+import logging
+import os
+import secrets
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import ray
+from ray._private import ray_constants
+
+from actors.runtime.environment import environment
+from actors.runtime.watchdog import NodeProbe, dead_process, watching
+from pipeline.errors import UserError, first_line
+
+LOOPBACK_ONLY = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled://",  # or Ray reports that it does not report
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or it finds its own address through a public DNS server
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+FOLDER_PREFIX = "blockdraft-"
+BOOTSTRAP_FILE = "ray_bootstrap_config.yaml"
+LONGEST_ROOT = 11  # bytes. Ray's sockets lie below it, and their paths may not pass 107.
+
+
+def private_home(folder: Path) -> dict[str, str]:
+    """Return the environment for a Ray head. Without this file in its home, a head probes cloud metadata addresses."""
+    (folder / BOOTSTRAP_FILE).write_text("{}\n")
+    return {"HOME": str(folder)}
+
+
+def cluster_address(configured: str | None) -> str | None:
+    """Return None for a private cluster. `ray job submit` sets RAY_ADDRESS."""
+    address = configured or os.environ.get("RAY_ADDRESS")
+    return None if address in ("", "local") else address
+
+
+@contextmanager
+def connected(
+    configured_address: str | None, store_gb: float | None = None, on_loss: Callable[[str], None] = print
+) -> Iterator[None]:
+    """Connect for a while. A connection that is already open is used as it is, and left open.
+
+    If the cluster is lost, `on_loss` is told what happened, and then this process ends.
+    """
+    address = cluster_address(configured_address)
+    if ray.is_initialized():
+        yield
+    elif address is None:
+        with _private_cluster(store_gb) as folder, watching(dead_process, on_loss, scratch=folder):
+            yield
+    else:
+        with _joined_cluster(address), watching(NodeProbe(), on_loss):
+            yield
+
+
+@contextmanager
+def _joined_cluster(address: str) -> Iterator[None]:
+    try:
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+        raise UserError(
+            f"The Ray cluster at {address} cannot be joined ({first_line(error)}). Check cluster.address, "
+            "RAY_ADDRESS and the cluster's token, or unset both addresses to start a private cluster."
+        ) from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def _private_cluster(store_gb: float | None) -> Iterator[Path]:
+    root = Path(tempfile.gettempdir())
+    if len(os.fsencode(root)) > LONGEST_ROOT:
+        root = Path("/tmp")
+    _remove_abandoned(root)
+    folder = Path(tempfile.mkdtemp(prefix=f"{FOLDER_PREFIX}{os.getpid()}-", dir=root))
+    switches = {**LOOPBACK_ONLY, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    ray_constants.ENABLE_RAY_CLUSTER = False  # the driver's own copy of the switch was read when ray was imported
+    try:
+        with environment(switches):
+            _reload_authentication()
+            _start_head(folder, store_gb)
+            yield folder
+    finally:
+        ray.shutdown(wait_for_processes=True)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _start_head(folder: Path, store_gb: float | None) -> None:
+    actors_environment = {"HOME": str(Path.home()), "TMPDIR": str(folder)}
+    try:
+        with environment(private_home(folder)):
+            ray.init(
+                "local",
+                include_dashboard=False,
+                object_store_memory=int(store_gb * 1e9) if store_gb else None,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+                runtime_env={"env_vars": actors_environment},
+                _temp_dir=str(folder / "r"),  # Ray opens its own folder to everyone, so it lies inside a private one
+            )
+    except ValueError as error:
+        raise UserError(f"Ray cannot start ({first_line(error)}). Check cluster.store_gb and /dev/shm.") from error
+
+
+def _reload_authentication() -> None:
+    """Have Ray read its mode and token again. By itself it does so once, when it is imported."""
+    ray._raylet.Config.initialize("")
+    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
+
+
+def _is_running(process_id: int) -> bool:
+    try:
+        return psutil.Process(process_id).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _remove_abandoned(root: Path) -> None:
+    """Remove the folders of jobs that were killed outright."""
+    for folder in root.glob(f"{FOLDER_PREFIX}*-*"):
+        owner = folder.name.split("-")[1]
+        with suppress(OSError, psutil.AccessDenied):
+            if owner.isdigit() and not _is_running(int(owner)) and (folder / BOOTSTRAP_FILE).exists():
+                shutil.rmtree(folder)

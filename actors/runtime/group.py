@@ -1,0 +1,86 @@
+"""Actors that work in step, as ranks. Any failure is a Fault of the whole group."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Concatenate, Generic, ParamSpec, Self, TypeVar
+
+import ray
+from ray.exceptions import RayError
+
+from actors.runtime.actor import Actor, Ref
+from actors.runtime.faults import Fault, describe
+
+POLL_SECONDS = 0.1
+MEMORY_CURE = "Lower train.row_blocks, train.anchors or train.row_tokens, or set train.activation_checkpointing=true."
+
+A = TypeVar("A", covariant=True)
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _sleep(running: list[Ref]) -> None:
+    ray.wait(running, timeout=POLL_SECONDS)
+
+
+class Group(Generic[A]):
+    def __init__(self, actors: list[Actor[A]], timeout: float) -> None:
+        # Passes the time while the ranks work. It is given their running calls, and returns soon.
+        self.while_waiting: Callable[[list[Ref]], None] = _sleep
+        self.timeout = timeout
+        self._actors = actors
+        self._calls: list[deque[Ref]] = [deque() for _ in actors]
+        self._last_progress = time.monotonic()
+
+    def __len__(self) -> int:
+        return len(self._actors)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for actor in self._actors:
+            actor.end()
+
+    def send(
+        self, rank: int, method: Callable[Concatenate[A, P], object], *arguments: P.args, **named: P.kwargs
+    ) -> Ref:
+        """Call one rank, without waiting."""
+        if not any(self._calls):
+            self._last_progress = time.monotonic()
+        ref = self._actors[rank].call(method, *arguments, **named)
+        self._calls[rank].append(ref)
+        return ref
+
+    def on_each(self, method: Callable[Concatenate[A, P], R], *arguments: P.args, **named: P.kwargs) -> list[R]:
+        """Call every rank, and wait for all that they have been given."""
+        refs = [self.send(rank, method, *arguments, **named) for rank in range(len(self))]
+        self.finish()
+        return ray.get(refs)
+
+    def finish(self) -> None:
+        running = self.running()
+        while running:
+            self.while_waiting(running)
+            running = self.running()
+
+    def running(self) -> list[Ref]:
+        """Return each rank's oldest unfinished call. Raise if any call has failed, or none has ended for too long."""
+        for rank, calls in enumerate(self._calls):
+            while calls and ray.wait([calls[0]], timeout=0)[0]:
+                try:
+                    ray.get(calls[0])
+                except RayError as error:
+                    raise describe(error, f"trainer {rank}", MEMORY_CURE, logged=None) from error
+                calls.popleft()
+                self._last_progress = time.monotonic()
+        running = [calls[0] for calls in self._calls if calls]
+        if running and time.monotonic() - self._last_progress > self.timeout:
+            raise Fault(f"the trainers gave no answer within cluster.timeout={self.timeout:g} seconds")
+        return running
+
+    def is_unfinished(self, ref: Ref) -> bool:
+        return any(ref in calls for calls in self._calls)
+
+    def idle_share(self) -> float:
+        return sum(not calls for calls in self._calls) / len(self)

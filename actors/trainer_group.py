@@ -1,0 +1,62 @@
+"""The trainers, as the driver sees them."""
+
+import secrets
+from pathlib import Path
+
+import ray
+
+from actors.capture import Receipt
+from actors.runtime.actor import Actor, Ref
+from actors.runtime.group import Group
+from actors.runtime.placement import Placement, single_node
+from actors.trainer import StepResult, Trainer, TrainerSetup
+from pipeline.blocks import MicroBatch
+from pipeline.errors import require
+from pipeline.losses.terms import Denominators, Objective
+from pipeline.training.checkpoint import Checkpoint, Checkpoints, RunState
+
+MARKER = ".trainers"
+RENDEZVOUS = ".rendezvous"
+
+
+class TrainerGroup(Group[Trainer]):
+    def __init__(self, placements: list[Placement], timeout: float, setup: TrainerSetup) -> None:
+        ranks = len(placements)
+        super().__init__([Actor(place, Trainer, setup, rank, ranks) for rank, place in enumerate(placements)], timeout)
+        self._handed_over = [0] * ranks  # micro-batches, in this step
+        self._scratch: list[Path] = []
+
+    def __exit__(self, *error: object) -> None:
+        super().__exit__(*error)
+        for file in self._scratch:
+            file.unlink(missing_ok=True)
+
+    def join(self, output_dir: Path, checkpoint: Checkpoint | None) -> None:
+        """Form the process group, and load the checkpoint or the first weights."""
+        marker = output_dir / MARKER
+        meeting = output_dir / RENDEZVOUS
+        self._scratch = [marker, meeting]
+        meeting.unlink(missing_ok=True)
+        token = secrets.token_hex(8)
+        marker.write_text(token)
+        blind = [rank for rank, sees in enumerate(self.on_each(Trainer.reads, marker, token)) if not sees]
+        require(not blind, f"Trainers {blind} do not see {output_dir}. Put output_dir on storage that all nodes share.")
+        rendezvous = meeting if single_node() else self.on_each(Trainer.free_address)[0]
+        self.on_each(Trainer.join, rendezvous, self.timeout, checkpoint)
+
+    def accumulate(
+        self, rank: int, batch: MicroBatch, objective: Objective, totals: Denominators, capture: Ref, receipt: Receipt
+    ) -> Ref:
+        """Have one rank add a micro-batch's gradient, without waiting for it."""
+        self._handed_over[rank] += 1
+        return self.send(rank, Trainer.accumulate, batch, capture, receipt.finite, objective, totals)
+
+    def apply(self, learning_rate: float) -> list[StepResult]:
+        """Sum the gradients over the ranks, and update the weights."""
+        refs = [self.send(rank, Trainer.apply, count, learning_rate) for rank, count in enumerate(self._handed_over)]
+        self._handed_over = [0] * len(self)
+        self.finish()
+        return ray.get(refs)
+
+    def save(self, checkpoints: Checkpoints, state: RunState) -> None:
+        self.on_each(Trainer.save, checkpoints, state)

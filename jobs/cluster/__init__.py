@@ -1,0 +1,1 @@
+"""From settings to actors on a cluster."""

@@ -1,0 +1,131 @@
+"""From settings to a connected cluster with a place for every actor."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from actors.engines.protocol import EngineSetup
+from actors.engines.registry import ENGINES
+from actors.runtime.actor import Actor
+from actors.runtime.cluster import cluster_address, connected
+from actors.runtime.hardware import Hardware
+from actors.runtime.logs import Log
+from actors.runtime.placement import Placement, ResourceRequest, cluster_gpus, reserve, threads_each
+from actors.runtime.pool import Pool, Supervision
+from actors.target_worker import CacheSetup, TargetWorker
+from jobs.config.schema import ClusterSettings, TargetSettings
+from jobs.config.secrets import known_secrets
+from jobs.reporting.console import warn
+from jobs.reporting.outcome import report_failure
+from pipeline.errors import require
+from pipeline.target.spec import TargetSpec
+
+HALF_A_GPU = 0.5
+
+
+@dataclass(frozen=True)
+class Layout:
+    engine: TargetSettings
+    hardware: Hardware
+    supervision: Supervision
+    capturers: list[Placement]
+    trainers: list[Placement]
+    evaluators: list[Placement]
+
+    def target_pool(
+        self,
+        target: TargetSpec,
+        decode_requests: int,
+        *,
+        template_options: dict[str, Any] | None = None,
+        taps: tuple[int, ...] = (),
+        capture_requests: int = 1,
+        cache: CacheSetup | None = None,
+    ) -> Pool[TargetWorker]:
+        setup = EngineSetup(
+            target=target,
+            name=self.engine.engine,
+            taps=taps,
+            tensor_parallel=self.engine.tensor_parallel,
+            options=self.engine.options,
+            shares_gpu=self.capturers[0].gpus == HALF_A_GPU,
+            capture_requests=capture_requests,
+            decode_requests=decode_requests,
+        )
+        return Pool(
+            self.capturers, self.supervision, lambda place: Actor(place, TargetWorker, setup, cache, template_options)
+        )
+
+
+def check_layout(cluster: ClusterSettings, engine: TargetSettings, training: bool = False) -> None:
+    """Refuse what can be known without a cluster."""
+    require(
+        _is_one_of_each(cluster, engine) or not cluster.share_gpu,
+        "cluster.share_gpu puts one trainer and one engine on one GPU. Set it to false for more of either.",
+    )
+    if cluster_address(cluster.address) is None:  # on a cluster, only the actors' nodes need the engine
+        ENGINES[engine.engine].check_installation(for_capture=training)
+
+
+def report_loss(loss: str) -> None:
+    report_failure(
+        f"The Ray cluster is lost: {loss}, as happens when a machine runs out of memory. "
+        "Run the same command again, and it goes on from what it has saved."
+    )
+
+
+@contextmanager
+def open_layout(
+    cluster: ClusterSettings,
+    engine: TargetSettings,
+    folder: Path,
+    *,
+    training: bool = False,
+    scoring: bool = False,
+    while_waiting: Callable[[], None] = lambda: None,
+) -> Iterator[Layout]:
+    """Reserve the places. `scoring` asks for an actor that scores checkpoints, if the layout has room for one."""
+    with connected(cluster.address, cluster.store_gb, report_loss):
+        on_gpus = cluster.device == "cuda" or (cluster.device == "auto" and cluster_gpus() > 0)
+        requests = _requests(cluster, engine, on_gpus, training, scoring)
+        busy_actors = sum(request.count for request in requests)
+        if training and cluster.window:
+            busy_actors = min(busy_actors, cluster.window)
+        hardware = Hardware(
+            device="cuda" if on_gpus else "cpu",
+            dtype=cluster.dtype or ("bfloat16" if on_gpus else "float32"),
+            threads=cluster.threads or threads_each(busy_actors),
+        )
+        supervision = Supervision(cluster.timeout, cluster.max_restarts, warn, while_waiting)
+
+        def new_log(name: str) -> Log:
+            return Log.new(folder / "logs", name, known_secrets())
+
+        with reserve(requests, hardware, cluster.wait_seconds, new_log) as placements:
+            yield Layout(engine, hardware, supervision, **placements)
+
+
+def _is_one_of_each(cluster: ClusterSettings, engine: TargetSettings) -> bool:
+    return cluster.trainers == cluster.capturers == engine.tensor_parallel == 1
+
+
+def _requests(
+    cluster: ClusterSettings, engine: TargetSettings, on_gpus: bool, training: bool, scoring: bool
+) -> list[ResourceRequest]:
+    shares_gpu = cluster.share_gpu
+    if shares_gpu is None:
+        shares_gpu = _is_one_of_each(cluster, engine) and cluster_gpus() == 1
+    capturer_gpus: float = engine.tensor_parallel
+    trainer_gpus: float = 1
+    if not on_gpus:
+        capturer_gpus = trainer_gpus = 0
+    elif training and shares_gpu:
+        capturer_gpus = trainer_gpus = HALF_A_GPU
+    has_evaluator = scoring and (not on_gpus or cluster.evaluator_gpus > 0)
+    return [
+        ResourceRequest("capturers", cluster.capturers, capturer_gpus, cluster.capturer_resource),
+        ResourceRequest("trainers", cluster.trainers if training else 0, trainer_gpus, cluster.trainer_resource),
+        ResourceRequest("evaluators", 1 if has_evaluator else 0, 1 if on_gpus else 0, cluster.trainer_resource),
+    ]

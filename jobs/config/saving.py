@@ -1,0 +1,78 @@
+"""config.yaml: the settings that a job ran with, and that `train output_dir=RUN` goes on with."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from jobs.config.schema import Settings
+from jobs.config.secrets import from_environment, masked
+from jobs.config.values import INPUTS, Values, values_of
+from jobs.folders.paths import anchored, lasting_path
+from pipeline.errors import UserError, first_line, require
+from pipeline.files import replacing
+
+
+def save_config(settings: Settings, folder: Path, command: str) -> None:
+    """Write config.yaml or, if that is someone else's, config.COMMAND.yaml."""
+    free = [file for file in _candidates(folder, command) if not os.path.lexists(file)]
+    file = saved_file(folder, command) or next(iter(free), None)
+    if file is None:
+        raise UserError(
+            f"{folder} holds a config.yaml and a config.{command}.yaml of yours. Choose another output_dir."
+        )
+    values = _with_absolute_paths({**values_of(settings), "output_dir": str(folder)})
+    text = OmegaConf.to_yaml(OmegaConf.create(masked(_escaped(values), from_environment)))
+    with replacing(file) as partial:
+        partial.write_text(_header(command) + text, encoding="utf-8")
+
+
+def saved_file(folder: Path, command: str) -> Path | None:
+    header = _header(command).strip().encode()
+    for file in _candidates(folder, command):
+        if file.is_file() and header in file.read_bytes():
+            return file
+    return None
+
+
+def read_saved(file: Path) -> Values:
+    cure = "Mend it, or delete it and give the run's settings again."
+    try:
+        values: Any = OmegaConf.to_container(OmegaConf.load(file))
+    except (yaml.YAMLError, ValueError, OSError, OmegaConfBaseException) as error:
+        raise UserError(f"{file} cannot be read ({first_line(error)}). {cure}") from error
+    require(isinstance(values, dict) and "schedule" in values, f"{file} does not hold a run's settings. {cure}")
+    return values
+
+
+def _header(command: str) -> str:
+    return f"# Written by blockdraft {command}, which replaces this file when it runs here again.\n"
+
+
+def _candidates(folder: Path, command: str) -> list[Path]:
+    return [folder / "config.yaml", folder / f"config.{command}.yaml"]
+
+
+def _with_absolute_paths(values: Values) -> Values:
+    """Make the file mean the same from any working directory."""
+    for key in (*INPUTS, "data.cache_dir", "cache.dir"):
+        section, _, name = key.rpartition(".")
+        owner = values[section] if section else values
+        if isinstance(owner[name], list):
+            owner[name] = [anchored(path) for path in owner[name]]
+        elif owner[name]:
+            owner[name] = anchored(owner[name]) if key in INPUTS else str(lasting_path(owner[name]))
+    return values
+
+
+def _escaped(value: Any) -> Any:
+    """Keep a `${` in the user's text from being read as an interpolation."""
+    if isinstance(value, dict):
+        return {name: _escaped(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

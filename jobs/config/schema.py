@@ -1,0 +1,273 @@
+"""Every setting, with its type, default and meaning. `--help` and docs/configuration.md are made from this."""
+
+import re
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, with_config
+
+from actors.engines.registry import ENGINES
+from pipeline.data.reading.columns import Columns
+from pipeline.drafters.config import MOST_LAYERS
+from pipeline.errors import require
+from pipeline.options import option
+from pipeline.training.schedule import Schedule
+
+DEMO_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_SCHEDULE = "lk_then_e2e"
+
+
+def _known_engine(name: str) -> str:
+    if name not in ENGINES:
+        raise ValueError(f"It should be {' or '.join(ENGINES)}")
+    return name
+
+
+def _usable_path(path: str) -> str:
+    try:
+        Path(path).expanduser()
+    except RuntimeError:
+        raise ValueError("There is no such user. Write ~/ for your own home folder") from None
+    return path
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError("Give one that Python knows, such as cp1252") from None
+    return name
+
+
+def _usable_temperature(temperature: float) -> float:
+    if 0 < temperature < 1e-30:
+        raise ValueError("Write 0 for greedy decoding")
+    return temperature
+
+
+Count = Annotated[int, Field(ge=1, lt=2**63)]
+CountOrZero = Annotated[int, Field(ge=0, lt=2**63)]
+Processes = Annotated[int, Field(ge=1, le=4096)]
+Positive = Annotated[float, Field(gt=0, le=1e18)]
+NotNegative = Annotated[float, Field(ge=0, le=1e18)]
+Seconds = Annotated[float, Field(gt=0, le=1e9)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+PathText = Annotated[str, AfterValidator(_usable_path)]
+Paths = PathText | Annotated[list[PathText], Field(min_length=1)] | None
+
+
+@dataclass(frozen=True)
+class TargetSettings:
+    path: PathText | None = option(
+        DEMO_TARGET, "A folder or Hub id. For `eval` and `export`, the default is the one that the drafter names"
+    )
+    engine: Annotated[str, AfterValidator(_known_engine)] = option(
+        "transformers", f"What runs the target: {' or '.join(f'`{name}`' for name in ENGINES)}"
+    )
+    trust_remote_code: bool = option(False, "Run code that ships with the model")
+    tensor_parallel: Processes = option(1, "GPUs for each serving engine")
+    options: dict[str, Any] = option(
+        dict, "Arguments for the serving engine, such as `target.options.chunked_prefill_size=4096`"
+    )
+
+
+@dataclass(frozen=True)
+class DrafterSettings:
+    """What is unset comes from train.init_from, or else from the target."""
+
+    kind: str | None = option(None, "Set by `drafter=`. Unset: `dfly`")
+    layers: Annotated[int, Field(ge=1, le=MOST_LAYERS)] | None = option(None, "Depth. Unset: 2")
+    proposals: Count | None = option(None, "Tokens proposed in a round. Unset: 6")
+    taps: list[int] | None = option(None, "The target's layers that the drafter reads. Unset: up to 5, evenly spaced")
+    mask_token_id: int | None = option(None, "The token that fills a block. Unset: one that chats do not use")
+    layer_types: list[str] | None = option(None, "`full_attention` or `sliding_attention` for each layer")
+    sliding_window: Count | None = option(None, "Makes every layer slide, unless layer types are given")
+    is_causal: bool | None = option(None, "Whether a block's positions see only earlier ones. Unset: sliding layers do")
+    intermediate_size: Count | None = option(None, "Width of the MLP. Unset: the target's")
+    num_attention_heads: Count | None = option(None, "Query heads. Unset: the target's")
+    num_key_value_heads: Count | None = option(None, "Key and value heads. Unset: the target's")
+    head_dim: Count | None = option(None, "Size of a head. Unset: the target's")
+    rms_norm_eps: Positive | None = option(None, "Of the norms. Unset: the target's")
+    max_position_embeddings: Count | None = option(None, "The longest sequence. Unset: the target's")
+    rope_parameters: dict[str, Any] | None = option(
+        None, "Changes to the target's RoPE, such as `drafter.rope_parameters.rope_theta=1e6`"
+    )
+    # Users write these beside the others. They are typed in each drafter's own config, and checked against that.
+    own_options: dict[str, Any] = field(default_factory=dict)
+
+    def values(self) -> dict[str, Any]:
+        shared = asdict(self)
+        own = shared.pop("own_options")
+        return {**shared, **own}
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in self.values().items() if value is not None}
+
+
+def _gather_own_options(values: Any) -> Any:
+    if not isinstance(values, dict):
+        return values
+    shared = {entry.name for entry in fields(DrafterSettings)} - {"own_options"}
+    own = {name: value for name, value in values.items() if name not in shared}
+    return {**{name: values[name] for name in shared & values.keys()}, "own_options": own}
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    path: Paths = option(None, "A file, folder, glob or Hub id, or a list of them. Unset: the demo corpus")
+    weights: list[Positive] | None = option(None, "Each source's share of the samples drawn. Unset: by size")
+    config: str | None = option(None, "The configuration of a Hub data set")
+    split: str = option("train", "The split of a Hub data set, or of a folder that holds several")
+    limit: Count | None = option(None, "Read only this many records of each source")
+    encoding: Annotated[str, AfterValidator(_known_encoding)] = option(
+        "utf-8", "Of text files without a byte-order mark"
+    )
+    columns: Columns = field(default_factory=Columns)
+    template_options: dict[str, Any] = option(
+        dict, "For the chat template, such as `data.template_options.enable_thinking=false`"
+    )
+    max_length: Annotated[int, Field(ge=2)] = option(
+        2048, "Longer samples are truncated. The target's own limit, less 8, applies too"
+    )
+    max_skipped: Share = option(0.25, "Stop if a larger share of the records is skipped")
+    cache_dir: PathText | None = option(None, "For tokenised data. Unset: `~/.cache/blockdraft/prepared`")
+    workers: Processes | None = option(None, "Processes that tokenise. Unset: the cores, up to 16")
+
+
+@dataclass(frozen=True)
+class TrainSettings:
+    steps: Annotated[int, Field(ge=1, le=10**12)] | None = option(None, "The length of the run. Unset: by the epochs")
+    epochs: Annotated[float, Field(gt=0, le=10**9)] = option(3, "Passes over the data, unless steps are given")
+    batch_size: Annotated[int, Field(ge=1, le=10**6)] = option(4, "Samples in a step, over all ranks")
+    anchors: Count = option(16, "Blocks in a sample, at most")
+    learning_rate: Positive = option(1e-3, "The peak rate")
+    warmup: Share = option(0.04, "The share of the steps before cosine decay starts")
+    betas: tuple[Beta, Beta] = option((0.9, 0.95), "AdamW's")
+    weight_decay: NotNegative = option(0.0, "AdamW's")
+    clip: Annotated[float, Field(gt=0)] = option(1.0, "The limit on the gradient's norm")
+    row_tokens: Count = option(
+        2048, "Tokens in a micro-batch, at most, which bounds memory. A longer sample gets one to itself"
+    )
+    row_blocks: Count = option(
+        512, "Blocks in a micro-batch, at most. A step needs as many micro-batches as trainers to keep them busy"
+    )
+    init_from: PathText | None = option(None, "A drafter to start from: a folder or Hub id")
+    copy_target_layers: bool = option(
+        True, "Start from the target's last layers, wherever a weight has the same name and shape. Not for Gemma"
+    )
+    checkpoint_every: Count = option(500, "Steps between checkpoints")
+    keep_checkpoints: Count = option(2, "How many of the latest stay, beside the best")
+    max_skipped_in_a_row: Count = option(5, "Steps with numbers that are not finite, before the run stops")
+    activation_checkpointing: bool = option(False, "Recompute the layers in the backward pass")
+    compile: bool = option(False, "Fuse the drafter's small operations with `torch.compile`")
+
+
+@dataclass(frozen=True)
+class CacheSettings:
+    budget_gb: NotNegative = option(0, "Disk for captured states, so that later epochs skip the target. 0 is off")
+    dir: PathText | None = option(None, "Where they go. Unset: `~/.cache/blockdraft/features`")
+
+
+@dataclass(frozen=True)
+class EvalSettings:
+    path: Paths = option(
+        None, "Prompts to measure on, with a Hub id as `id:config:split`. Unset: prompts held out of the data"
+    )
+    prompts: CountOrZero = option(32, "How many, for each set. At most 5% of the data is held out. 0 measures nothing")
+    every: CountOrZero = option(1000, "Steps between scores during training. 0 is off")
+
+
+@dataclass(frozen=True)
+class DecodeSettings:
+    max_new_tokens: Count = option(128, "The longest answer")
+    temperature: Annotated[NotNegative, AfterValidator(_usable_temperature)] = option(0.0, "0 is greedy")
+    top_k: CountOrZero = option(0, "Sample from this many tokens. 0 is off")
+    top_p: Annotated[float, Field(gt=0, le=1)] = option(1.0, "Sample from this much of the probability")
+    batch_size: Count = option(32, "Sequences decoded together on each engine")
+    confidence_threshold: Share = option(0.0, "DSpark: end a block before a proposal of lower confidence")
+    json_schema: PathText | None = option(None, "A file with a JSON schema that the output must follow")
+    regex: str | None = option(None, "A regular expression that the output must match")
+    ebnf: PathText | None = option(None, "A file with an EBNF grammar that the output must follow")
+    mask_drafter: bool = option(False, "Apply the grammar to proposals too")
+    baseline: bool = option(True, "Decode without the drafter too, to compare output and speed")
+    timed_prompts: CountOrZero = option(2, "Prompts that are also timed one at a time")
+
+
+@dataclass(frozen=True)
+class ClusterSettings:
+    address: str | None = option(None, "A Ray cluster. Unset: `RAY_ADDRESS`, or else a private one, as `local` forces")
+    device: Literal["auto", "cpu", "cuda"] = option("auto", "Or `cpu`, or `cuda`")
+    dtype: Literal["float32", "bfloat16"] | None = option(None, "Unset: `bfloat16` on GPUs, and `float32` on a CPU")
+    trainers: Processes = option(1, "Actors that train")
+    capturers: Processes = option(1, "Actors that run the target, in `eval` and `regenerate` too")
+    threads: Processes | None = option(None, "CPU threads for each actor. Unset: the cores, shared out")
+    share_gpu: bool | None = option(None, "Put the target and the trainer on one GPU. Unset: if there is only one")
+    evaluator_gpus: Literal[0, 1] = option(0, "1 lets a GPU run score its checkpoints")
+    trainer_resource: str | None = option(None, "A custom Ray resource that picks the trainers' nodes")
+    capturer_resource: str | None = option(None, "The same for the capturers")
+    window: Count | None = option(None, "Micro-batches in flight. Unset: twice the actors")
+    store_gb: Annotated[float, Field(gt=0, le=10**6)] | None = option(
+        None, "The object store of a private cluster. Unset: Ray's choice"
+    )
+    wait_seconds: Seconds = option(20, "How long to wait for GPUs that other jobs hold")
+    timeout: Seconds = option(1800, "Seconds after which a silent actor counts as hung")
+    max_restarts: CountOrZero = option(3, "Restarts in a row without progress")
+
+
+@dataclass(frozen=True)
+class WandbSettings:
+    mode: Literal["offline", "online", "disabled"] = option(
+        "offline", "Or `online`, or `disabled`. `wandb sync` uploads an offline run"
+    )
+    project: str = option("blockdraft", "The project")
+    entity: str | None = option(None, "The team. Unset: your default")
+    name: str | None = option(None, "The run's name. Unset: its folder's")
+
+    def __post_init__(self) -> None:
+        require(
+            self.mode == "disabled" or re.fullmatch(r"[^/\\#?%:]{0,128}", self.project),
+            f"wandb.project is {self.project!r}. W&B takes up to 128 characters, without / \\ # ? % or a colon. "
+            "Put a team's name in wandb.entity.",
+        )
+
+
+@dataclass(frozen=True)
+class ReportSettings:
+    prompts: bool = option(True, "Show sample prompts and their answers in the report, which W&B gets too")
+
+
+@dataclass(frozen=True)
+class BenchSettings:
+    shape: Literal["auto", "cpu", "gpu", "tiny"] = option("auto", "Or `cpu`, `gpu` or `tiny`")
+    parts: tuple[Literal["head", "attention", "step", "stream"], ...] = option(
+        ("head", "attention", "step"), "`stream` can be added"
+    )
+    repeats: Annotated[int, Field(ge=1, le=10**6)] = option(3, "Timed runs of each part")
+    baseline: bool = option(True, "Leave the baseline out where it does not fit in memory")
+    tokens: Annotated[int, Field(ge=16, le=10**7)] | None = option(None, "In the micro-batch. Unset: the shape's")
+    anchors: Count | None = option(None, "In the micro-batch. Unset: the shape's")
+
+
+@with_config(ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True))
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    output_dir: PathText | None = option(None, "Where the command writes. Unset: `outputs/COMMAND`")
+    seed: CountOrZero = option(
+        0, "Of the first weights, the order of samples, the anchors, and our decoder. SGLang's sampling is not seeded"
+    )
+    draft: PathText | None = option(None, "For `eval`: a drafter's folder or Hub id")
+    checkpoint: PathText | None = option(None, "For `export`: a checkpoint's folder, or a run's folder for its latest")
+    target: TargetSettings = field(default_factory=TargetSettings)
+    drafter: Annotated[DrafterSettings, BeforeValidator(_gather_own_options)] = field(default_factory=DrafterSettings)
+    data: DataSettings = field(default_factory=DataSettings)
+    schedule: Schedule  # its default is a choice of the group, which is a YAML file
+    train: TrainSettings = field(default_factory=TrainSettings)
+    cache: CacheSettings = field(default_factory=CacheSettings)
+    eval: EvalSettings = field(default_factory=EvalSettings)
+    decode: DecodeSettings = field(default_factory=DecodeSettings)
+    cluster: ClusterSettings = field(default_factory=ClusterSettings)
+    wandb: WandbSettings = field(default_factory=WandbSettings)
+    report: ReportSettings = field(default_factory=ReportSettings)
+    bench: BenchSettings = field(default_factory=BenchSettings)

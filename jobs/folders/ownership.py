@@ -1,0 +1,153 @@
+"""A command replaces only what that same command wrote, and never an input.
+
+`.blockdraft.json` says which commands have written in a folder, with the digests of the files that each left.
+"""
+
+import fcntl
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from jobs.folders.outputs import OUTPUTS
+from jobs.folders.paths import existing_path, real_path
+from pipeline.errors import UserError, first_line, require
+from pipeline.files import file_digest, object_in, write_json
+
+RECORD = ".blockdraft.json"
+LOCK = ".lock"
+FORMAT_VERSION = 1
+Digests = dict[str, str | None]  # by file. None while a job may be writing it, and so after a kill.
+
+
+@contextmanager
+def owned(folder: Path, command: str, inputs: dict[str, list[str]]) -> Iterator[None]:
+    """Hold the folder for one job, or refuse it. `inputs` are the paths that the job reads, by setting."""
+    paths = {key: [real_path(existing_path(name)) for name in names] for key, names in inputs.items()}
+    is_new = not folder.exists()
+    with _locked(folder):
+        try:
+            _check_inputs(folder, command, paths)
+            _check_outputs(folder, command, paths.get("checkpoint", []))
+            with _recorded(folder, command):
+                yield
+        finally:
+            if is_new and [file.name for file in folder.glob("*")] == [LOCK]:  # a mistake was caught before any work
+                (folder / LOCK).unlink()
+                folder.rmdir()
+
+
+def writer_of(file: Path) -> tuple[Path, str] | None:
+    """Return the folder and the command whose output this file is, if it is one's."""
+    for folder in file.parents[:4]:
+        name = file.relative_to(folder)
+        for command, outputs in OUTPUTS.items():
+            is_candidate = outputs.covers(name) or (name.parts[0] == "wandb" and "wandb" in outputs.shared)
+            if is_candidate and _has_written(folder, command):
+                return folder, command
+    return None
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Take a lock that dies with its process, so that a killed job never blocks the next one."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / LOCK).open("ab")
+    except OSError as error:
+        raise UserError(f"output_dir {folder} cannot be written to ({first_line(error)}). Choose another.") from error
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"Another job is running in {folder}. Stop it, or choose another output_dir.") from None
+        except OSError:
+            pass  # some network file systems have no locks
+        yield
+
+
+def _check_inputs(folder: Path, command: str, inputs: dict[str, list[Path]]) -> None:
+    outputs = OUTPUTS[command]
+    for key, paths in inputs.items():
+        for path in paths:
+            if path != folder and path.is_relative_to(folder):
+                name = path.relative_to(folder)
+                holds_outputs = any(Path(written).parent == name for written in outputs.replaced)
+                require(
+                    not (outputs.covers(name) or (holds_outputs and key in ("train.init_from", "target.path"))),
+                    f"{key} is {path}, which {command} would write over. Choose another output_dir.",
+                )
+
+
+def _check_outputs(folder: Path, command: str, checkpoints: list[Path]) -> None:
+    outputs = OUTPUTS[command]
+    cure = "Choose another output_dir, or move it away."
+    for name in outputs.shared:
+        path = folder / name
+        require(path.is_dir() or not path.exists(), f"{path} is a file, where {command} needs a folder. {cure}")
+    require(
+        command not in ("eval", "prepare") or not _has_written(folder, "train"),
+        f"{folder} holds a training run, whose summary {command} would overwrite. Choose another output_dir.",
+    )
+    # A run's own checkpoints may replace its draft. Nothing else may write among its outputs.
+    run = folder.parent
+    require(
+        (folder.name, command) not in (("eval", "eval"), ("eval", "prepare"), ("draft", "export"))
+        or not _has_written(run, "train")
+        or (command == "export" and any(checkpoint.is_relative_to(run) for checkpoint in checkpoints)),
+        f"{folder} belongs to the training run in {run}. Choose another output_dir.",
+    )
+
+    digests = _read_record(folder).get(command)
+    is_ours = _has_written(folder, command)
+    for name in outputs.present(folder):
+        path = folder / name
+        foreign = f"{path} was not written by blockdraft {command}, which would write over it. {cure}"
+        require(is_ours, foreign)
+        if digests is not None and name in outputs.replaced:
+            require(name in digests and path.is_file(), foreign)
+            require(
+                digests[name] in (None, file_digest(path)),
+                f"{path} has changed since blockdraft {command} wrote it, and would be written over. {cure}",
+            )
+
+
+def _has_written(folder: Path, command: str) -> bool:
+    with suppress(UserError):
+        if command in _read_record(folder):
+            return True
+    return OUTPUTS[command].recognise(folder)
+
+
+def _read_record(folder: Path) -> dict[str, Digests]:
+    file = folder / RECORD
+    if not file.exists():
+        return {}
+    match object_in(file.read_bytes()):
+        case {"format": int(version)} if version > FORMAT_VERSION:
+            raise UserError(f"{folder} was written by a newer blockdraft. Upgrade, or choose another output_dir.")
+        case {"commands": dict(commands)} if all(isinstance(digests, dict) for digests in commands.values()):
+            return commands
+    raise UserError(f"{file} is damaged, or is not blockdraft's. Move it away, or choose another output_dir.")
+
+
+def _write_record(folder: Path, commands: dict[str, Digests]) -> None:
+    if commands:
+        write_json(folder / RECORD, {"format": FORMAT_VERSION, "commands": commands})
+    else:
+        (folder / RECORD).unlink(missing_ok=True)
+
+
+@contextmanager
+def _recorded(folder: Path, command: str) -> Iterator[None]:
+    outputs = OUTPUTS[command]
+    commands = _read_record(folder)
+    _write_record(folder, {**commands, command: dict.fromkeys(outputs.replaced)})
+    try:
+        yield
+    finally:
+        commands.pop(command, None)
+        with suppress(OSError):  # a full disk leaves the record open, and must not hide the job's own error
+            present = outputs.present(folder)
+            if present:
+                commands[command] = {name: file_digest(folder / name) for name in outputs.replaced if name in present}
+            _write_record(folder, commands)

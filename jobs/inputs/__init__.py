@@ -1,0 +1,1 @@
+"""From settings to the target, the data and the prompts that commands start with."""

@@ -1,0 +1,95 @@
+"""From settings to the data's sources, and to their tokenised samples."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from jobs.config.flags import CONF
+from jobs.config.schema import DataSettings
+from jobs.folders.ownership import writer_of
+from jobs.folders.paths import existing_path, lasting_path, real_path
+from jobs.inputs.target import SPARE_POSITIONS
+from jobs.reporting.console import console, say, warn
+from pipeline.data.prepared import Prepared, prepare
+from pipeline.data.reading.sources import PRESETS, Source, find_source
+from pipeline.data.tokenise import TokenRules
+from pipeline.files import cache_home
+from pipeline.target.spec import TargetSpec
+
+CORPUS = CONF / "corpus"
+MOST_WORKERS = 16
+IsOutput = Callable[[Path], bool] | None
+
+
+def outputs_but_answers(own_folder: Path | None = None) -> IsOutput:
+    """Tell our outputs in a folder of data. Answers count as data, except for the job that writes them."""
+
+    def is_output(file: Path) -> bool:
+        writer = writer_of(real_path(file))
+        if writer is None:
+            return False
+        folder, command = writer
+        return command != "regenerate" or folder == own_folder
+
+    return is_output
+
+
+def data_sources(data: DataSettings, demo_file: str, is_output: IsOutput) -> list[Source]:
+    if data.path is None:
+        say(f"No data.path is set, so the demo's model-written {demo_file} is used.")
+    sources = [
+        find_source(existing_path(path), "data.path", data.config, data.split, data.limit, data.encoding, is_output)
+        for path in _listed(data.path or str(CORPUS / demo_file))
+    ]
+    return _announced(sources)
+
+
+def eval_sources(paths: str | list[str], encoding: str) -> list[Source]:
+    sources = [
+        find_source(existing_path(path), "eval.path", encoding=encoding, is_output=outputs_but_answers())
+        for path in _listed(paths)
+    ]
+    return _announced(sources)
+
+
+def warn_of_test_sets(sources: list[Source]) -> None:
+    for name in PRESETS.keys() & {source.name for source in sources if source.hub}:
+        warn(f"data.path={name} is the evaluation set {PRESETS[name]}. To train, give the Hub id and its own split.")
+
+
+def prepare_sources(data: DataSettings, target: TargetSpec, sources: list[Source]) -> list[Prepared]:
+    warn_of_test_sets(sources)
+    limit = min(data.max_length, target.max_position_embeddings - SPARE_POSITIONS)
+    rules = TokenRules(limit, data.columns, data.template_options)
+    cache = lasting_path(data.cache_dir) if data.cache_dir else cache_home() / "prepared"
+    workers = data.workers or min(MOST_WORKERS, len(os.sched_getaffinity(0)))
+    results = []
+    for source in sources:
+        with console.status("Tokenising"):
+            prepared = prepare(source, target, rules, cache, workers)
+        tally = prepared.tally
+        summary = prepared.summary
+        tally.check(source.name, data.max_skipped)
+        say(
+            f"{source.name}: {tally.kept:,} records kept, {tally.skipped:,} skipped, "
+            f"{summary['truncated']:,} truncated at {limit:,} tokens; "
+            f"{summary['supervised_tokens']:,} of {summary['tokens']:,} tokens supervised."
+        )
+        for line in tally.lines():
+            say(f"  {line}")
+        results.append(prepared)
+    return results
+
+
+def _listed(paths: str | list[str]) -> list[str]:
+    return paths if isinstance(paths, list) else [paths]
+
+
+def _announced(sources: list[Source]) -> list[Source]:
+    for source in sources:
+        if source.left_out:
+            say(
+                f"{source.name} holds several splits. It is read from {source.files[0].name} on, and "
+                f"{len(source.left_out)} file(s) such as {source.left_out[0].name} are left out. See data.split."
+            )
+    return sources

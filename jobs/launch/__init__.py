@@ -1,0 +1,1 @@
+"""From a command line or a Python call to a running command."""

@@ -1,0 +1,1 @@
+"""What the user sees: the console, metrics, W&B and the report."""

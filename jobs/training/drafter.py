@@ -1,0 +1,86 @@
+"""From settings to the drafter that a run starts with."""
+
+from typing import Any, get_type_hints
+
+from pydantic import TypeAdapter, ValidationError
+
+from jobs.config.schema import DrafterSettings, TrainSettings
+from jobs.config.values import close_key, explain
+from jobs.folders.paths import existing_path
+from jobs.reporting.console import say, warn
+from pipeline.drafters.config import DrafterConfig
+from pipeline.drafters.derive import choose_mask_token, derive_config, option_names
+from pipeline.drafters.registry import config_type, drafter_types
+from pipeline.errors import UserError, require
+from pipeline.hub import portable_name
+from pipeline.serving.folder import drafter_folder, read_drafter
+from pipeline.target.spec import TargetSpec
+from pipeline.training.initialisation import Initialisation, warm_config
+from pipeline.training.schedule import Schedule
+
+DEFAULT_KIND = "dfly"
+DEFAULT_LAYERS = 2
+DEFAULT_PROPOSALS = 6
+
+
+def choose_initialisation(
+    chosen: DrafterSettings, train: TrainSettings, target: TargetSpec, seed: int
+) -> Initialisation:
+    source = None
+    if train.init_from is None:
+        config, why_this_mask = _new_config(chosen, target)
+    else:
+        name = existing_path(train.init_from)
+        source = portable_name(name, drafter_folder(name, "train.init_from"))
+        stored = read_drafter(source, target, "train.init_from", chosen.proposals).config
+        kind = chosen.kind or stored.kind
+        config = warm_config(stored, kind, target, _checked_options(chosen, kind))
+        why_this_mask = "as in train.init_from"
+    say(
+        f"Drafter: {config.kind}, {len(config.layer_types)} layer(s), {config.proposals} proposals, "
+        f"taps {list(config.taps)}, mask token {config.mask_token_id} ({why_this_mask})."
+    )
+    if config.sliding_window is not None and config.sliding_window < config.block_size:
+        warn(
+            f"drafter.sliding_window={config.sliding_window} is shorter than a block of {config.block_size}. Engines "
+            "disagree on what such a layer sees to its right, so some will serve it differently from how it trains."
+        )
+    return Initialisation(config, target, seed, init_from=source, copy_target_layers=train.copy_target_layers)
+
+
+def check_own_terms(schedule: Schedule) -> None:
+    known = [term for model in drafter_types().values() for term in model.own_terms]
+    for stage in schedule.stages.values():
+        for name in stage.own_terms:
+            require(name in known, f"schedule: no drafter has the loss '{name}'. Choose from {', '.join(known)}.")
+
+
+def _new_config(chosen: DrafterSettings, target: TargetSpec) -> tuple[DrafterConfig, str]:
+    """Return the config, and why it has the mask token that it has."""
+    kind = chosen.kind or DEFAULT_KIND
+    options = _checked_options(chosen, kind)
+    options.setdefault("proposals", DEFAULT_PROPOSALS)
+    if "layer_types" not in options:
+        options.setdefault("layers", DEFAULT_LAYERS)
+    why_this_mask = "as set"
+    if "mask_token_id" not in options:
+        options["mask_token_id"], why_this_mask = choose_mask_token(target, target.tokenizer())
+    return derive_config(kind, target, **options), why_this_mask
+
+
+def _checked_options(chosen: DrafterSettings, kind: str) -> dict[str, Any]:
+    """Return the options that were set, each checked against its type in this drafter's config."""
+    known = option_names(kind)
+    types = {"layers": int, **get_type_hints(config_type(kind))}
+    options = {}
+    for name, value in chosen.given().items():
+        if name == "kind":
+            continue
+        close = close_key(name, known)
+        hint = f"Did you mean {close}?" if close else "Add --help to the command to list its settings."
+        require(name in known, f"{kind} has no setting drafter.{name}. {hint}")
+        try:
+            options[name] = TypeAdapter(types[name]).validate_python(value)
+        except ValidationError as error:
+            raise UserError(explain(error, f"drafter.{name}")) from error
+    return options

@@ -1,0 +1,99 @@
+"""What makes a run the same run, and what a job takes over from the one before it."""
+
+import json
+import re
+import secrets
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from jobs.config.schema import Settings
+from jobs.config.values import flatten
+from jobs.folders.outputs import RUN_ID
+from jobs.reporting.console import warn
+from jobs.reporting.metrics import StepLog
+from pipeline.data.prepared import Prepared
+from pipeline.errors import require
+from pipeline.files import digest, file_digest, replacing
+from pipeline.serving.folder import drafter_folder
+from pipeline.target.fingerprint import target_fingerprint
+from pipeline.training.checkpoint import RunState
+from pipeline.training.initialisation import Initialisation
+
+DECIDING = ("batch_size", "anchors", "learning_rate", "warmup", "betas", "weight_decay", "clip", "copy_target_layers")
+SHOWN_CHANGES = 4
+
+
+def run_identity(
+    settings: Settings, initialisation: Initialisation, prepared: list[Prepared], train_samples: int, steps: int
+) -> dict[str, Any]:
+    """Return every setting and fingerprint that decides the result. Checkpoints store these keys."""
+    config = initialisation.config
+    identity = {
+        "target.path": target_fingerprint(initialisation.target)[:16],
+        "data.path (its tokens and masks)": digest([samples.summary["fingerprint"] for samples in prepared])[:16],
+        "data.weights": settings.data.weights,
+        "eval.prompts (rows held out)": sum(map(len, prepared)) - train_samples,
+        "seed": settings.seed,
+        "train.steps": steps,
+        "train.init_from": initialisation.init_from and _weights_fingerprint(initialisation.init_from),
+        **{f"train.{name}": getattr(settings.train, name) for name in DECIDING},
+        "drafter": config.kind,
+        **dict(flatten(asdict(config), "drafter.")),
+        "schedule": list(settings.schedule.stages),
+        **dict(flatten(asdict(settings.schedule), "schedule.")),
+    }
+    return json.loads(json.dumps(identity))
+
+
+def check_continues(state: RunState, identity: dict[str, Any], dtype: str | None, folder: Path) -> None:
+    """Refuse a checkpoint that this run would not have produced."""
+    before = {**state.identity, "cluster.dtype": state.dtype}
+    now = {**identity, "cluster.dtype": dtype or state.dtype}
+    changed = [
+        f"{name} ({before.get(name)} then, {now.get(name)} now)"
+        for name in {**before, **now}
+        if before.get(name) != now.get(name)
+    ]
+    require(
+        not changed,
+        f"{folder} holds a run with other settings: {'; '.join(changed[:SHOWN_CHANGES])}. "
+        "Give the settings that it began with to resume. To start afresh, choose another output_dir; "
+        "to start warm, also set train.init_from to this run's export.",
+    )
+
+
+def lasting_run_id(folder: Path, state: RunState | None) -> str:
+    """Return W&B's id for the run. It is noted at once, for a job that is killed before its first checkpoint."""
+    note = folder / RUN_ID
+    noted = note.read_text(errors="replace") if note.exists() else ""
+    if state is not None:
+        run_id = state.run_id
+    elif re.fullmatch("[0-9a-f]{12}", noted):
+        run_id = noted
+    else:
+        run_id = secrets.token_hex(6)
+    with replacing(note) as file:
+        file.write_text(run_id)
+    return run_id
+
+
+def rewind_logs(metrics: StepLog, scores: StepLog, step: int) -> None:
+    """Drop what came after the checkpoint, and say what is missing before it."""
+    logged = {entry["step"] for entry in metrics.read()}
+    missing = [number for number in range(1, step + 1) if number not in logged]
+    if missing:
+        warn(
+            f"{metrics.path} is cut short or damaged: it lacks {len(missing)} of the first {step} steps, from step "
+            f"{missing[0]} on. The weights are whole, but the report's curves and times leave those steps out."
+        )
+    if scores.damaged_lines():
+        warn(f"{scores.path} has {scores.damaged_lines()} damaged line(s). Their scores are dropped.")
+    metrics.rewind(step)
+    scores.rewind(step)
+
+
+def _weights_fingerprint(name: str) -> str:
+    folder = drafter_folder(name, "train.init_from")
+    files = sorted([*folder.glob("*.safetensors"), *folder.glob("*.bin")])
+    return digest([file_digest(file) for file in files])[:16]

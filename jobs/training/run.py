@@ -1,0 +1,141 @@
+"""Everything about a training run that is settled, and checked, before Ray starts."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from jobs.config.schema import Settings
+from jobs.evaluation.measure import check_decode_settings
+from jobs.inputs.prompts import PromptReader
+from jobs.inputs.sources import CORPUS, data_sources, eval_sources, outputs_but_answers, prepare_sources
+from jobs.inputs.target import open_target
+from jobs.reporting.console import say, warn
+from jobs.training.drafter import check_own_terms, choose_initialisation
+from jobs.training.resume import run_identity
+from pipeline.data.chat.template import ChatFormat
+from pipeline.data.prepared import Prepared
+from pipeline.data.sampling.plan import Part, Plan, PlanOptions
+from pipeline.data.sampling.split import Split, count_trained_on, hold_out_prompts, hold_out_records, record_prompt
+from pipeline.decoding.requests import Request
+from pipeline.errors import require
+from pipeline.training.initialisation import Initialisation
+
+DATA_RULES = 2  # 1 read every file of a folder, and held records out by their number
+HELD_OUT = "held_out"
+TRAINING_PROMPTS = "training_prompts"
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """What the drafter is measured on."""
+
+    sets: dict[str, list[Request]]
+    trained_on: int  # how many of them are in the training data too
+
+    @property
+    def requests(self) -> list[Request]:
+        return [request for requests in self.sets.values() for request in requests]
+
+    @property
+    def section(self) -> str:
+        """The name that their scores go by."""
+        return TRAINING_PROMPTS if self.trained_on == len(self.requests) else HELD_OUT
+
+    @property
+    def description(self) -> str:
+        if self.section == TRAINING_PROMPTS:
+            return "training prompts"
+        return f"prompts of which {self.trained_on} are trained on" if self.trained_on else "held-out prompts"
+
+
+@dataclass(frozen=True)
+class Run:
+    initialisation: Initialisation
+    plan: Plan
+    steps: int
+    longest_sample: int
+    chat: ChatFormat
+    prompts: Prompts
+    identity: dict[str, Any]
+    data_rules: int
+
+
+def plan_run(settings: Settings, data_rules: int = DATA_RULES) -> Run:
+    data = settings.data
+    train = settings.train
+    count = settings.eval.prompts
+    sources = data_sources(data, "answers.jsonl", outputs_but_answers() if data_rules > 1 else None)
+    require(
+        data.weights is None or len(data.weights) == len(sources),
+        f"data.weights has {len(data.weights or ())} entries and data.path has {len(sources)}. Give one weight each.",
+    )
+    eval_path = settings.eval.path
+    if eval_path is None and data.path is None:
+        eval_path = str(CORPUS / "held-out.jsonl")
+    given_sources = eval_sources(eval_path, data.encoding) if eval_path else []
+
+    target = open_target(settings.target)
+    initialisation = choose_initialisation(settings.drafter, train, target, settings.seed)
+    config = initialisation.config
+    check_own_terms(settings.schedule)
+    check_decode_settings(settings.decode, settings.target.engine, config)
+    reader = PromptReader(data, settings.decode, target, settings.seed, config.proposals)
+    given_sets = reader.request_sets(given_sources, count) if count else {}
+
+    prepared = prepare_sources(data, target, sources)
+    hold_out = hold_out_prompts if data_rules > 1 else hold_out_records
+    split = hold_out(prepared, 0 if given_sources else count)
+    prompts = (
+        _given_prompts(given_sets, prepared, split) if given_sets else _own_prompts(prepared, split, count, reader)
+    )
+
+    weights = data.weights or [len(used) for used in split.used]
+    parts = [Part(*part) for part in zip(prepared, split.used, weights, strict=True)]
+    options = PlanOptions(
+        seed=settings.seed,
+        batch_size=train.batch_size,
+        anchors=train.anchors,
+        proposals=config.proposals,
+        max_tokens=train.row_tokens,
+        max_blocks=train.row_blocks,
+    )
+    plan = Plan(parts, options)
+    steps = train.steps or max(1, math.ceil(train.epochs * plan.epoch_samples / train.batch_size))
+    say(f"Plan: {steps:,} steps of {train.batch_size} samples, out of {plan.epoch_samples:,} samples to train on.")
+    return Run(
+        initialisation=initialisation,
+        plan=plan,
+        steps=steps,
+        longest_sample=max(int(samples.lengths().max()) for samples in prepared),
+        chat=reader.chat,
+        prompts=prompts,
+        identity=run_identity(settings, initialisation, prepared, plan.epoch_samples, steps),
+        data_rules=data_rules,
+    )
+
+
+def _given_prompts(sets: dict[str, list[Request]], prepared: list[Prepared], split: Split) -> Prompts:
+    prompts = [request.input_ids for requests in sets.values() for request in requests]
+    trained_on = count_trained_on(prompts, prepared, split.used)
+    if trained_on:
+        warn(
+            f"eval.path shares {trained_on} of its {len(prompts)} prompts with the training data, "
+            "so its scores will flatter the drafter. Take them out of one or the other."
+        )
+    return Prompts(sets, trained_on)
+
+
+def _own_prompts(prepared: list[Prepared], split: Split, count: int, reader: PromptReader) -> Prompts:
+    if count == 0:
+        return Prompts({}, trained_on=0)
+    prompts = split.prompts
+    if not prompts:
+        warn("The data has too few prompts to hold any out, so the drafter is measured on prompts that it trains on.")
+        for source in prepared:
+            records = range(min(math.ceil(count / len(prepared)), source.tally.kept))
+            prompts = prompts + [record_prompt(source, record).tolist() for record in records]
+    trained_on = count_trained_on(prompts, prepared, split.used)
+    if split.prompts and trained_on:
+        warn(f"{trained_on} of the {len(prompts)} prompts that this run holds out recur in its training data.")
+    requests = [reader.request(prompt[: reader.max_prompt], index) for index, prompt in enumerate(prompts)]
+    return Prompts({HELD_OUT if split.prompts else TRAINING_PROMPTS: requests}, trained_on)

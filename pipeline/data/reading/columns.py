@@ -1,0 +1,25 @@
+"""The column names that are recognised without a flag."""
+
+import re
+from dataclasses import dataclass
+
+from pipeline.options import option
+
+MESSAGE_COLUMNS = ("messages", "conversations", "conversation", "chat", "dialogue")
+PROMPT_COLUMNS = ("prompt", "question", "instruction", "problem", "query", "turns")
+RESPONSE_COLUMNS = ("response", "answer", "output", "completion", "solution")
+MEDIA_COLUMNS = ("image", "images", "image_url", "audio", "audios", "video", "videos")
+KNOWN_COLUMNS = {*MESSAGE_COLUMNS, *PROMPT_COLUMNS, *RESPONSE_COLUMNS, "input", "text", "input_ids", "loss_mask"}
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The user's choice, for files where the names are unusual or ambiguous."""
+
+    messages: str | None = option(None, "The column of chats. Unset: recognised by its name")
+    prompt: str | None = option(None, "The column of prompts. Unset: recognised by its name")
+    response: str | None = option(None, "The column of replies. Unset: recognised by its name")
+
+
+def column_name(key: object) -> str:
+    return re.sub(r"[\s-]+", "_", str(key).strip().lower())

@@ -1,0 +1,45 @@
+"""Account for every record that was read: kept, or skipped for a stated reason."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from pipeline.errors import require
+
+EXAMPLES = 10  # places kept for each reason
+SHOWN = 3
+REASONS = 50  # reasons quote the data, so they could be as many as the records
+
+
+@dataclass
+class Tally:
+    kept: int = 0
+    skipped: int = 0
+    counts: dict[str, int] = field(default_factory=dict)
+    places: dict[str, list[str]] = field(default_factory=dict)
+
+    def skip(self, where: str, reason: str) -> None:
+        if reason not in self.counts and len(self.counts) >= REASONS:
+            reason = "has some other fault"
+        self.skipped += 1
+        self.counts[reason] = self.counts.get(reason, 0) + 1
+        if self.counts[reason] <= EXAMPLES:
+            self.places.setdefault(reason, []).append(where)
+
+    def lines(self) -> list[str]:
+        lines = []
+        for reason, count in Counter(self.counts).most_common():
+            places = self.places[reason][:SHOWN]
+            if count > SHOWN:
+                places.append("...")
+            lines.append(f"{count} skipped, where the record {reason}: {'; '.join(places)}")
+        return lines
+
+    def check(self, name: str, max_skipped: float) -> None:
+        reasons = "".join(f"\n  {line}" for line in self.lines()[:5])
+        require(self.kept or self.skipped, f"{name} has no records. Give data that is not empty.")
+        require(self.kept, f"No record of {name} can be used. Mend the records, or the settings named here:{reasons}")
+        require(
+            self.skipped <= max_skipped * (self.kept + self.skipped),
+            f"{self.skipped} of the {self.kept + self.skipped} records of {name} cannot be used, more than "
+            f"data.max_skipped={max_skipped} allows. Mend them, or raise that limit:{reasons}",
+        )

@@ -1,0 +1,1 @@
+"""Which samples and anchors each step trains on."""

@@ -1,0 +1,1 @@
+"""Drafters as engines load them: export, other trainers' formats, and launch commands."""

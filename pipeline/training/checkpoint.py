@@ -1,0 +1,190 @@
+"""Checkpoints: whole tensors by parameter name, so that any number of trainers can load them.
+
+A checkpoint is written under a hidden name and renamed once it is on disk, and its digests are checked before use.
+"""
+
+import json
+import re
+import shutil
+from collections.abc import Callable, Collection
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from pipeline.drafters.config import DrafterConfig
+from pipeline.drafters.registry import config_type
+from pipeline.errors import UserError, first_line, require
+from pipeline.files import digest, file_digest, replacing, sync, write_json
+
+FORMAT_VERSION = 2
+WEIGHTS = "weights.safetensors"
+OPTIMIZER = "optimizer.safetensors"
+STATE = "state.json"
+BEST = "best"
+
+
+class DamagedCheckpoint(UserError):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunState:
+    step: int  # steps done
+    skipped_steps: int
+    skipped_in_a_row: int
+    run_id: str  # W&B's
+    target_path: str
+    target_type: str
+    dtype: str  # of training, and so of the export
+    identity: dict[str, Any]  # every setting and fingerprint that decides the result
+    drafter_kind: str
+    drafter: dict[str, Any]
+    # Format 1 has none of the rest.
+    tensor_parallel: int = 1  # what an engine needed to load the target
+    trust_remote_code: bool = False
+    data_rules: int = 1  # how the data is found and split. A run keeps the rules that it began with.
+
+    def with_progress_of(self, other: "RunState") -> "RunState":
+        return replace(
+            self, step=other.step, skipped_steps=other.skipped_steps, skipped_in_a_row=other.skipped_in_a_row
+        )
+
+    def after_step(self, skipped: bool) -> "RunState":
+        if not skipped:
+            return replace(self, step=self.step + 1, skipped_in_a_row=0)
+        return replace(
+            self, step=self.step + 1, skipped_steps=self.skipped_steps + 1, skipped_in_a_row=self.skipped_in_a_row + 1
+        )
+
+    @property
+    def config(self) -> DrafterConfig:
+        values: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in self.drafter.items()}
+        return config_type(self.drafter_kind)(**values)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    state: RunState
+
+    def weights(self) -> dict[str, Tensor]:
+        """Load the weights, which are fp32 whatever the dtype of training."""
+        return load_file(self.folder / WEIGHTS)
+
+    def optimizer(self) -> dict[str, Tensor]:
+        """Load Adam's moments, as `exp_avg.NAME` and `exp_avg_sq.NAME`."""
+        return load_file(self.folder / OPTIMIZER)
+
+
+def open_checkpoint(folder: Path) -> Checkpoint:
+    try:
+        stored = json.loads((folder / STATE).read_bytes())
+        require(stored["format"] <= FORMAT_VERSION, f"{folder} was written by a newer blockdraft. Upgrade to read it.")
+        digests = stored["sha256"]
+        for name in (WEIGHTS, OPTIMIZER):
+            if file_digest(folder / name) != digests[name]:
+                raise ValueError(f"{name} has changed since it was written")
+        state = RunState(**stored["state"])
+        if stored["format"] > 1:
+            is_whole = digest(stored["state"]) == digests["state"]
+        else:
+            is_whole = _agrees_with_itself(state, folder)
+        if not is_whole:
+            raise ValueError(f"{STATE} has changed since it was written")
+        return Checkpoint(folder, state)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise DamagedCheckpoint(f"The checkpoint {folder} is damaged ({first_line(error)}).") from error
+
+
+def _agrees_with_itself(state: RunState, folder: Path) -> bool:
+    """Check a state of format 1, which has no digest, against what it repeats."""
+    named = re.fullmatch(r"step-(\d+)", folder.name)
+    counts = (state.skipped_in_a_row, state.skipped_steps, state.step, state.identity["train.steps"])
+    plain_values = {name: value for name, value in state.drafter.items() if not isinstance(value, dict)}
+    return (
+        all(type(count) is int and count >= 0 for count in counts)
+        and list(counts) == sorted(counts)
+        and (named is None or int(named[1]) == state.step)
+        and state.dtype in ("float32", "bfloat16")
+        and all(isinstance(text, str) for text in (state.run_id, state.target_path, state.target_type))
+        and state.drafter_kind == state.identity["drafter"]
+        and all(state.identity[f"drafter.{name}"] == value for name, value in plain_values.items())
+    )
+
+
+def _remove(folder: Path) -> None:
+    """Delete our own files, the state first. Anything else in the folder stays, and so then does the folder."""
+    for name in (STATE, WEIGHTS, OPTIMIZER):
+        (folder / name).unlink(missing_ok=True)
+    if not any(folder.iterdir()):
+        folder.rmdir()
+
+
+class Checkpoints:
+    """The `checkpoints/` folder of one run."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def folder(self, step: int) -> Path:
+        return self.root / f"step-{step:08d}"
+
+    def steps(self) -> list[int]:
+        folders = (path for path in self.root.glob("step-*") if re.fullmatch(r"step-\d{8,}", path.name))
+        ours = (path for path in folders if any((path / name).exists() for name in (STATE, WEIGHTS, OPTIMIZER)))
+        return sorted(int(path.name.removeprefix("step-")) for path in ours)
+
+    def latest(self, warn: Callable[[str], None]) -> Checkpoint | None:
+        """Return the newest checkpoint that is whole."""
+        steps = self.steps()
+        for step in reversed(steps):
+            try:
+                return open_checkpoint(self.folder(step))
+            except DamagedCheckpoint as error:
+                warn(f"{error} Looking for an earlier one.")
+        require(not steps, f"Every checkpoint in {self.root} is damaged. Restore one, or choose another output_dir.")
+        return None
+
+    def write(self, state: RunState, weights: dict[str, Tensor], optimizer: dict[str, Tensor]) -> None:
+        partial = self.root / ".writing"
+        final = self.folder(state.step)
+        shutil.rmtree(partial, ignore_errors=True)
+        try:
+            partial.mkdir(parents=True)
+            for name, tensors in ((WEIGHTS, weights), (OPTIMIZER, optimizer)):
+                with replacing(partial / name) as file:
+                    save_file(tensors, file)
+            digests = {name: file_digest(partial / name) for name in (WEIGHTS, OPTIMIZER)}
+            digests["state"] = digest(asdict(state))
+            write_json(partial / STATE, {"format": FORMAT_VERSION, "sha256": digests, "state": asdict(state)})
+            sync(partial)
+            if final.exists():  # a damaged one that the run fell back from, perhaps with the user's files in it
+                for name in (WEIGHTS, OPTIMIZER, STATE):
+                    (partial / name).replace(final / name)
+            else:
+                partial.rename(final)
+            sync(self.root)
+        except (OSError, SafetensorError) as error:
+            raise UserError(
+                f"The checkpoint of step {state.step} could not be written to {self.root} ({first_line(error)}). "
+                "Earlier checkpoints are untouched. Free some disk space and run the same command to resume."
+            ) from error
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+    def prune(self, newest: int, keep: int, protected: Collection[int] = ()) -> None:
+        """Keep the last `keep` up to `newest`, which has just been written, and the best."""
+        best = (self.root / BEST).resolve()
+        for step in [step for step in self.steps() if step <= newest][:-keep]:
+            if step not in protected and self.folder(step).resolve() != best:
+                _remove(self.folder(step))
+
+    def mark_best(self, step: int) -> None:
+        link = self.root / f".{BEST}.partial"
+        link.unlink(missing_ok=True)
+        link.symlink_to(self.folder(step).name)
+        link.replace(self.root / BEST)

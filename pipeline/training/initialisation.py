@@ -1,0 +1,62 @@
+"""The drafter that a run starts from: new, with the target's last layers, or warm from somebody's folder."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from pipeline.drafters.backbone import Drafter
+from pipeline.drafters.config import DrafterConfig
+from pipeline.drafters.derive import SHARED_WITH_TARGET, derive_config
+from pipeline.drafters.registry import build_drafter
+from pipeline.errors import require
+from pipeline.serving.folder import read_drafter
+from pipeline.target.spec import TargetSpec
+from pipeline.target.weights import layer_weights
+
+# Changing these leaves every weight's shape and meaning as it was.
+FREE_IN_A_WARM_START = ("proposals", "sliding_window", "is_causal", "layer_types", "max_position_embeddings")
+
+
+@dataclass(frozen=True)
+class Initialisation:
+    config: DrafterConfig
+    target: TargetSpec
+    seed: int
+    init_from: str | None = None
+    copy_target_layers: bool = False
+
+    def drafter(self, fresh: bool = False) -> Drafter:
+        """Build the drafter. `fresh` takes no weights from anywhere, for a caller about to load a checkpoint."""
+        drafter = build_drafter(self.config, self.seed)
+        if fresh:
+            return drafter
+        if self.init_from is not None:
+            drafter.inherit(read_drafter(self.init_from, self.target, "train.init_from", self.config.proposals))
+        elif self.copy_target_layers and not self.target.model_type.startswith("gemma"):  # its norms mean another thing
+            self._copy_last_layers(drafter)
+        return drafter
+
+    def _copy_last_layers(self, drafter: Drafter) -> None:
+        for layer, source in zip(reversed(drafter.layers), reversed(range(self.target.depth)), strict=False):
+            own = layer.state_dict()
+            theirs = layer_weights(self.target, source, list(own))
+            fitting = {name: weight for name, weight in theirs.items() if weight.shape == own[name].shape}
+            layer.load_state_dict({**own, **fitting})
+
+
+def warm_config(stored: DrafterConfig, kind: str, target: TargetSpec, options: dict[str, Any]) -> DrafterConfig:
+    """Return the stored drafter's config with the user's `options` on top, as a drafter of `kind`."""
+    require(
+        kind == stored.kind or not stored.own_options(),
+        f"train.init_from holds a {stored.kind} drafter, whose extra parts {kind} has no place for. "
+        f"Set drafter={stored.kind}, or start from a dflash folder.",
+    )
+    inherited = {name: value for name, value in asdict(stored).items() if name not in SHARED_WITH_TARGET}
+    if options.keys() & {"layer_types", "sliding_window"}:
+        del inherited["layer_types"]
+    for name, theirs in {**inherited, "layers": len(stored.layer_types)}.items():
+        ours = options.get(name, theirs)
+        require(
+            name in FREE_IN_A_WARM_START or theirs == (tuple(ours) if isinstance(ours, list) else ours),
+            f"drafter.{name} is {ours}, but train.init_from was trained with {theirs}. Set drafter.{name}=null.",
+        )
+    return derive_config(kind, target, **{**inherited, "layers": len(stored.layer_types), **options})

@@ -1,0 +1,106 @@
+"""Held out means unseen, and a score on anything else says so."""
+
+import pytest
+
+from jobs.training.run import plan_run
+from pipeline import hub
+from pipeline.data.reading.sources import find_source
+from pipeline.data.sampling.split import first_prompt
+from pipeline.errors import UserError
+from tests import runs, tiny
+from tests.wandb_files import wandb_history
+
+
+def plan(tmp_path, data, *overrides):
+    return plan_run(runs.settings(*runs.arguments("train", tmp_path / "run", data, *overrides)))
+
+
+def held_out(run):
+    return {tuple(request.input_ids) for request in run.prompts.requests}
+
+
+def test_repeats_other_answers_and_later_turns_fall_on_one_side_across_sources(tmp_path):
+    records = tiny.chat_records(100)
+    others = tiny.chat_records(100, seed=1)
+    reworded = [{"messages": [a["messages"][0], b["messages"][1]]} for a, b in zip(records, others, strict=True)]
+    longer = [{"messages": a["messages"] + b["messages"]} for a, b in zip(records, others, strict=True)]
+    first = tiny.write_lines(tmp_path / "a.jsonl", records + records + reworded)
+    second = tiny.write_lines(tmp_path / "b.jsonl", longer)
+    run = plan(tmp_path, f"[{first},{second}]", "eval.prompts=4")
+    trained = {tuple(first_prompt(*part.samples[n]).tolist()) for part in run.plan._parts for n in part.used}
+    assert (len(held_out(run)), held_out(run) & trained, run.prompts.trained_on) == (4, set(), 0)
+    assert run.plan.epoch_samples == 400 - 4 * 4
+
+    tiny.write_lines(first, reworded + records[::-1] + records)
+    assert held_out(plan(tmp_path, f"[{first},{second}]", "eval.prompts=4")) == held_out(run)
+
+
+def test_a_prompt_that_much_of_the_data_shares_is_not_held_out(tmp_path):
+    records = tiny.chat_records(10)
+    run = plan(tmp_path, tiny.write_lines(tmp_path / "a.jsonl", records[:1] * 500 + records), "eval.prompts=32")
+    assert (len(held_out(run)), run.plan.epoch_samples) == (9, 501)
+
+
+def test_eval_prompts_that_are_trained_on_are_counted(tmp_path, capsys):
+    first, second, unseen, *rest = (record["messages"] for record in tiny.chat_records(9))
+    data = tiny.write_lines(tmp_path / "a.jsonl", [first + second, *rest])
+    prompts = tiny.write_lines(tmp_path / "b.jsonl", [first[:1], first + second[:1], second[:1], unseen])
+    run = plan(tmp_path, data, f"eval.path={prompts}", "eval.prompts=9")
+    assert "eval.path shares 2 of its 4 prompts" in capsys.readouterr().err
+    assert run.prompts.description == "prompts of which 2 are trained on"
+
+
+def test_scores_on_training_prompts_are_named_so(cluster, tmp_path, capsys):
+    data = tiny.write_lines(tmp_path / "a.jsonl", tiny.chat_records(5))
+    run = runs.job("train", tmp_path / "run", data, "eval.prompts=2", "eval.every=3", "wandb.mode=offline")
+    assert list(runs.summary(run / "eval")["sets"]) == ["training_prompts"]
+    assert runs.summary(run)["prompts_trained_on"] == 2
+    assert {key.partition("/")[0] for key in wandb_history(run)} & {"held_out", "training_prompts"} == {
+        "training_prompts"
+    }
+    for text in (capsys.readouterr().out, (run / "report.html").read_text(), (run / "draft/README.md").read_text()):
+        assert "held-out" not in text
+        assert "was trained on 2 of the" in text
+
+
+@pytest.mark.parametrize(
+    ("names", "split", "read"),
+    [
+        (["train.jsonl", "test.jsonl"], "train", ["train.jsonl"]),
+        (["data/train-00000-of-1.jsonl", "data/test-00000-of-1.jsonl"], "test", ["data/test-00000-of-1.jsonl"]),
+        (["train/0.jsonl", "train/1.jsonl", "val/0.jsonl"], "validation", ["val/0.jsonl"]),
+        (["gsm_train_sft.jsonl", "train_gen.jsonl", "test.jsonl"], "train_sft", ["gsm_train_sft.jsonl"]),
+        (["training-data/test.jsonl", "training-data/train.jsonl"], None, ["training-data/test.jsonl"]),
+        (["contest.jsonl", "train.jsonl"], "train", ["contest.jsonl", "train.jsonl"]),
+    ],
+)
+def test_a_folder_with_splits_follows_the_one_asked_for(names, split, read, tmp_path):
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    assert find_source(str(tmp_path), split=split).files == tuple(tmp_path / name for name in read)
+
+
+def test_the_split_is_said_and_a_missing_one_is_refused(tmp_path, capsys):
+    (data := tmp_path / "set").mkdir()
+    for name, count in (("train", 7), ("test", 3)):
+        tiny.write_lines(data / f"{name}.jsonl", tiny.chat_records(count))
+    assert plan(tmp_path, data).plan.epoch_samples == 7
+    assert "such as test.jsonl are left out" in capsys.readouterr().out
+    with pytest.raises(UserError, match="splits train, test, and none named dev"):
+        plan(tmp_path, data, "data.split=dev")
+
+
+def test_a_stray_folder_does_not_hide_a_hub_id(tmp_path, monkeypatch):
+    import huggingface_hub.constants
+
+    model = tmp_path / "hub" / "models--Qwen--Tiny"
+    (model / "refs").mkdir(parents=True)
+    (model / "refs" / "main").write_text("a" * 40)
+    (model / "snapshots").mkdir()
+    (model / "snapshots" / ("a" * 40)).symlink_to(tiny.TARGET)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "Qwen").mkdir()
+    assert hub.local_folder("Qwen/Tiny", "target.path") == tiny.TARGET
