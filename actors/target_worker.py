@@ -46,10 +46,12 @@ class TargetWorker:
         setup: EngineSetup,
         cache: CacheSetup | None = None,
         template_options: dict[str, Any] | None = None,
+        date: str | None = None,
     ) -> None:
         self._hardware = hardware
         self._setup = setup
         self._template_options = template_options
+        self._date = date
         _, self._dtype = hardware.claim()
         self._cache = None
         if cache is not None:
@@ -62,7 +64,7 @@ class TargetWorker:
 
     @cached_property
     def _chat(self) -> ChatFormat:
-        return ChatFormat(self._setup.target, self._template_options)
+        return ChatFormat(self._setup.target, self._template_options, self._date)
 
     def check_capture(self) -> str | None:
         """Refuse an engine whose captures are not the target's states. Return a warning if that is not fully known."""

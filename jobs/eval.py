@@ -43,7 +43,7 @@ def run(settings: Settings, folder: Path) -> dict[str, Any]:
         open_layout(settings.cluster, settings.target, folder) as layout,
         layout.target_pool(target, settings.decode.batch_size) as pool,
     ):
-        summary = evaluate(measurement, pool, reader.chat, folder)
+        summary = evaluate(measurement, pool, reader, folder)
     show_measurement(summary)
     say(f"The figures and the generations are in {folder}")
     return summary

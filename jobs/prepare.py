@@ -1,9 +1,11 @@
 """`blockdraft prepare`: tokenise the data into the cache that `train` reads, and show what is in it."""
 
+import json
 import math
 import shutil
 from collections import Counter
-from itertools import groupby
+from collections.abc import Iterator
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +14,16 @@ from rich.text import Text
 
 from jobs.config.saving import save_config
 from jobs.config.schema import Settings
-from jobs.inputs.sources import data_sources, outputs_but_answers, prepare_sources
+from jobs.inputs.sources import data_sources, outputs_but_answers, prepare_sources, token_rules
 from jobs.inputs.target import open_target
 from jobs.launch.cli import main
 from jobs.reporting.console import console, printable, say
+from pipeline.data.chat.rendering import today
+from pipeline.data.chat.template import ChatFormat
 from pipeline.data.prepared import Prepared
+from pipeline.data.reading.sources import Source
+from pipeline.data.tokenise import TokenRules, tokenise_record
 from pipeline.files import digest, replacing, write_json
-from pipeline.target.spec import TargetSpec
 
 SHOWN_CHARACTERS = 600
 BINS = 8
@@ -28,18 +33,52 @@ BAR_WIDTH = 40
 def run(settings: Settings, folder: Path) -> dict[str, Any]:
     sources = data_sources(settings.data, "answers.jsonl", outputs_but_answers())
     target = open_target(settings.target)
-    parts = prepare_sources(settings.data, target, sources)
+    rules = token_rules(settings.data, target, today())
+    chat = rules.chat_format(target)
+    _show_template(chat)
+    parts = prepare_sources(settings.data, target, sources, rules.date)
     save_config(settings, folder, "prepare")
     summary = _summarise(parts)
     with replacing(folder / "skipped.jsonl") as file, file.open("wb") as skipped:
         for part in parts:
             with (part.folder / "skipped.jsonl").open("rb") as own:
                 shutil.copyfileobj(own, skipped)
+    _write_preview(islice(_previews(sources, chat, rules), settings.data.preview), folder / "preview.jsonl")
     write_json(folder / "summary.json", summary)
     _show_lengths(parts)
-    _show_sample(parts[0], target)
+    _show_sample(parts[0], chat)
     say(f"\nThe summary and every skipped record are listed in {folder}")
     return summary
+
+
+def _show_template(chat: ChatFormat) -> None:
+    if not chat.tokenizer.chat_template:
+        say("The target has no chat template, so turns are written as lines of plain text.")
+        return
+    say("The target's chat template:")
+    for finding in chat.conventions.findings():
+        say(f"  {finding}")
+    if chat.is_dated:
+        say(f"  It writes the date, which is {chat.date}. A run keeps the one that it began on.")
+
+
+def _previews(sources: list[Source], chat: ChatFormat, rules: TokenRules) -> Iterator[dict[str, Any]]:
+    for source in sources:
+        for record in source.records(rules.columns):
+            for input_ids, loss_mask in tokenise_record(record, chat, rules).samples:
+                yield {
+                    "where": record.where,
+                    "input_ids": input_ids.tolist(),
+                    "loss_mask": loss_mask.astype(int).tolist(),
+                    "text": chat.tokenizer.decode(input_ids.tolist()),
+                }
+
+
+def _write_preview(samples: Iterator[dict[str, Any]], path: Path) -> None:
+    with replacing(path) as file, file.open("w", encoding="utf-8") as lines:
+        lines.writelines(json.dumps(sample) + "\n" for sample in samples)
+    if path.stat().st_size == 0:
+        path.unlink()
 
 
 def _summarise(parts: list[Prepared]) -> dict[str, Any]:
@@ -47,7 +86,7 @@ def _summarise(parts: list[Prepared]) -> dict[str, Any]:
     reasons: Counter[str] = Counter()
     for part in parts:
         reasons.update(part.tally.counts)
-    totals = ("truncated", "samples", "tokens", "supervised_tokens")
+    totals = ("truncated", "samples", "tokens", "supervised_tokens", "reasoning_left_out")
     return {
         "kept": sum(part.tally.kept for part in parts),
         "skipped": sum(part.tally.skipped for part in parts),
@@ -69,12 +108,11 @@ def _show_lengths(parts: list[Prepared]) -> None:
         say(f"{low:>7} to {low + width - 1:<7}{count:>9,} {bar}")
 
 
-def _show_sample(part: Prepared, target: TargetSpec) -> None:
-    tokenizer = target.tokenizer()
+def _show_sample(part: Prepared, chat: ChatFormat) -> None:
     input_ids, loss_mask = part[0]
     text = Text()
     for supervised, places in groupby(range(len(input_ids)), key=lambda place: loss_mask[place]):
-        piece = printable(tokenizer.decode(input_ids[list(places)].tolist()))
+        piece = printable(chat.tokenizer.decode(input_ids[list(places)].tolist()))
         if len(piece) > SHOWN_CHARACTERS:
             piece = f"{piece[: SHOWN_CHARACTERS // 2]} ... {piece[-SHOWN_CHARACTERS // 2 :]}"
         if supervised:

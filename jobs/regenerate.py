@@ -18,7 +18,7 @@ from jobs.inputs.sources import data_sources, outputs_but_answers, warn_of_test_
 from jobs.inputs.target import open_target
 from jobs.launch.cli import main
 from jobs.reporting.console import Bar, say, warn
-from pipeline.data.chat.answering import Question
+from pipeline.data.chat.answering import Question, content_key
 from pipeline.data.journal import Journal
 from pipeline.data.reading.sources import Source
 from pipeline.data.reading.tally import Tally
@@ -34,7 +34,7 @@ def run(settings: Settings, folder: Path) -> dict[str, Any]:
     target = open_target(settings.target)
     reader = PromptReader(settings.data, settings.decode, target, settings.seed)
     keys = [question.key for question in _questions(reader, sources, report=True)]
-    journal = Journal(folder / JOURNAL, _identity(target, reader, settings.decode, settings.seed))
+    journal = Journal(folder / JOURNAL, _identity(target, reader, settings.decode, settings.seed), reader.chat.date)
     save_config(settings, folder, "regenerate")
 
     count = sum(key not in journal for key in keys)
@@ -50,7 +50,10 @@ def run(settings: Settings, folder: Path) -> dict[str, Any]:
     truncated = journal.write_out(keys, result)
     say(f"{len(keys)} records are in {result}")
     if truncated:
-        say(f"{truncated} of them are marked as truncated. Raise decode.max_new_tokens for whole answers.")
+        say(
+            f"{truncated} of them are marked as truncated: an answer reached decode.max_new_tokens, "
+            "or the conversation could not go on, as after a tool call."
+        )
     return {"records": len(keys), "truncated": truncated, "data": str(result)}
 
 
@@ -59,7 +62,7 @@ def _questions(reader: PromptReader, sources: list[Source], report: bool = False
     for source in sources:
         tally = Tally()
         for prompt in reader.prompts(source, tally, every_turn=True):
-            content = digest(asdict(prompt.example))[:24]
+            content = content_key(prompt.example)
             repeats[content] += 1
             yield Question(f"{content}-{repeats[content]}", prompt.example, prompt.grammar)
         if report:
@@ -84,7 +87,7 @@ def _answer(
     chunks = iter(lambda: list(islice(left, size)), [])
     with (
         open_layout(settings.cluster, settings.target, journal.path.parent) as layout,
-        layout.target_pool(target, options.batch_size, template_options=reader.chat.options) as pool,
+        layout.target_pool(target, options.batch_size, template_options=reader.chat.options, date=journal.date) as pool,
         Bar(count) as bar,
     ):
         calls = (pool.submit(TargetWorker.answer, chunk, options, settings.seed, reader.max_prompt) for chunk in chunks)

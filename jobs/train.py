@@ -10,7 +10,7 @@ from jobs.launch.cli import main
 from jobs.reporting.console import say, warn
 from jobs.training.driver import Driver
 from jobs.training.resume import check_continues
-from jobs.training.run import DATA_RULES, plan_run
+from jobs.training.run import plan_run
 from jobs.training.stopping import StopRequested
 from pipeline.training.checkpoint import Checkpoints
 
@@ -19,7 +19,7 @@ def run(settings: Settings, folder: Path) -> dict[str, Any]:
     check_layout(settings.cluster, settings.target, training=True)
     checkpoints = Checkpoints(folder / "checkpoints")
     checkpoint = checkpoints.latest(warn)
-    planned = plan_run(settings, checkpoint.state.data_rules if checkpoint else DATA_RULES)
+    planned = plan_run(settings, checkpoint.state if checkpoint else None)
     if checkpoint is not None:
         check_continues(checkpoint.state, planned.identity, settings.cluster.dtype, folder)
         say(f"Resuming from step {checkpoint.state.step} of {planned.steps}.")

@@ -57,6 +57,59 @@ TEMPLATES = {
     "r1": """
 {%- for m in messages %}{{ '<open>' + m.role + ':' + m.content.split('</think>')[-1] + '<stop>' }}{% endfor %}
 {%- if add_generation_prompt %}{{ '<open>assistant:<think>\n' }}{% endif %}""",
+    # Has no terminator: a reply ends with the next message's header, which is a stop token.
+    "headers": """
+{%- for m in messages %}{{ {'user': '<turn>', 'tool': '<stop>'}.get(m.role, '<open>') + m.content }}
+  {%- for call in m.tool_calls or [] %}{{ '<call>' + call.function | tojson }}{% endfor %}
+{%- endfor %}
+{%- if add_generation_prompt %}<open>{% endif %}""",
+    # Adds a second stop token after the last turn, and knows no tool calls.
+    "two_ends": """
+{%- for m in messages %}{{ '<open>' + m.role + ':' + m.content + '<turn>\n' }}{% endfor %}
+{{- '<open>assistant:' if add_generation_prompt else '<stop>' }}""",
+    # Writes a reply in channels, reads `thinking`, refuses raw channels, and writes only the first of several calls.
+    "channels": """
+{%- for m in messages %}
+  {%- if '<ch>' in m.content %}{{ raise_exception('Raw channels') }}{% endif %}
+  {%- if m.role != 'assistant' %}{{ '<open>' + m.role + ':' + m.content + '<done>' }}{% continue %}{% endif %}
+  {%- set is_last = loop.last and not add_generation_prompt %}
+  {%- if m.thinking and (is_last or m.tool_calls) %}{{ '<open>me<ch>notes:' + m.thinking + '<done>' }}{% endif %}
+  {%- if m.tool_calls %}{{ '<open>me to=' + m.tool_calls[0].function | tojson + '<turn>' }}
+  {%- else %}{{ '<open>me<ch>final:' + m.content + ('<stop>' if is_last else '<done>') }}{% endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}<open>me{% endif %}""",
+    # Writes reasoning only before a call, and closes it in the prompt unless thinking is on.
+    "only_with_calls": """
+{%- for m in messages %}{{ '<open>' + m.role + '\n' }}
+  {%- if m.tool_calls and m.reasoning_content %}{{ '<a|>idea\n' + m.reasoning_content + '\n<|a>' }}{% endif %}
+  {%- for call in m.tool_calls or [] %}{{ '<call>' + call.function | tojson }}{% endfor %}
+  {{- m.content + '<stop>' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<open>assistant\n' + ('' if thinking else '<a|>idea\n<|a>') }}{% endif %}""",
+    # Opens a tag of its own in the prompt, and empties it in every finished reply.
+    "emptied": """
+{%- for m in messages %}{{ '<open>' + m.role + ('<muse></muse>' if m.role == 'assistant' else '') + m.content + '<stop>' }}
+{%- endfor %}
+{%- if add_generation_prompt %}<open>assistant<muse>{% endif %}""",
+    # Takes reasoning only as a part of the content.
+    "parts": """
+{%- for m in messages %}{{ '[INST]' if m.role == 'user' }}
+  {%- for part in ([{'text': m.content}] if m.content is string else m.content) %}
+    {{- '[MULL]' + part.thinking + '[/MULL]' if part.thinking else part.text }}
+  {%- endfor %}{{ '[/INST]' if m.role == 'user' else '<stop>' }}
+{%- endfor %}""",
+    # Writes everything that it is given, and never rewrites it.
+    "faithful": """
+{%- for tool in tools or [] %}{{ tool | tojson }}{% endfor %}{{ reasoning_effort }}
+{%- for m in messages %}{{ '<open>' + m.role + (m.tool_call_id or '') + '\n' }}
+  {%- if m.reasoning_content %}{{ '<think>' + m.reasoning_content + '</think>' }}{% endif %}{{ m.content }}
+  {%- for call in m.tool_calls or [] %}{{ '<call>' + call | tojson }}{% endfor %}{{ '<stop>\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<open>assistant\n' }}{% endif %}""",
+    # Numbers its turns, so that a turn cannot be rendered without those before it.
+    "numbered": """
+{%- for m in messages %}{{ '<open>' ~ loop.index ~ m.content ~ '<stop>' }}{% endfor %}
+{%- if add_generation_prompt %}{{ '<open>' ~ (messages | length + 1) }}{% endif %}""",
     "none": None,
 }
 SPECIAL = ["<start>", "<open>", "<stop>", "<turn>"]

@@ -40,6 +40,7 @@ class Layout:
         decode_requests: int,
         *,
         template_options: dict[str, Any] | None = None,
+        date: str | None = None,
         taps: tuple[int, ...] = (),
         capture_requests: int = 1,
         cache: CacheSetup | None = None,
@@ -55,7 +56,9 @@ class Layout:
             decode_requests=decode_requests,
         )
         return Pool(
-            self.capturers, self.supervision, lambda place: Actor(place, TargetWorker, setup, cache, template_options)
+            self.capturers,
+            self.supervision,
+            lambda place: Actor(place, TargetWorker, setup, cache, template_options, date),
         )
 
 

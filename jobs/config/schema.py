@@ -120,9 +120,12 @@ class DataSettings:
     weights: list[Positive] | None = option(None, "Each source's share of the samples drawn. Unset: by size")
     config: str | None = option(None, "The configuration of a Hub data set")
     split: str = option("train", "The split of a Hub data set, or of a folder that holds several")
-    limit: Count | None = option(None, "Read only this many records of each source")
+    revision: str | None = option(None, "The commit, tag or branch of a Hub data set. Unset: its latest")
+    limit: Count | None = option(
+        None, "Read only this many records of each source. From the Hub, only those are fetched"
+    )
     encoding: Annotated[str, AfterValidator(_known_encoding)] = option(
-        "utf-8", "Of text files without a byte-order mark"
+        "utf-8", "Of text files that are not UTF-16 or UTF-32 and have no byte-order mark"
     )
     columns: Columns = field(default_factory=Columns)
     template_options: dict[str, Any] = option(
@@ -131,6 +134,10 @@ class DataSettings:
     max_length: Annotated[int, Field(ge=2)] = option(
         2048, "Longer samples are truncated. The target's own limit, less 8, applies too"
     )
+    last_turn_only: bool = option(
+        False, "Train only on the last reply of a chat, as for logs that repeat their history"
+    )
+    preview: CountOrZero = option(0, "For `prepare`: write this many samples to `preview.jsonl`")
     max_skipped: Share = option(0.25, "Stop if a larger share of the records is skipped")
     cache_dir: PathText | None = option(None, "For tokenised data. Unset: `~/.cache/blockdraft/prepared`")
     workers: Processes | None = option(None, "Processes that tokenise. Unset: the cores, up to 16")
@@ -191,6 +198,7 @@ class DecodeSettings:
     regex: str | None = option(None, "A regular expression that the output must match")
     ebnf: PathText | None = option(None, "A file with an EBNF grammar that the output must follow")
     mask_drafter: bool = option(False, "Apply the grammar to proposals too")
+    every_turn: bool = option(False, "Measure a chat's later unanswered turns too, as `mt_bench` always does")
     baseline: bool = option(True, "Decode without the drafter too, to compare output and speed")
     timed_prompts: CountOrZero = option(2, "Prompts that are also timed one at a time")
 

@@ -11,9 +11,8 @@ from actors.engines.registry import ENGINES
 from actors.runtime.pool import Pool
 from actors.target_worker import TargetWorker
 from jobs.config.schema import DecodeSettings
-from jobs.inputs.prompts import decode_options
+from jobs.inputs.prompts import PromptReader, decode_options
 from jobs.reporting.console import Bar
-from pipeline.data.chat.template import ChatFormat
 from pipeline.decoding.requests import DecodeOptions, Generation, Request
 from pipeline.decoding.statistics import acceptance
 from pipeline.drafters.config import DrafterConfig
@@ -36,11 +35,26 @@ class Measurement:
 
 
 @dataclass(frozen=True)
+class _Asked:
+    set: str
+    turn: int
+    request: Request
+
+
+@dataclass(frozen=True)
 class _Pass:
     generations: list[Generation]
     batch_size: int  # the most that ran together
-    batched_speed: float  # tokens a second on one engine
-    single_speed: float | None  # the same, one prompt at a time
+    seconds: float  # summed over the engines
+
+    @property
+    def speed(self) -> float:
+        """Tokens a second on one engine."""
+        return sum(len(generation.output_ids) for generation in self.generations) / self.seconds
+
+    def then(self, other: "_Pass") -> "_Pass":
+        batch_size = max(self.batch_size, other.batch_size)
+        return _Pass(self.generations + other.generations, batch_size, self.seconds + other.seconds)
 
 
 def check_decode_settings(decode: DecodeSettings, engine: str, config: DrafterConfig) -> None:
@@ -55,22 +69,24 @@ def check_decode_settings(decode: DecodeSettings, engine: str, config: DrafterCo
     )
 
 
-def evaluate(measurement: Measurement, pool: Pool[TargetWorker], chat: ChatFormat, folder: Path) -> dict[str, Any]:
+def evaluate(measurement: Measurement, pool: Pool[TargetWorker], reader: PromptReader, folder: Path) -> dict[str, Any]:
     """Write summary.json and generations.jsonl, and return the summary."""
     decode = measurement.decode
     options = decode_options(decode)
-    names = [name for name, own in measurement.sets.items() for _ in own]
-    requests = [request for own in measurement.sets.values() for request in own]
-    ours = _decode_all(pool, requests, options, measurement.draft, decode.timed_prompts)
-    plain = _decode_all(pool, requests, options, None, decode.timed_prompts) if decode.baseline else None
+    asked, ours = _decode_every_turn(measurement, pool, reader)
+    requests = [one.request for one in asked]
+    timed = requests[: decode.timed_prompts]
+    single_speed = _single_speed(pool, timed, options, measurement.draft)
+    plain = plain_single_speed = None
+    if decode.baseline:
+        _warm_up(pool, requests[0], options, None)
+        plain = _decode_all(pool, requests, options, None)
+        plain_single_speed = _single_speed(pool, timed, options, None)
 
     identical = None
     if plain is not None and options.sampling.greedy:
         pairs = zip(ours.generations, plain.generations, strict=True)
         identical = sum(one.output_ids == other.output_ids for one, other in pairs)
-    counts_by_set: dict[str, list[list[int]]] = {name: [] for name in measurement.sets}
-    for name, generation in zip(names, ours.generations, strict=True):
-        counts_by_set[name].append(generation.accepted_counts)
     summary = {
         **acceptance([generation.accepted_counts for generation in ours.generations]),
         "prompts_trained_on": measurement.prompts_trained_on,
@@ -80,30 +96,66 @@ def evaluate(measurement: Measurement, pool: Pool[TargetWorker], chat: ChatForma
         "temperature": decode.temperature,
         "identical_prompts": identical,
         "identical_to_plain": None if identical is None else identical == len(requests),
-        **_speeds(ours.single_speed, plain.single_speed if plain else None),
+        **_speeds(single_speed, plain_single_speed),
         "batched": {
             "batch_size": ours.batch_size,
-            **_speeds(ours.batched_speed, plain.batched_speed if plain else None),
+            **_speeds(ours.speed, plain.speed if plain else None),
         },
-        "sets": {name: acceptance(counts) for name, counts in counts_by_set.items()},
+        "sets": {name: _set_figures(name, asked, ours.generations) for name in measurement.sets},
     }
     folder.mkdir(parents=True, exist_ok=True)
     with replacing(folder / "generations.jsonl") as file, file.open("w", encoding="utf-8") as lines:
-        for name, request, generation in zip(names, requests, ours.generations, strict=True):
-            text = chat.text(generation.output_ids)
-            record = {"set": name, "where": request.where, "input_ids": request.input_ids, "text": text}
+        for one, generation in zip(asked, ours.generations, strict=True):
+            record = {
+                "set": one.set,
+                "where": one.request.where,
+                "turn": one.turn,
+                "input_ids": one.request.input_ids,
+                "text": reader.chat.text(generation.output_ids),
+            }
             lines.write(json.dumps({**record, **asdict(generation)}) + "\n")
     write_json(folder / "summary.json", summary)
     return summary
 
 
-def _decode_all(
-    pool: Pool[TargetWorker], requests: list[Request], options: DecodeOptions, draft: Draft | None, timed: int
-) -> _Pass:
-    warm_up = replace(options, max_new_tokens=min(WARM_UP_TOKENS, options.max_new_tokens))
-    for call in pool.on_each(TargetWorker.generate, requests[:1], warm_up, draft):
+def _set_figures(name: str, asked: list[_Asked], generations: list[Generation]) -> dict[str, Any]:
+    by_turn: dict[int, list[list[int]]] = {}
+    for one, generation in zip(asked, generations, strict=True):
+        if one.set == name:
+            by_turn.setdefault(one.turn, []).append(generation.accepted_counts)
+    figures = acceptance([counts for own in by_turn.values() for counts in own])
+    if len(by_turn) > 1:
+        figures["turns"] = [acceptance(own) for own in by_turn.values()]
+    return figures
+
+
+def _decode_every_turn(
+    measurement: Measurement, pool: Pool[TargetWorker], reader: PromptReader
+) -> tuple[list[_Asked], _Pass]:
+    options = decode_options(measurement.decode)
+    waiting = [_Asked(name, 1, request) for name, own in measurement.sets.items() for request in own]
+    _warm_up(pool, waiting[0].request, options, measurement.draft)
+    asked = []
+    total = _Pass([], batch_size=0, seconds=0.0)
+    while waiting:
+        done = _decode_all(pool, [one.request for one in waiting], options, measurement.draft)
+        asked += waiting
+        total = total.then(done)
+        pairs = zip(waiting, done.generations, strict=True)
+        following = [(one, reader.next_turn(one.request, generation)) for one, generation in pairs]
+        waiting = [_Asked(one.set, one.turn + 1, request) for one, request in following if request is not None]
+    return asked, total
+
+
+def _warm_up(pool: Pool[TargetWorker], request: Request, options: DecodeOptions, draft: Draft | None) -> None:
+    brief = replace(options, max_new_tokens=min(WARM_UP_TOKENS, options.max_new_tokens))
+    for call in pool.on_each(TargetWorker.generate, [request], brief, draft):
         pool.result(call)
 
+
+def _decode_all(
+    pool: Pool[TargetWorker], requests: list[Request], options: DecodeOptions, draft: Draft | None
+) -> _Pass:
     size = min(2 * options.batch_size, math.ceil(len(requests) / len(pool)))
     chunks = [requests[start : start + size] for start in range(0, len(requests), size)]
     calls = (pool.submit(TargetWorker.generate, chunk, options, draft) for chunk in chunks)
@@ -114,16 +166,17 @@ def _decode_all(
             generations += part
             seconds += took
             bar.update(len(generations), f"prompts decoded {'with' if draft else 'without'} the drafter")
-
-    single_speed = None
-    if timed:
-        call = pool.submit(TargetWorker.generate, requests[:timed], replace(options, batch_size=1), draft)
-        single_speed = _speed(*pool.result(call))
-    return _Pass(generations, min(size, options.batch_size), _speed(generations, seconds), single_speed)
+    return _Pass(generations, min(size, options.batch_size), seconds)
 
 
-def _speed(generations: list[Generation], seconds: float) -> float:
-    return sum(len(generation.output_ids) for generation in generations) / seconds
+def _single_speed(
+    pool: Pool[TargetWorker], requests: list[Request], options: DecodeOptions, draft: Draft | None
+) -> float | None:
+    if not requests:
+        return None
+    call = pool.submit(TargetWorker.generate, requests, replace(options, batch_size=1), draft)
+    generations, seconds = pool.result(call)
+    return _Pass(generations, 1, seconds).speed
 
 
 def _speeds(ours: float | None, plain: float | None) -> dict[str, float | None]:

@@ -76,7 +76,7 @@ OUTPUTS = {
         shared=("logs",),
     ),
     "prepare": Outputs(
-        replaced=("summary.json", "skipped.jsonl"),
+        replaced=("summary.json", "skipped.jsonl", "preview.jsonl"),
         growing=(),
         recognise=lambda folder: _has_keys(folder / "summary.json", "fingerprint", "supervised_tokens"),
     ),

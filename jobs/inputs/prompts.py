@@ -1,21 +1,22 @@
 """From records to the prompts that are decoded."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
 from jobs.config.schema import DataSettings, DecodeSettings
 from jobs.inputs.target import SPARE_POSITIONS
 from jobs.reporting.console import warn
-from pipeline.data.chat.answering import without_replies
+from pipeline.data.chat.answering import next_prompt, without_replies
 from pipeline.data.chat.template import ChatFormat
-from pipeline.data.reading.examples import Example, recognise
-from pipeline.data.reading.messages import SkipRecord
+from pipeline.data.reading.columns import Columns
+from pipeline.data.reading.content import SkipRecord
+from pipeline.data.reading.examples import Conversation, Example, has_prompt_columns, recognise
 from pipeline.data.reading.sources import Source
 from pipeline.data.reading.tally import Tally
 from pipeline.decoding.grammar import GrammarCompiler
-from pipeline.decoding.requests import DecodeOptions, Grammar, Request, seed_for
+from pipeline.decoding.requests import DecodeOptions, Generation, Grammar, Request, seed_for
 from pipeline.decoding.sampling import Sampling
 from pipeline.errors import UserError, require
 from pipeline.target.spec import TargetSpec
@@ -59,11 +60,18 @@ class PromptReader:
     """Reads records as prompts, and refuses what could not be decoded before any engine starts."""
 
     def __init__(
-        self, data: DataSettings, decode: DecodeSettings, target: TargetSpec, seed: int, proposals: int = 0
+        self,
+        data: DataSettings,
+        decode: DecodeSettings,
+        target: TargetSpec,
+        seed: int,
+        proposals: int = 0,
+        date: str | None = None,
     ) -> None:
-        self.chat = ChatFormat(target, data.template_options)
+        self.chat = ChatFormat(target, data.template_options, date)
         self._data = data
         self._seed = seed
+        self._every_turn = decode.every_turn
         self._target = target
         self.max_prompt = target.max_position_embeddings - decode.max_new_tokens - proposals - SPARE_POSITIONS
         require(
@@ -71,14 +79,17 @@ class PromptReader:
             f"decode.max_new_tokens={decode.max_new_tokens} leaves no room for a prompt in the target's "
             f"{target.max_position_embeddings} positions. Lower it.",
         )
+        self._conversations: dict[tuple[str, int], Conversation] = {}  # by their next request's place and seed
         self._compiler: GrammarCompiler | None = None
         self.grammar = _run_grammar(decode)
         self._check(self.grammar, "decode")
 
-    def prompts(self, source: Source, tally: Tally, every_turn: bool = False) -> Iterator[Prompt]:
+    def prompts(self, source: Source, tally: Tally, every_turn: bool = False, is_data: bool = True) -> Iterator[Prompt]:
+        """`data.columns` is meant for `data.path`. In other sources, it applies only where those columns exist."""
         for record in source.records(self._data.columns):
+            columns = self._data.columns if is_data or has_prompt_columns(record, self._data.columns) else Columns()
             try:
-                example = recognise(record, self._data.columns, need_response=False)
+                example = recognise(record, columns, need_response=False)
                 example = without_replies(example) if every_turn else example
                 input_ids = self.chat.prompt(example)
                 if len(input_ids) > self.max_prompt:
@@ -92,18 +103,37 @@ class PromptReader:
             tally.kept += 1
             yield Prompt(record.where, example, input_ids, example.grammar or self.grammar)
 
-    def request_sets(self, sources: list[Source], limit: int | None = None) -> dict[str, list[Request]]:
+    def request_sets(
+        self, sources: list[Source], limit: int | None = None, is_data: bool = True
+    ) -> dict[str, list[Request]]:
         sets: dict[str, list[Request]] = {}
         for source in sources:
             tally = Tally()
-            prompts = list(islice(self.prompts(source, tally), limit))
+            prompts = list(islice(self.prompts(source, tally, is_data=is_data), limit))
             self.account(source, tally)
             name = source.name if source.name not in sets else f"{source.name}-{len(sets) + 1}"
             sets[name] = [
                 self.request(prompt.input_ids, index, prompt.grammar, prompt.where)
                 for index, prompt in enumerate(prompts)
             ]
+            every_turn = self._every_turn or (source.preset is not None and source.preset.every_turn)
+            for request, prompt in zip(sets[name], prompts, strict=True):
+                if every_turn and isinstance(prompt.example, Conversation):
+                    self._conversations[request.where, request.seed] = prompt.example
         return sets
+
+    def next_turn(self, request: Request, generation: Generation) -> Request | None:
+        """Return the request that follows this answer, where its conversation has another unanswered turn."""
+        before = self._conversations.get((request.where, request.seed))
+        if before is None or before.next_reply + 1 == len(before.messages):
+            return None
+        answered = self.chat.answered(before, generation)
+        input_ids = next_prompt(self.chat, answered, answered.messages[before.next_reply], self.max_prompt)
+        if input_ids is None:
+            return None
+        following = replace(request, input_ids=input_ids, seed=seed_for(request.seed, input_ids))
+        self._conversations[following.where, following.seed] = answered
+        return following
 
     def request(self, input_ids: list[int], index: int, grammar: Grammar | None = None, where: str = "") -> Request:
         return Request(input_ids, seed_for(self._seed, index, input_ids), grammar or self.grammar, where)

@@ -11,7 +11,7 @@ from jobs.folders.paths import existing_path, lasting_path, real_path
 from jobs.inputs.target import SPARE_POSITIONS
 from jobs.reporting.console import console, say, warn
 from pipeline.data.prepared import Prepared, prepare
-from pipeline.data.reading.sources import PRESETS, Source, find_source
+from pipeline.data.reading.sources import Source, find_source, with_batches_joined
 from pipeline.data.tokenise import TokenRules
 from pipeline.files import cache_home
 from pipeline.target.spec import TargetSpec
@@ -38,10 +38,19 @@ def data_sources(data: DataSettings, demo_file: str, is_output: IsOutput) -> lis
     if data.path is None:
         say(f"No data.path is set, so the demo's model-written {demo_file} is used.")
     sources = [
-        find_source(existing_path(path), "data.path", data.config, data.split, data.limit, data.encoding, is_output)
+        find_source(
+            existing_path(path),
+            "data.path",
+            config=data.config,
+            split=data.split,
+            limit=data.limit,
+            encoding=data.encoding,
+            is_output=is_output,
+            revision=data.revision,
+        )
         for path in _listed(data.path or str(CORPUS / demo_file))
     ]
-    return _announced(sources)
+    return _announced(with_batches_joined(sources))
 
 
 def eval_sources(paths: str | list[str], encoding: str) -> list[Source]:
@@ -53,14 +62,22 @@ def eval_sources(paths: str | list[str], encoding: str) -> list[Source]:
 
 
 def warn_of_test_sets(sources: list[Source]) -> None:
-    for name in PRESETS.keys() & {source.name for source in sources if source.hub}:
-        warn(f"data.path={name} is the evaluation set {PRESETS[name]}. To train, give the Hub id and its own split.")
+    for source in sources:
+        if source.preset is not None:
+            warn(
+                f"data.path={source.name} is the evaluation set {source.preset.path}. "
+                "To train, give the Hub id and its own split."
+            )
 
 
-def prepare_sources(data: DataSettings, target: TargetSpec, sources: list[Source]) -> list[Prepared]:
-    warn_of_test_sets(sources)
+def token_rules(data: DataSettings, target: TargetSpec, date: str) -> TokenRules:
     limit = min(data.max_length, target.max_position_embeddings - SPARE_POSITIONS)
-    rules = TokenRules(limit, data.columns, data.template_options)
+    return TokenRules(limit, data.columns, data.template_options, data.last_turn_only, date)
+
+
+def prepare_sources(data: DataSettings, target: TargetSpec, sources: list[Source], date: str) -> list[Prepared]:
+    warn_of_test_sets(sources)
+    rules = token_rules(data, target, date)
     cache = lasting_path(data.cache_dir) if data.cache_dir else cache_home() / "prepared"
     workers = data.workers or min(MOST_WORKERS, len(os.sched_getaffinity(0)))
     results = []
@@ -72,11 +89,16 @@ def prepare_sources(data: DataSettings, target: TargetSpec, sources: list[Source
         tally.check(source.name, data.max_skipped)
         say(
             f"{source.name}: {tally.kept:,} records kept, {tally.skipped:,} skipped, "
-            f"{summary['truncated']:,} truncated at {limit:,} tokens; "
+            f"{summary['truncated']:,} truncated at {rules.max_length:,} tokens; "
             f"{summary['supervised_tokens']:,} of {summary['tokens']:,} tokens supervised."
         )
         for line in tally.lines():
             say(f"  {line}")
+        if summary["reasoning_left_out"]:
+            say(
+                f"  {summary['reasoning_left_out']:,} record(s) have reasoning that is left out, as the target's "
+                "prompt leaves no place for it. If you serve with reasoning on, say so in data.template_options."
+            )
         results.append(prepared)
     return results
 

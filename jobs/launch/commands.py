@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-_READING = ("data.path", "data.config", "data.split", "data.limit", "data.encoding", "data.columns.")
+_READING = ("data.path", "data.config", "data.split", "data.revision", "data.limit", "data.encoding", "data.columns.")
 _PROMPTS = (*_READING, "data.template_options", "data.max_skipped")
 _SAMPLING = ("decode.max_new_tokens", "decode.temperature", "decode.top_", "decode.batch_size")
 _GRAMMARS = ("decode.json_schema", "decode.regex", "decode.ebnf")
@@ -32,7 +32,10 @@ COMMANDS = {
     ),
     "prepare": Command(
         "tokenise data, and show what training would use",
-        ("target.path", "target.trust_remote_code", *_PROMPTS, "data.max_length", "data.cache_dir", "data.workers"),
+        (
+            *("target.path", "target.trust_remote_code", *_PROMPTS, "data.max_length", "data.last_turn_only"),
+            *("data.preview", "data.cache_dir", "data.workers"),
+        ),
     ),
     "regenerate": Command(
         "have the target answer prompts", ("seed", "target.", *_PROMPTS, *_SAMPLING, *_GRAMMARS, *_CAPTURERS)

@@ -32,6 +32,7 @@ from jobs.training.loop import Loop
 from jobs.training.resume import lasting_run_id, rewind_logs
 from jobs.training.run import Run
 from jobs.training.stopping import Stopper
+from pipeline.data.prepared import MASK_RULES
 from pipeline.files import cache_home, write_json
 from pipeline.serving.card import write_model_card
 from pipeline.serving.export import export
@@ -189,6 +190,9 @@ class Driver:
             tensor_parallel=self._settings.target.tensor_parallel,
             trust_remote_code=self._target.trust_remote_code,
             data_rules=self._run.data_rules,
+            mask_rules=MASK_RULES,
+            date=self._run.reader.chat.date,
+            kept_steps=self._run.kept_steps,
         )
 
     def _measure(self, capturers: Pool[TargetWorker]) -> dict[str, Any] | None:
@@ -203,7 +207,7 @@ class Driver:
             decode=self._settings.decode,
             prompts_trained_on=prompts.trained_on,
         )
-        return evaluate(measurement, capturers, self._run.chat, self._folder / "eval")
+        return evaluate(measurement, capturers, self._run.reader, self._folder / "eval")
 
     def _summarise(self, state: RunState, measured: dict[str, Any] | None, on_gpus: bool) -> dict[str, Any]:
         summary = {
@@ -220,7 +224,7 @@ class Driver:
     def _report(self, state: RunState, summary: dict[str, Any], measured: dict[str, Any] | None) -> Path:
         samples = []
         if measured is not None and self._settings.report.prompts:
-            samples = read_samples(self._folder / "eval" / "generations.jsonl", self._run.chat.tokenizer)
+            samples = read_samples(self._folder / "eval" / "generations.jsonl", self._run.reader.chat.tokenizer)
         return write_report(
             self._folder,
             state,

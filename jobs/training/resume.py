@@ -12,7 +12,7 @@ from jobs.config.values import flatten
 from jobs.folders.outputs import RUN_ID
 from jobs.reporting.console import warn
 from jobs.reporting.metrics import StepLog
-from pipeline.data.prepared import Prepared
+from pipeline.data.prepared import MASK_RULES, Prepared
 from pipeline.errors import require
 from pipeline.files import digest, file_digest, replacing
 from pipeline.serving.folder import drafter_folder
@@ -22,6 +22,8 @@ from pipeline.training.initialisation import Initialisation
 
 DECIDING = ("batch_size", "anchors", "learning_rate", "warmup", "betas", "weight_decay", "clip", "copy_target_layers")
 SHOWN_CHANGES = 4
+DATA = "data.path (its tokens and masks)"
+HELD_OUT_SAMPLES = "eval.prompts (rows held out)"
 
 
 def run_identity(
@@ -31,9 +33,9 @@ def run_identity(
     config = initialisation.config
     identity = {
         "target.path": target_fingerprint(initialisation.target)[:16],
-        "data.path (its tokens and masks)": digest([samples.summary["fingerprint"] for samples in prepared])[:16],
+        DATA: _data_fingerprint(prepared),
         "data.weights": settings.data.weights,
-        "eval.prompts (rows held out)": sum(map(len, prepared)) - train_samples,
+        HELD_OUT_SAMPLES: sum(map(len, prepared)) - train_samples,
         "seed": settings.seed,
         "train.steps": steps,
         "train.init_from": initialisation.init_from and _weights_fingerprint(initialisation.init_from),
@@ -46,10 +48,28 @@ def run_identity(
     return json.loads(json.dumps(identity))
 
 
+def _data_fingerprint(prepared: list[Prepared]) -> str:
+    return digest([samples.summary["fingerprint"] for samples in prepared])[:16]
+
+
+def _has_corrected_data(state: RunState, fingerprint: str) -> bool:
+    return state.mask_rules < MASK_RULES and state.identity.get(DATA) != fingerprint
+
+
+def steps_to_keep(state: RunState, prepared: list[Prepared]) -> int | None:
+    """Corrected masks may change the number of samples. That must not change the length of a run under way."""
+    if _has_corrected_data(state, _data_fingerprint(prepared)):
+        return state.identity.get("train.steps")
+    return state.kept_steps
+
+
 def check_continues(state: RunState, identity: dict[str, Any], dtype: str | None, folder: Path) -> None:
     """Refuse a checkpoint that this run would not have produced."""
     before = {**state.identity, "cluster.dtype": state.dtype}
     now = {**identity, "cluster.dtype": dtype or state.dtype}
+    is_corrected = _has_corrected_data(state, identity[DATA])
+    if is_corrected:
+        before |= {name: now[name] for name in (DATA, HELD_OUT_SAMPLES)}
     changed = [
         f"{name} ({before.get(name)} then, {now.get(name)} now)"
         for name in {**before, **now}
@@ -61,6 +81,12 @@ def check_continues(state: RunState, identity: dict[str, Any], dtype: str | None
         "Give the settings that it began with to resume. To start afresh, choose another output_dir; "
         "to start warm, also set train.init_from to this run's export.",
     )
+    if is_corrected:
+        warn(
+            "This run began with an earlier blockdraft, and its data now gives other tokens or masks, as it does "
+            "where this version corrects them. The run goes on with the corrected ones and keeps its length. "
+            "If you changed data.path or its files, stop now and change them back."
+        )
 
 
 def lasting_run_id(folder: Path, state: RunState | None) -> str:

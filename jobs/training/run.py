@@ -11,13 +11,13 @@ from jobs.inputs.sources import CORPUS, data_sources, eval_sources, outputs_but_
 from jobs.inputs.target import open_target
 from jobs.reporting.console import say, warn
 from jobs.training.drafter import check_own_terms, choose_initialisation
-from jobs.training.resume import run_identity
-from pipeline.data.chat.template import ChatFormat
+from jobs.training.resume import run_identity, steps_to_keep
 from pipeline.data.prepared import Prepared
 from pipeline.data.sampling.plan import Part, Plan, PlanOptions
 from pipeline.data.sampling.split import Split, count_trained_on, hold_out_prompts, hold_out_records, record_prompt
 from pipeline.decoding.requests import Request
 from pipeline.errors import require
+from pipeline.training.checkpoint import RunState
 from pipeline.training.initialisation import Initialisation
 
 DATA_RULES = 2  # 1 read every file of a folder, and held records out by their number
@@ -54,13 +54,16 @@ class Run:
     plan: Plan
     steps: int
     longest_sample: int
-    chat: ChatFormat
+    reader: PromptReader
     prompts: Prompts
     identity: dict[str, Any]
     data_rules: int
+    kept_steps: int | None
 
 
-def plan_run(settings: Settings, data_rules: int = DATA_RULES) -> Run:
+def plan_run(settings: Settings, began: RunState | None = None) -> Run:
+    """`began` is the state of the checkpoint that the run goes on from."""
+    data_rules = began.data_rules if began else DATA_RULES
     data = settings.data
     train = settings.train
     count = settings.eval.prompts
@@ -79,10 +82,10 @@ def plan_run(settings: Settings, data_rules: int = DATA_RULES) -> Run:
     config = initialisation.config
     check_own_terms(settings.schedule)
     check_decode_settings(settings.decode, settings.target.engine, config)
-    reader = PromptReader(data, settings.decode, target, settings.seed, config.proposals)
-    given_sets = reader.request_sets(given_sources, count) if count else {}
+    reader = PromptReader(data, settings.decode, target, settings.seed, config.proposals, began.date if began else None)
+    given_sets = reader.request_sets(given_sources, count, is_data=False) if count else {}
 
-    prepared = prepare_sources(data, target, sources)
+    prepared = prepare_sources(data, target, sources, reader.chat.date)
     hold_out = hold_out_prompts if data_rules > 1 else hold_out_records
     split = hold_out(prepared, 0 if given_sources else count)
     prompts = (
@@ -100,17 +103,19 @@ def plan_run(settings: Settings, data_rules: int = DATA_RULES) -> Run:
         max_blocks=train.row_blocks,
     )
     plan = Plan(parts, options)
-    steps = train.steps or max(1, math.ceil(train.epochs * plan.epoch_samples / train.batch_size))
+    kept_steps = steps_to_keep(began, prepared) if began else None
+    steps = train.steps or kept_steps or max(1, math.ceil(train.epochs * plan.epoch_samples / train.batch_size))
     say(f"Plan: {steps:,} steps of {train.batch_size} samples, out of {plan.epoch_samples:,} samples to train on.")
     return Run(
         initialisation=initialisation,
         plan=plan,
         steps=steps,
         longest_sample=max(int(samples.lengths().max()) for samples in prepared),
-        chat=reader.chat,
+        reader=reader,
         prompts=prompts,
         identity=run_identity(settings, initialisation, prepared, plan.epoch_samples, steps),
         data_rules=data_rules,
+        kept_steps=kept_steps,
     )
 
 

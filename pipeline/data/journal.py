@@ -6,6 +6,7 @@ record. Format 1 has no colon or CRC.
 
 import json
 import os
+import re
 import zlib
 from pathlib import Path
 from typing import Any
@@ -21,14 +22,15 @@ def _checksum(text: bytes) -> bytes:
 
 
 class Journal:
-    def __init__(self, path: Path, identity: dict[str, Any]) -> None:
+    def __init__(self, path: Path, identity: dict[str, Any], date: str | None = None) -> None:
         self.path = path
+        self.date = date  # of the first answers, for chat templates that write it
         self.damaged_lines = 0  # their records count as unanswered
         self._offsets: dict[str, int] = {}
         header = self._read() if path.exists() else {}
         if not self._offsets:
             with replacing(path) as file:
-                file.write_text(json.dumps({"format": FORMAT_VERSION, "identity": identity}) + "\n")
+                file.write_text(json.dumps({"format": FORMAT_VERSION, "identity": identity, "date": date}) + "\n")
             return
         require(
             isinstance(header.get("format"), int) and isinstance(header.get("identity"), dict),
@@ -36,6 +38,8 @@ class Journal:
             "Restore the file, or choose another output_dir.",
         )
         require(header["format"] <= FORMAT_VERSION, f"{path} was written by a newer blockdraft. Upgrade to go on.")
+        if re.fullmatch(r"\d{4}-(0[1-9]|1[0-2])-[0-3]\d", str(header.get("date"))):
+            self.date = header["date"]
         for name, value in identity.items():
             require(
                 header["identity"].get(name) == value,

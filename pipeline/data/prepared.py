@@ -13,7 +13,6 @@ import numpy as np
 from filelock import FileLock
 
 from pipeline.blocks import Bools, Ints
-from pipeline.data.chat.template import ChatFormat
 from pipeline.data.reading.sources import Source
 from pipeline.data.reading.tally import Tally
 from pipeline.data.tokenise import Tokenised, TokenRules, tokenise
@@ -21,6 +20,7 @@ from pipeline.files import digest, file_digest, sync, write_json
 from pipeline.target.spec import TargetSpec
 
 FORMAT_VERSION = 1
+MASK_RULES = 2  # raise it whenever a record may give other tokens or masks than before
 FILES = ("tokens.bin", "supervised.bin", "index.bin", "skipped.jsonl")
 
 
@@ -57,8 +57,9 @@ def prepare(
     workers: int = 1,
 ) -> Prepared:
     """Return the source's samples, from the cache if they are there."""
-    chat = ChatFormat(target, rules.template_options)
-    key = digest([FORMAT_VERSION, source.fingerprint(), chat.fingerprint(), asdict(rules)])[:24]
+    chat = rules.chat_format(target)
+    deciding = {**asdict(rules), "date": rules.date if chat.is_dated else None}
+    key = digest([FORMAT_VERSION, MASK_RULES, source.fingerprint(), chat.fingerprint(), deciding])[:24]
     folder = cache / key
     cache.mkdir(parents=True, exist_ok=True)
     with FileLock(cache / f"{key}.lock"):
@@ -86,7 +87,7 @@ def _checked(prepared: Prepared) -> Prepared:
 def _write(folder: Path, records: Iterable[Tokenised]) -> None:
     tally = Tally()
     fingerprint = hashlib.sha256()
-    totals = dict.fromkeys(("samples", "tokens", "supervised_tokens", "truncated"), 0)
+    totals = dict.fromkeys(("samples", "tokens", "supervised_tokens", "truncated", "reasoning_left_out"), 0)
     with ExitStack() as stack:
         tokens, supervised, index, skipped = (stack.enter_context((folder / name).open("wb")) for name in FILES)
         for record in records:
@@ -104,6 +105,7 @@ def _write(folder: Path, records: Iterable[Tokenised]) -> None:
                 index.write(np.array([totals["tokens"], tally.kept], "<i8").tobytes())
                 fingerprint.update(len(ids).to_bytes(8, "little") + stored + mask.tobytes())
             totals["truncated"] += record.truncated
+            totals["reasoning_left_out"] += record.lost_reasoning
             tally.kept += 1
     for name in FILES:
         sync(folder / name)

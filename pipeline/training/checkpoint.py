@@ -47,6 +47,9 @@ class RunState:
     tensor_parallel: int = 1  # what an engine needed to load the target
     trust_remote_code: bool = False
     data_rules: int = 1  # how the data is found and split. A run keeps the rules that it began with.
+    mask_rules: int = 1  # those that made the data in `identity`
+    date: str | None = None  # on which the run began, for chat templates that write it
+    kept_steps: int | None = None  # the length of a run whose samples have since been corrected
 
     def with_progress_of(self, other: "RunState") -> "RunState":
         return replace(

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from jobs.cluster.layout import SHARED_GPU_OPTIONS
+from actors.engines.sglang.engine import SHARED_GPU_OPTIONS
 from jobs.config.loading import read_settings
 from pipeline.drafters import dfly
 from tests import tiny

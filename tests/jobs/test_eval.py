@@ -28,3 +28,14 @@ def test_eval_reports_each_set_in_input_order_across_actors(cluster, tmp_path, c
     assert summary["identical_to_plain"]
     assert summary["speedup"] == pytest.approx(summary["tokens_per_second"] / summary["plain_tokens_per_second"])
     assert f"Accepted length: {summary['accept_length']:.2f}" in capsys.readouterr().out
+
+
+def test_a_later_turn_follows_the_targets_own_answer(cluster, tmp_path):
+    data = tiny.write_lines(tmp_path / "two.jsonl", [{"turns": ["w1", "w2"], "regex": "w5w6"}])
+    draft = f"draft={tiny.GOLDEN / 'drafts' / 'dspark'}"
+    folder = runs.job("eval", tmp_path / "out", data, draft, "decode.every_turn=true")
+    first, second = tiny.read_lines(folder / "generations.jsonl")
+    assert (second["turn"], second["input_ids"]) == (2, [*first["input_ids"], 5, 6, 46, 44, 2, 46, 45])
+    summary = runs.summary(folder)
+    assert [turn["prompts"] for turn in summary["sets"]["two"]["turns"]] == [1, 1]
+    assert summary["identical_prompts"] == 2

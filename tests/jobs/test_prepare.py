@@ -1,19 +1,25 @@
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 import re
 import shutil
 
+import fsspec.compression
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from pipeline.data import tokenise
-from pipeline.data.reading import formats
 from pipeline.data.reading.columns import Columns
-from pipeline.data.reading.sources import PRESETS, find_source
+from pipeline.data.reading.hub_data import HubData
+from pipeline.data.reading.presets import PRESETS
+from pipeline.data.reading.records import MAX_CHARACTERS, Record
+from pipeline.data.reading.sources import find_source
 from pipeline.errors import UserError
+from pipeline.target.spec import read_target
 from tests import runs, tiny
 from tests.templates import save_text_target
 
@@ -46,6 +52,12 @@ def columnar(write, rows=ROWS):
     return sink.getvalue()
 
 
+def zstd(text):
+    with fsspec.compression.compr["zstd"](packed := io.BytesIO(), mode="wb") as file:
+        file.write(text.encode())
+    return packed.getvalue()
+
+
 def alpaca(question, answer):
     instruction, _, rest = question.partition("\n\n")
     return {"instruction": instruction, "input": rest, "output": answer}
@@ -62,6 +74,12 @@ FORMS = {
     "utf16.jsonl": lines(ROWS).encode("utf-16"),
     "utf16be.json": json.dumps(ROWS).encode("utf-16-be"),
     "packed.jsonl.gz": gzip.compress(lines(ROWS).encode()),
+    "packed.jsonl.xz": lzma.compress(lines(ROWS).encode("utf-16")),
+    "packed.tsv.bz2": bz2.compress(table(delimiter="\t").encode()),
+    "packed.jsonl.zst": zstd(lines(ROWS[:2])) + zstd(lines(ROWS[2:])),
+    "misnamed.jsonl": gzip.compress(lines(ROWS).encode()),
+    "unpacked.jsonl.gz": lines(ROWS),
+    "pandas.json": json.dumps([{**row, "score": float("nan"), "id": 2**70} for row in ROWS])[:-1] + ",\n]",
     "data.parquet": columnar(pq.ParquetWriter),
     "file.arrow": columnar(pa.ipc.new_file),
     "stream.arrow": columnar(pa.ipc.new_stream, FLAT),
@@ -161,18 +179,20 @@ def test_a_hub_id_is_loaded_with_its_config_and_split(prepare, expected, tmp_pat
     save(tmp_path / "repository" / "README.md", card)
     save(tmp_path / "repository" / "a.jsonl", lines(ROWS))
     load = datasets.load_dataset
-    repositories = {"someone/maths": str(tmp_path / "repository")}
-    monkeypatch.setattr(
-        datasets, "load_dataset", lambda name, *a, **k: load(repositories[name], *a, **k, cache_dir=tmp_path / "hf")
-    )
-    assert (
-        prepare("someone/maths", "data.config=sums", "data.split=check")
-        == prepare("someone/maths:sums:check")
-        == expected
-    )
+    asked = []
+
+    def load_local(name, *arguments, revision, streaming, **options):
+        asked.append((name, revision, streaming))
+        return load(str(tmp_path / "repository"), *arguments, streaming=streaming, **options, cache_dir=tmp_path / "hf")
+
+    monkeypatch.setattr(datasets, "load_dataset", load_local)
+    assert prepare("someone/maths", "data.config=sums", "data.split=check", "data.revision=0123") == expected
+    assert prepare("someone/maths@v2:sums:check") == expected
+    assert prepare("someone/maths:sums:check", "data.limit=3")["kept"] == 3
+    assert asked == [("someone/maths", "0123", False), ("someone/maths", "v2", False), ("someone/maths", None, True)]
     with pytest.raises(UserError, match=r"Check the spelling, the config and the split"):
         prepare("someone/maths")
-    assert find_source("gsm8k").hub == ("openai/gsm8k", "main", "test")
+    assert find_source("gsm8k").hub == HubData("openai/gsm8k", "main", "test")
     assert all(find_source(name).hub for name in PRESETS)
 
 
@@ -225,10 +245,12 @@ def test_every_row_is_kept_or_skipped_with_its_reason_and_line(prepare, tmp_path
         ("open.json", json.dumps(ROWS)[:-1], "is not valid JSON"),
         ("quote.csv", 'question,answer\n"a,b\nc,d\n', "line 2 is not valid CSV"),
         ("cut.jsonl.gz", gzip.compress(lines(ROWS).encode())[:-20], "cannot be read"),
+        ("cut.jsonl.zst", zstd(lines(ROWS))[:-20], "cannot be read"),
+        ("wide.parquet", columnar(pq.ParquetWriter, [{"text": "x" * MAX_CHARACTERS}]), "row 1 is longer than"),
         ("cut.parquet", columnar(pq.ParquetWriter)[:-20], "is damaged"),
         ("deep.jsonl", '{"a":' * 70 + "1" + "}" * 70, "limit of 64 levels"),
         ("deeper.json", "[" * 100_000, "limit of 64 levels"),
-        ("huge.jsonl.gz", gzip.compress(b"{" + b" x" * formats.MAX_ROW_CHARACTERS), "line 1 is longer than the limit"),
+        ("huge.jsonl.gz", gzip.compress(b"{" + b" x" * MAX_CHARACTERS), "line 1 is longer than the limit"),
     ],
     ids=lambda value: value if isinstance(value, str) and re.fullmatch(r"[\w.]+", value) else "",
 )
@@ -264,7 +286,7 @@ def test_workers_give_the_serial_result(prepare, tmp_path, monkeypatch):
     )
     serial = prepare(data, "data.workers=1")
     shutil.rmtree(tmp_path / "cache")
-    monkeypatch.setattr(tokenise, "BATCH_ROWS", 50)
+    monkeypatch.setattr(tokenise, "BATCH_RECORDS", 50)
     assert prepare(data, "data.workers=2") == serial
     assert serial["kept"] == 1200
 
@@ -284,3 +306,39 @@ def test_workers_give_the_serial_result(prepare, tmp_path, monkeypatch):
 def test_a_tables_cells_are_not_taken_for_its_structure(name, content, row, tmp_path):
     records = find_source(str(save(tmp_path / name, content))).records(Columns(prompt="ask"))
     assert [record.value for record in records] == [row]
+
+
+def test_presets_ask_as_the_papers_do():
+    asked = PRESETS["gsm8k"].ask({"question": "6 x 7?", "answer": "42"})["question"]
+    assert asked == "6 x 7?\nPlease reason step by step, and put your final answer within \\boxed{}."
+    assert PRESETS["humaneval"].ask({"prompt": "def f():"})["prompt"].endswith("tests:\n```python\ndef f():\n```")
+    assert PRESETS["alpaca"].ask({"instruction": "Add.", "input": "1 2"}) == {"instruction": "Add.\n\nInput:\n1 2"}
+    assert PRESETS["mt_bench"].ask({"prompt": ["One", "Two"]}) == {"prompt": ["One", "Two"]}
+
+
+@pytest.mark.parametrize(("indent", "encoding"), [(None, "utf-8"), (1, "utf-16")])
+def test_a_document_may_be_longer_than_a_record(indent, encoding, tmp_path):
+    records = [{"text": f"é{number}" + "x" * 2**20} for number in range(9)]
+    text = json.dumps({"about": {"data": 1}, "data": records}, indent=indent, ensure_ascii=False)
+    source = find_source(str(save(tmp_path / "all.json", text.encode(encoding))))
+    assert [record.value for record in source.records(Columns())] == records
+
+
+def test_long_records_are_read_only_a_little_ahead(target, monkeypatch):
+    monkeypatch.setattr(tokenise, "BATCH_CHARACTERS", 1000)
+    records = (Record("here", FLAT[0], characters=1000) for _ in range(100))
+    next(tokenise.tokenise(records, read_target(str(target)), tokenise.TokenRules(100), workers=1))
+    assert len(list(records)) == 100 - tokenise.SERIAL_BATCHES
+
+
+def test_the_preview_holds_what_is_trained_on_and_the_template_is_described(prepare, expected, tmp_path, capsys):
+    data = save(tmp_path / "some.jsonl", lines([{"prompt": "Alone?"}, *ROWS]))
+    prepare(data, "data.preview=2")
+    preview = tiny.read_lines(tmp_path / "out" / "preview.jsonl")
+    assert [sample["where"] for sample in preview] == [f"{data} line 2", f"{data} line 3"]
+    assert preview[1]["text"].endswith("What is 6 x 7?<stop><open>assistant\n\n42<stop>")
+    assert "A reply ends with <stop>." in capsys.readouterr().out
+
+    prepare(data, "data.preview=9")
+    assert prepare(shutil.copy(tmp_path / "out" / "preview.jsonl", tmp_path / "again.jsonl")) == expected
+    assert not (tmp_path / "out" / "preview.jsonl").exists()

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from jobs.launch import cli
+from jobs.training.run import plan_run
+from pipeline.data.chat import template as template_module
 from pipeline.errors import UserError
 from tests import runs, tiny
 
@@ -175,3 +177,32 @@ def test_a_moved_target_is_named_where_it_is_now(cluster, chats, tmp_path, capsy
     (new / "config.json").write_text((new / "config.json").read_text().replace("50000", "60000"))
     with pytest.raises(UserError, match="weights or config differ"):
         runs.job("export", tmp_path / "export", None, f"checkpoint={run}", f"target.path={new}")
+
+
+def test_a_released_run_whose_masks_are_now_corrected_goes_on_and_says_so_once(cluster, tmp_path, capsys):
+    """The release trained on replies of weight 0, so these records gave it the same tokens as its own."""
+    records = tiny.read_lines(RELEASED / "chats.jsonl")
+    for record in records[:5]:
+        record["messages"][-1]["weight"] = 0
+    data = tiny.write_lines(tmp_path / "weighted.jsonl", records)
+    folder = tmp_path / "run"
+    shutil.copytree(RELEASED / "step-00000004", folder / "checkpoints" / "step-00000004")
+    for expected in (1, 0):
+        runs.job("train", folder, data, "train.steps=null")
+        assert capsys.readouterr().err.count("corrects") == expected
+        assert runs.summary(folder)["steps"] == 6
+    with pytest.raises(UserError, match=r"data\.path"):
+        runs.job("train", folder, data, "train.steps=null", "data.limit=20")
+
+
+def test_a_run_keeps_the_date_that_its_template_writes(cluster, chats, tmp_path, monkeypatch):
+    target = shutil.copytree(tiny.TARGET, tmp_path / "target")
+    template = target / "chat_template.jinja"
+    template.write_text("w{{ strftime_now('%-d') }} " + template.read_text())
+    options = (f"target.path={target}", "train.checkpoint_every=3")
+    monkeypatch.setattr(template_module, "today", lambda: "2026-05-07")
+    whole = runs.job("train", tmp_path / "whole", chats, *options)
+    monkeypatch.setattr(template_module, "today", lambda: "2026-05-08")
+    runs.assert_same_run(runs.job("train", stopped_copy(whole, tmp_path / "resumed"), chats, *options), whole)
+    new = plan_run(runs.settings(*runs.arguments("train", tmp_path / "new", chats, *options)))
+    assert new.plan.micro_batches(0)[0].input_ids[0] == 8

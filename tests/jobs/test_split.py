@@ -104,3 +104,13 @@ def test_a_stray_folder_does_not_hide_a_hub_id(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "Qwen").mkdir()
     assert hub.local_folder("Qwen/Tiny", "target.path") == tiny.TARGET
+
+
+def test_named_columns_apply_to_the_evaluation_file_only_where_it_has_them(tmp_path):
+    data = tiny.write_lines(tmp_path / "data.jsonl", [{"ask": "w1", "say": "w2 w3"}])
+    prompts = tiny.write_lines(tmp_path / "prompts.jsonl", [{"ask": "w4", "prompt": "w5"}, {"prompt": "w6"}])
+    columns = ("data.columns.prompt=ask", "data.columns.response=say")
+    run = plan_run(
+        runs.settings(*runs.arguments("train", tmp_path, data, *columns, f"eval.path={prompts}", "eval.prompts=2"))
+    )
+    assert [request.input_ids[1] for request in run.prompts.requests] == [4, 6]

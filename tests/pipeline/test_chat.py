@@ -6,11 +6,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pipeline.data.chat.answering import Question, answer, without_replies
+from pipeline.data.chat.rendering import Template
 from pipeline.data.chat.template import ChatFormat
 from pipeline.data.reading.columns import Columns
+from pipeline.data.reading.content import SkipRecord
 from pipeline.data.reading.examples import recognise
-from pipeline.data.reading.formats import Record
-from pipeline.data.reading.messages import SkipRecord
+from pipeline.data.reading.records import Record
+from pipeline.decoding.requests import Generation
 from pipeline.errors import UserError
 from pipeline.target.spec import read_target
 from tests.templates import save_text_target
@@ -128,7 +131,7 @@ def test_tools_and_calls_tokenise_alike_as_text_and_as_objects(chat):
         "three<stop>",
     ]
     with pytest.raises(SkipRecord, match="Only user and model turns"):
-        samples(chat("gemma"), row(tools, {}))
+        samples(chat("gemma"), [{"role": "system", "content": "Rules."}, *turns("one", "two")])
 
 
 def test_stored_token_ids_are_used_with_their_own_tokenizer_only(chat):
@@ -161,3 +164,161 @@ def test_no_part_of_a_row_is_dropped_without_a_word(chat):
         recognise(split, Columns(response="repsonse"))
     with pytest.raises(SkipRecord, match="empty reply before its last turn"):
         samples(gemma, turns("one", "two", "three", "", "five", "six"))
+
+
+TOOLS = [{"type": "function", "function": {"name": "add"}}]
+CALL = {"role": "assistant", "tool_calls": [{"name": "add", "arguments": {"x": 1}}]}
+CALL_TEXT = '{"name": "add", "arguments": {"x": 1}}'
+RESULT = {"role": "tool", "content": "3"}
+
+
+def with_call(**fields):
+    return {"tools": TOOLS, "messages": [*turns("sum"), {**CALL, **fields}, RESULT, turns("", "three")[1]]}
+
+
+def test_a_reply_ends_at_the_one_stop_token_that_the_model_would_write(chat):
+    assert texts(chat("headers"), turns("a", "b", "c", "d")) == ["b<turn>", "d<turn>"]
+    assert texts(chat("headers"), with_call()) == [f"<call>{CALL_TEXT}<stop>", "three<turn>"]
+    assert len(samples(chat("headers"), with_call())) == 1
+    assert texts(chat("two_ends"), turns("a", "b", "c", "d<turn>")) == ["b<turn>", "d<turn>"]
+    with pytest.raises(SkipRecord, match="stop token in the middle"):
+        samples(chat("two_ends"), turns("a", "b<stop>c"))
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        {"reasoning_content": "hmm"},
+        {"thinking": "hmm"},
+        {"content": "<think>\nhmm\n</think>\n\ntwo"},
+        {"content": [{"type": "thinking", "thinking": "hmm"}, {"type": "text", "text": "two"}]},
+    ],
+)
+@pytest.mark.parametrize(
+    ("template", "options", "expected"),
+    [
+        ("channels", {}, "<ch>notes:hmm<done><open>me<ch>final:two<stop>"),
+        ("only_with_calls", {"thinking": True}, "<a|>idea\nhmm\n<|a>two<stop>"),
+        ("only_with_calls", {}, "two<stop>"),
+        ("emptied", {}, "hmm</muse>two<stop>"),
+        ("parts", {}, "[MULL]hmm[/MULL]two<stop>"),
+    ],
+)
+def test_reasoning_is_trained_in_the_templates_own_form_wherever_the_prompt_allows_it(
+    chat, template, options, expected, reply
+):
+    messages = [*turns("one"), {"role": "assistant", "content": "two", **reply}]
+    assert texts(chat(template, **options), messages) == [expected]
+    assert samples(chat(template, **options), messages)[0].lost_reasoning == ("hmm" not in expected)
+
+
+def test_reasoning_that_the_prompt_opens_is_closed_even_if_there_is_none_but_not_if_it_was_cut_off(chat):
+    assert texts(chat("r1"), turns("one", "two")) == ["\n</think>\n\ntwo<stop>"]
+    assert texts(chat("emptied"), turns("one", "two")) == ["</muse>two<stop>"]
+    cut = {"role": "assistant", "reasoning_content": "hm", "truncated": True}
+    assert texts(chat("qwen3"), [*turns("one"), cut]) == ["<think>\nhm"]
+
+
+@pytest.mark.parametrize(
+    ("template", "record", "reason"),
+    [
+        ("two_ends", with_call(), "tool call that the chat template leaves out"),
+        ("none", with_call(), "tool call that the chat template leaves out"),
+        ("channels", with_call(tool_calls=CALL["tool_calls"] * 2), "tool call that the chat template leaves out"),
+        ("channels", with_call(content="Wait."), "text beside a tool call"),
+        ("faithful", with_call(tool_calls=[{"name": "add", "arguments": '{"x'}]), "not a JSON object"),
+        ("r1", [*turns("a"), {"role": "assistant", "content": "b</think>c", "reasoning": "d"}], "changes or leaves"),
+    ],
+)
+def test_what_a_template_cannot_express_is_skipped(chat, template, record, reason):
+    with pytest.raises(SkipRecord, match=reason):
+        samples(chat(template), record)
+
+
+def test_a_reply_of_weight_zero_is_context_and_so_are_all_but_the_last_on_request(chat):
+    gemma = chat("gemma")
+    messages = turns("one", "two", "three", "four")
+    last_only = gemma.samples(recognise(Record("here", messages), Columns()), last_turn_only=True)
+    everything = replies(gemma, messages)
+    messages[1]["weight"] = 0
+    assert replies(gemma, messages) == everything[1:]
+    assert samples(gemma, messages) == last_only
+
+
+EXCHANGE = st.sampled_from(["text", "reasoning", "call", "context"])
+
+
+def long_chat(exchanges):
+    messages = []
+    for number, (kind, text) in enumerate(exchanges):
+        messages += turns(f"q{number}")
+        if kind == "call":
+            messages += [CALL, RESULT]
+        extra = {"reasoning": {"reasoning": f"r{number}"}, "context": {"weight": 0}}.get(kind, {})
+        messages.append({"role": "assistant", "content": text, **extra})
+    return recognise(Record("here", messages + turns("last", "end")), Columns())
+
+
+@pytest.mark.parametrize("template", ["faithful", "headers", "qwen3", "channels", "only_with_calls", "numbered"])
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(exchanges=st.lists(st.tuples(EXCHANGE, CONTENT), min_size=5, max_size=8))
+def test_a_long_chat_gets_the_samples_that_rendering_every_prompt_gives(chat, template, exchanges):
+    if template == "numbered":
+        exchanges = [("text", text) for _, text in exchanges]
+    conversation = chat(template).turns(long_chat(exchanges))
+    assert conversation.samples() == conversation.turn_by_turn()
+    if template in ("faithful", "headers"):
+        assert conversation.in_one_pass() is not None
+
+
+def test_the_work_grows_with_the_turns_and_not_with_their_square(chat, monkeypatch):
+    encode = Template.encode
+    lengths = []
+    monkeypatch.setattr(Template, "encode", lambda *a, **k: lengths.append(len(a[1])) or encode(*a, **k))
+    work = []
+    for count in (20, 200):
+        lengths.clear()
+        chat("faithful").samples(long_chat([("call", "Some words.")] * count))
+        work.append(sum(lengths))
+    assert work[1] < 11 * work[0]
+
+
+def regenerated(chat, record, outputs):
+    """Return the record that these outputs make, and the prompts that they were asked for with."""
+    prompts = []
+
+    def generate(requests):
+        prompts.append(requests[0].input_ids)
+        return [Generation(chat.tokenizer.encode(outputs[len(prompts) - 1]), finished=True)]
+
+    example = without_replies(recognise(Record("here", record), Columns(), need_response=False))
+    (result,) = answer([Question("key", example, None)], chat, generate, seed=0, max_prompt=1000)
+    return json.loads(json.dumps(result)), prompts
+
+
+@pytest.mark.parametrize(
+    ("template", "output"),
+    [
+        ("qwen3", "<think>\nhmm\n</think>\n\ntwo<stop>"),
+        ("emptied", "hmm</muse>two<stop>"),
+        ("channels", "<ch>notes:hmm<done><open>me<ch>final:two<stop>"),
+    ],
+)
+def test_regenerating_builds_the_history_that_a_server_would(chat, template, output):
+    chat = chat(template)
+    record, prompts = regenerated(chat, {"turns": ["one", "three"]}, [output, output])
+    first = record["messages"][1]
+    assert (first["content"], first["reasoning_content"], record["truncated"]) == ("two", "hmm", False)
+    served = chat.tokenizer.apply_chat_template(turns("one", "two", "three"), add_generation_prompt=True)
+    assert prompts[1] == served["input_ids"]
+    assert replies(chat, record) == [(prompt, output) for prompt in prompts]
+
+    first["reasoning_content"] = "edited"
+    assert texts(chat, record)[0] == output.replace("hmm", "edited")
+
+
+def test_a_regenerated_call_is_trained_on_and_ends_its_conversation(chat):
+    output = f"<ch>notes:hmm<done><open>me to={CALL_TEXT}<turn>"
+    record, prompts = regenerated(chat("channels"), {"turns": ["one", "three"], "tools": TOOLS}, [output])
+    assert record["truncated"]
+    assert replies(chat("channels"), record) == [(prompts[0], output)]

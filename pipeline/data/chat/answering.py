@@ -1,27 +1,41 @@
-"""Have the target write the replies of a batch of conversations, turn by turn."""
+"""Have the target write the replies of a conversation, turn by turn."""
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from pipeline.data.chat.template import ChatFormat
+from pipeline.data.reading.content import SkipRecord
 from pipeline.data.reading.examples import Conversation, Example
-from pipeline.data.reading.messages import Message, SkipRecord
+from pipeline.data.reading.messages import Message
 from pipeline.decoding.requests import Generation, Grammar, Request, seed_for
+from pipeline.files import digest
 
 
 @dataclass(frozen=True)
 class Question:
-    key: str  # stands for the row's content, not its place, and seeds its sampling
+    key: str  # stands for the record's content, not its place, and seeds its sampling
     example: Example
     grammar: Grammar | None
 
 
+def content_key(example: Example) -> str:
+    """Return the name of the example's answers in a journal, so it has to stay the same in every version."""
+    fields = asdict(example)
+    if not fields.get("request_options"):
+        fields.pop("request_options", None)
+    return digest(fields)[:24]
+
+
 def _is_for_the_target(messages: list[Message], index: int) -> bool:
-    """A tool call whose result follows is kept: a new call would not match that result."""
-    followed_by_tool = index + 1 < len(messages) and messages[index + 1]["role"] == "tool"
-    return messages[index]["role"] == "assistant" and not (followed_by_tool and messages[index]["content"] is not None)
+    """Context of weight 0 is kept. So is a call whose result follows, since a new call would not match that result."""
+    message = messages[index]
+    if message["role"] != "assistant":
+        return False
+    if message["content"] is None or index + 1 == len(messages):
+        return True
+    return messages[index + 1]["role"] != "tool" and message.get("weight") != 0
 
 
 def without_replies(example: Example) -> Example:
@@ -32,6 +46,64 @@ def without_replies(example: Example) -> Example:
     return replace(example, messages=messages, tokenizer=None, template_options=None)
 
 
+def next_prompt(chat: ChatFormat, answered: Conversation, reply: Message, max_prompt: int) -> list[int] | None:
+    """Return the prompt of the turn after `reply`, or None if the conversation cannot go on."""
+    is_over = all(message["content"] is not None for message in answered.messages)
+    if is_over or chat.calls_a_tool(answered, reply["content"]):  # nobody is there to run the tool
+        return None
+    try:
+        prompt = chat.prompt(answered)
+    except SkipRecord:
+        return None
+    return prompt if len(prompt) <= max_prompt else None
+
+
+class Dialogue:
+    """A question on its way to a record for training. It ends early at a reply that is cut off."""
+
+    def __init__(self, question: Question, chat: ChatFormat, seed: int, max_prompt: int) -> None:
+        self.key = question.key
+        self.record: dict[str, Any] = {}
+        self._grammar = question.grammar
+        self._example = question.example
+        self._chat = chat
+        self._seed = seed
+        self._max_prompt = max_prompt
+        self._prompt: list[int] | None = chat.prompt(question.example)
+
+    @property
+    def is_over(self) -> bool:
+        return self._prompt is None
+
+    def request(self) -> Request:
+        assert self._prompt is not None
+        return Request(self._prompt, seed_for(self._seed, self.key, len(self._prompt)), self._grammar)
+
+    def take(self, generation: Generation) -> None:
+        prompt = self.request().input_ids
+        is_cut = not generation.finished
+        self._prompt = None
+        if not isinstance(self._example, Conversation):
+            mask = [0] * len(prompt) + [1] * len(generation.output_ids)
+            self.record = {"input_ids": prompt + generation.output_ids, "loss_mask": mask, "truncated": is_cut}
+            return
+        index = self._example.next_reply
+        answered = self._example = self._chat.answered(self._example, generation)
+        as_text = {
+            "tools": answered.tools,
+            "template_options": self._chat.options,
+            "chat_template_kwargs": answered.request_options,
+        }
+        self.record = {
+            "messages": answered.messages[: index + 1],
+            **{name: json.dumps(value, ensure_ascii=False) for name, value in as_text.items() if value},
+            "tokenizer": self._chat.vocabulary_fingerprint,
+            "truncated": is_cut or index + 1 < len(answered.messages),
+        }
+        if not is_cut:
+            self._prompt = next_prompt(self._chat, answered, answered.messages[index], self._max_prompt)
+
+
 def answer(
     questions: list[Question],
     chat: ChatFormat,
@@ -39,43 +111,12 @@ def answer(
     seed: int,
     max_prompt: int,
 ) -> list[dict[str, Any]]:
-    """Rows ready for training. A conversation ends early at a reply that is cut off, or when it no longer fits."""
-    examples = [question.example for question in questions]
-    rows: list[dict[str, Any]] = [{} for _ in questions]
-    waiting = {index: chat.prompt(example) for index, example in enumerate(examples)}
+    """Return a record for each question."""
+    dialogues = [Dialogue(question, chat, seed, max_prompt) for question in questions]
+    waiting = dialogues
     while waiting:
-        requests = [
-            Request(prompt, seed_for(seed, questions[index].key, len(prompt)), questions[index].grammar)
-            for index, prompt in waiting.items()
-        ]
-        asked = waiting
-        waiting = {}
-        for (index, prompt), generation in zip(asked.items(), generate(requests), strict=True):
-            example = examples[index]
-            ids = generation.output_ids
-            cut = not generation.finished
-            if not isinstance(example, Conversation):
-                rows[index] = {
-                    "input_ids": prompt + ids,
-                    "loss_mask": [0] * len(prompt) + [1] * len(ids),
-                    "truncated": cut,
-                }
-                continue
-            turn = next(i for i, message in enumerate(example.messages) if message["content"] is None)
-            reply = {"role": "assistant", "content": chat.text(ids), "token_ids": ids, "truncated": cut}
-            messages = [*example.messages[:turn], reply, *example.messages[turn + 1 :]]
-            examples[index] = replace(example, messages=messages)
-            rows[index] = {
-                "messages": messages[: turn + 1],
-                **({"tools": json.dumps(example.tools, ensure_ascii=False)} if example.tools else {}),
-                "tokenizer": chat.vocabulary_fingerprint,
-                **({"template_options": json.dumps(chat.options)} if chat.options else {}),
-                "truncated": cut or turn + 1 < len(messages),
-            }
-            if turn + 1 < len(messages) and not cut:
-                try:
-                    if len(next_prompt := chat.prompt(examples[index])) <= max_prompt:
-                        waiting[index] = next_prompt
-                except SkipRecord:
-                    continue  # the template refuses the next turn; the row stays marked as truncated
-    return rows
+        generations = generate([dialogue.request() for dialogue in waiting])
+        for dialogue, generation in zip(waiting, generations, strict=True):
+            dialogue.take(generation)
+        waiting = [dialogue for dialogue in waiting if not dialogue.is_over]
+    return [dialogue.record for dialogue in dialogues]

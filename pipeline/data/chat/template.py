@@ -1,37 +1,43 @@
-"""Examples -> tokens and loss masks, by the target's own chat template.
+"""Examples to tokens and loss masks, by the target's own chat template."""
 
-Each reply is placed after the very tokens that a server would build as its prompt. Nothing searches the text for
-headers, so generation tags are not needed and a user who quotes a header changes nothing.
-"""
-
-import re
-from dataclasses import dataclass
-from functools import cached_property
+import json
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, lru_cache
 from typing import Any
 
-from jinja2 import TemplateError
-
+from pipeline.data.chat.conventions import Conventions
+from pipeline.data.chat.rendering import Template, today
+from pipeline.data.chat.replies import Replies
+from pipeline.data.chat.turns import Sample, Turns
+from pipeline.data.reading.content import SkipRecord
 from pipeline.data.reading.examples import Conversation, Document, Example, Tokens
-from pipeline.data.reading.messages import Message, SkipRecord, text_of
-from pipeline.errors import first_line, require
+from pipeline.decoding.requests import Generation
+from pipeline.errors import require
 from pipeline.files import digest
 from pipeline.target.spec import TargetSpec
 
-PLACEHOLDER = "\ue000"  # a private-use character, which no reply starts with
-NO_REPLY = "has a prompt but no reply; `blockdraft regenerate` makes the target answer it"
-
-
-@dataclass
-class Sample:
-    input_ids: list[int]
-    supervised: list[bool]
+CURE = "`blockdraft regenerate` makes the target answer it"
 
 
 class ChatFormat:
-    def __init__(self, target: TargetSpec, template_options: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, target: TargetSpec, template_options: dict[str, Any] | None = None, date: str | None = None
+    ) -> None:
         self.tokenizer = target.tokenizer()
-        self._target = target
         self.options = template_options or {}
+        self.date = date or today()
+        self._target = target
+        self._replies_with: Callable[[str], Replies] = lru_cache(64)(self._probe)
+
+    @property
+    def conventions(self) -> Conventions:
+        return self._replies_with("{}").conventions
+
+    @property
+    def is_dated(self) -> bool:
+        return "strftime_now" in str(self.tokenizer.chat_template)
 
     @cached_property
     def vocabulary_fingerprint(self) -> str:
@@ -39,7 +45,7 @@ class ChatFormat:
         return digest(self.tokenizer.get_vocab())[:16]
 
     def fingerprint(self) -> str:
-        """Changes whenever the tokens or masks of some example might."""
+        """Return a digest of the tokenizer, the template and its options. Journals store it."""
         tokenizer = self.tokenizer
         target = self._target
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else self.vocabulary_fingerprint
@@ -47,119 +53,92 @@ class ChatFormat:
         return digest([rules, special, tokenizer.chat_template, self.options, target.stop_ids, target.vocab_size])
 
     def prompt(self, example: Example) -> list[int]:
-        """What the target is given to produce the first unanswered reply, or else the last one."""
+        """Return what the target is given to produce the first unanswered reply, or else the last one."""
         if isinstance(example, Tokens):
             mask = example.loss_mask or []
             ids = example.input_ids[: max(1, mask.index(1))] if 1 in mask else example.input_ids
         elif isinstance(example, Document):
             ids = self.tokenizer.encode(example.text)
         else:
-            messages = example.messages
-            reply = next((i for i, message in enumerate(messages) if message["content"] is None), len(messages) - 1)
-            ids = self._encode(self._render(example, messages[:reply], for_reply=True))
+            replies = self._replies(example)
+            context = replies.context(example.messages[: example.next_reply], example.tools)
+            ids = replies.template.encode(context.prompt)
         if not ids:
             raise SkipRecord("has an empty prompt")
         return self._checked(ids)
 
-    def samples(self, example: Example) -> list[Sample]:
-        """One sample, or several where the template rewrites earlier turns."""
+    def samples(self, example: Example, limit: float = math.inf, last_turn_only: bool = False) -> list[Sample]:
+        """Return one sample, or several where the template rewrites earlier turns."""
         if isinstance(example, Tokens):
             if example.loss_mask is None:
-                raise SkipRecord(NO_REPLY.replace("a prompt but no reply", "input_ids but no loss_mask"))
-            return [Sample(self._checked(example.input_ids), list(map(bool, example.loss_mask)))]
+                raise SkipRecord(f"has input_ids but no loss_mask or labels; {CURE}")
+            return [Sample(self._checked(example.input_ids), [bool(mark) for mark in example.loss_mask])]
         if isinstance(example, Document):
             ids = self._checked(self.tokenizer.encode(example.text))
             return [Sample(ids, [True] * len(ids))]
-        samples: list[Sample] = []
-        for index, message in enumerate(example.messages):
-            if message["content"] is None:
-                if samples and index + 1 < len(example.messages):
-                    raise SkipRecord("has an empty reply before its last turn")
-                break
-            if message["role"] != "assistant":
-                continue
-            prompt, reply = self._turn(example, index)
-            if not samples or prompt[: len(samples[-1].input_ids)] != samples[-1].input_ids:
-                samples.append(Sample([], []))
-            sample = samples[-1]
-            sample.supervised += [False] * (len(prompt) - len(sample.input_ids)) + [True] * len(reply)
-            sample.input_ids = self._checked(prompt + reply)
-        if not samples:
-            raise SkipRecord(NO_REPLY)
+        turns = self.turns(example, limit, last_turn_only)
+        samples = turns.samples()
+        for sample in samples:
+            self._checked(sample.input_ids)
         return samples
 
+    def turns(self, chat: Conversation, limit: float = math.inf, last_turn_only: bool = False) -> Turns:
+        trained = _trained_replies(chat)
+        stored = [message["token_ids"] for message in chat.messages if isinstance(message.get("token_ids"), list)]
+        same_tokenizer = bool(stored) and chat.tokenizer == self.vocabulary_fingerprint
+        if same_tokenizer:
+            require(
+                (chat.template_options or {}) == self.options,
+                f"The answers were regenerated with data.template_options={chat.template_options or {}}, and it is now "
+                f"{self.options}. They would follow the wrong prompts. Use the same options, or regenerate them.",
+            )
+            for ids in stored:
+                self._checked(ids)
+        if last_turn_only:
+            trained = trained[-1:]
+        return Turns(self._replies(chat), self._target.stop_ids, chat, trained, same_tokenizer, limit)
+
     def text(self, output_ids: list[int]) -> str:
-        """A generated reply without its terminator."""
+        """Return a generated reply without its terminator."""
         ended = output_ids and output_ids[-1] in self._target.stop_ids
         return self.tokenizer.decode(output_ids[:-1] if ended else output_ids)
 
-    def _turn(self, example: Conversation, index: int) -> tuple[list[int], list[int]]:
-        message = example.messages[index]
-        prompt_text = self._render(example, example.messages[:index], for_reply=True)
-        prompt = self._encode(prompt_text)
-        if self._has_own_tokens(example, message):
-            return prompt, message["token_ids"]
-        text = self._reply_text(example, index, prompt_text)
-        # Some tokenizers spell a text's first word differently from the same word further on.
-        joined = self._encode(prompt_text + text)
-        reply = joined[len(prompt) :] if joined[: len(prompt)] == prompt else self._encode(text, opening=False)
-        ends = [i for i, token in enumerate(reply) if token in self._target.stop_ids]
-        if not ends and not self.tokenizer.chat_template and self.tokenizer.eos_token_id is not None:
-            reply, ends = [*reply, self.tokenizer.eos_token_id], [len(reply)]
-        return prompt, reply[: ends[-1] + (not message.get("truncated"))] if ends else reply
+    def answered(self, chat: Conversation, generation: Generation) -> Conversation:
+        """Return the conversation with its next reply filled in, as a server would hand that to its client."""
+        index = chat.next_reply
+        replies = self._replies(chat)
+        prompt = replies.context(chat.messages[:index], chat.tools).prompt
+        is_cut = not generation.finished
+        reply = replies.read(self.text(generation.output_ids), prompt, is_cut)
+        reply |= {"token_ids": generation.output_ids, "truncated": is_cut}
+        return replace(chat, messages=[*chat.messages[:index], reply, *chat.messages[index + 1 :]])
 
-    def _has_own_tokens(self, example: Conversation, message: Message) -> bool:
-        """Whether this tokenizer's `regenerate` wrote the reply, and nobody has edited its text since."""
-        if not isinstance(message.get("token_ids"), list) or example.tokenizer != self.vocabulary_fingerprint:
-            return False
-        require(
-            (example.template_options or {}) == self.options,
-            f"The answers were regenerated with data.template_options={example.template_options or {}}, and it is now "
-            f"{self.options}. They would follow the wrong prompts. Use the same options, or regenerate them.",
-        )
-        return self.text(self._checked(message["token_ids"])) == message["content"]
+    def calls_a_tool(self, chat: Conversation, generated_content: str) -> bool:
+        opener = self._replies(chat).conventions.call_opener
+        return bool(chat.tools and opener and opener in generated_content)
 
-    def _reply_text(self, example: Conversation, index: int, prompt_text: str) -> str:
-        earlier = example.messages[:index]
-        message = example.messages[index]
-        whole = self._render(example, [*earlier, message])
-        if whole.startswith(prompt_text):
-            return whole[len(prompt_text) :]
-        # The prompt may close the reasoning before it starts, as it does with thinking switched off.
-        bare = {**message, "content": re.sub(r"(?s)^.*</think>\n*", "", message["content"])}
-        bare.pop("reasoning_content", None)
-        plain = self._render(example, [*earlier, bare])
-        if plain.startswith(prompt_text):
-            return plain[len(prompt_text) :]
-        # The template writes the history differently once a reply follows it. The reply starts where two replies part.
-        other = self._render(example, [*earlier, {"role": "assistant", "content": PLACEHOLDER}])
-        if PLACEHOLDER not in other:
-            raise SkipRecord("has a reply that the chat template leaves out")
-        start = next((i for i, (a, b) in enumerate(zip(plain, other, strict=False)) if a != b), len(plain))
-        if plain[:start].rstrip()[-1:] == prompt_text[-1:]:
-            start = len(plain[:start].rstrip())  # white space after the header is the reply's, as the prompt lacks it
-        text = plain[start:]
-        if prompt_text.rstrip().endswith("<think>") and "</think>" not in text:
-            # The prompt opens the reasoning, and the template drops it from finished replies.
-            inline = message["content"].rpartition("</think>")[0].removeprefix("<think>")
-            text = f"{(message.get('reasoning_content') or inline).strip()}\n</think>\n\n{text.lstrip()}"
-        return text
+    def _replies(self, chat: Conversation) -> Replies:
+        return self._replies_with(json.dumps(chat.request_options or {}, sort_keys=True, default=str))
 
-    def _render(self, example: Conversation, messages: list[Message], for_reply: bool = False) -> str:
-        if not self.tokenizer.chat_template:
-            return "\n".join([message["content"] for message in messages] + [""] * for_reply)
-        try:
-            return self.tokenizer.apply_chat_template(
-                messages, tools=example.tools, add_generation_prompt=for_reply, tokenize=False, **self.options
-            )
-        except (TemplateError, TypeError, ValueError) as error:
-            raise SkipRecord(f"is refused by the chat template ({first_line(error)[:100]})") from error
-
-    def _encode(self, text: str, opening: bool = True) -> list[int]:
-        # A template writes its own opening tokens.
-        return self.tokenizer.encode(text_of(text), add_special_tokens=opening and not self.tokenizer.chat_template)
+    def _probe(self, request_options: str) -> Replies:
+        options = {**self.options, **json.loads(request_options)}
+        return Replies(Template(self.tokenizer, options, self.date), self._target.stop_ids)
 
     def _checked(self, ids: list[int]) -> list[int]:
         if not all(type(token) is int and 0 <= token < self._target.vocab_size for token in ids):
             raise SkipRecord(f"has a token id outside the target's vocabulary of {self._target.vocab_size}")
         return ids
+
+
+def _trained_replies(chat: Conversation) -> list[int]:
+    messages = chat.messages
+    end = chat.next_reply if messages[chat.next_reply]["content"] is None else len(messages)
+    replies = [index for index in range(end) if messages[index]["role"] == "assistant"]
+    if not replies:
+        raise SkipRecord(f"has a prompt but no reply; {CURE}")
+    if end + 1 < len(messages):
+        raise SkipRecord("has an empty reply before its last turn")
+    trained = [index for index in replies if messages[index].get("weight") != 0]
+    if not trained:
+        raise SkipRecord("has only replies of weight 0")
+    return trained

@@ -9,16 +9,28 @@ MESSAGE_COLUMNS = ("messages", "conversations", "conversation", "chat", "dialogu
 PROMPT_COLUMNS = ("prompt", "question", "instruction", "problem", "query", "turns")
 RESPONSE_COLUMNS = ("response", "answer", "output", "completion", "solution")
 MEDIA_COLUMNS = ("image", "images", "image_url", "audio", "audios", "video", "videos")
-KNOWN_COLUMNS = {*MESSAGE_COLUMNS, *PROMPT_COLUMNS, *RESPONSE_COLUMNS, "input", "text", "input_ids", "loss_mask"}
+CHOSEN_COLUMNS = ("chosen", "chosen_messages", "chosen_response", "preferred_output")
+REQUEST_COLUMNS = ("request", "request_body", "body", "params")
+KNOWN_COLUMNS = {
+    *(*MESSAGE_COLUMNS, *PROMPT_COLUMNS, *RESPONSE_COLUMNS),
+    *("input", "text", "input_ids", "loss_mask", "chosen", "request"),
+}
 
 
 @dataclass(frozen=True)
 class Columns:
     """The user's choice, for files where the names are unusual or ambiguous."""
 
-    messages: str | None = option(None, "The column of chats. Unset: recognised by its name")
+    messages: str | None = option(
+        None, "The column of chats, or a path such as `log.request.messages`. Unset: recognised by its name"
+    )
     prompt: str | None = option(None, "The column of prompts. Unset: recognised by its name")
     response: str | None = option(None, "The column of replies. Unset: recognised by its name")
+
+    def names(self) -> set[str]:
+        """Return the names that a header may have for these columns."""
+        paths = [path for path in (self.messages, self.prompt, self.response) if path]
+        return {column_name(name) for path in paths for name in (path, path.partition(".")[0])}
 
 
 def column_name(key: object) -> str:

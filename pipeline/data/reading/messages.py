@@ -1,108 +1,136 @@
-"""Bring chat messages, tools and tool calls into the form that chat templates expect."""
+"""Bring the turns of a chat into the form that chat templates expect, from any API's or trainer's."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from pipeline.data.reading.columns import column_name
-from pipeline.data.reading.formats import parse_json
+from pipeline.data.reading.content import Fields, SkipRecord, fields_of, first_of, kind_of, text_of
+from pipeline.data.reading.records import as_json
+from pipeline.data.reading.tools import read_calls
 
 Message = dict[str, Any]
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "bot", "model", "ai", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
+    **dict.fromkeys(("assistant", "gpt", "bot", "model", "ai", "function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython", "tool_response"), "tool"),
 }
-
-
-class SkipRecord(Exception):
-    """The row cannot be used. The message completes 'the row ...', and is what skips are counted by."""
-
-
-def structured(value: Any, where: str) -> Any:
-    """Tables and many JSON files hold lists and objects as JSON text."""
-    try:
-        return parse_json(value, where) if isinstance(value, str) else value
-    except ValueError:
-        return value
-
-
-def _fields(value: Any, what: str) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise SkipRecord(f"has {what} that is not an object")
-    return {column_name(key): item for key, item in value.items() if item is not None}
-
-
-def _without_nulls(value: Any) -> Any:
-    """Parquet and Arrow give every object the keys of all the others, as nulls."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
-
-
-def text_of(content: Any) -> str:
-    if isinstance(content, list):
-        return "".join(map(text_of, content))
-    if isinstance(content, dict):
-        part = _fields(content, "content")
-        kind = str(part.get("type", "text" if "text" in part else next(iter(part), "empty"))).lower()
-        if kind not in ("text", "input_text", "output_text"):
-            raise SkipRecord(f"has {kind[:20]} content, and only text is supported")
-        return text_of(part.get("text", ""))
-    if not isinstance(content, str | int | float):
-        raise SkipRecord("has content that is not text")
-    try:
-        return str(content).encode().decode()
-    except UnicodeEncodeError:
-        raise SkipRecord("has half of a Unicode surrogate pair") from None
-
-
-def read_tools(tools: Any, where: str) -> list[dict[str, Any]] | None:
-    tools = structured(tools, where) or []
-    tools = [structured(tool, where) for tool in (tools if isinstance(tools, list) else [tools])]
-    if not all(isinstance(tool, dict) for tool in tools):
-        raise SkipRecord("has tools that are not a list of objects")
-    return _without_nulls(tools) or None
-
-
-def _tool_call(value: Any, where: str) -> dict[str, Any]:
-    call = _fields(structured(value, where), "a tool call")
-    function = _fields(call.get("function", call), "a tool call")
-    if "name" not in function:
-        raise SkipRecord("has a tool call without a name")
-    arguments = _without_nulls(structured(function.get("arguments") or {}, where))
-    identity = {"id": call["id"]} if "id" in call else {}
-    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
-
-
-def _message(value: Any, where: str) -> Message:
-    fields = _fields(value, "a message")
-    given_role = column_name(fields.get("role", fields.get("from", "(none)")))
-    if given_role not in ROLES:
-        raise SkipRecord(f"has the unknown role '{given_role[:20]}'")
-    content = fields.get("content", fields.get("value"))
-    calls = fields.get("tool_calls") or fields.get("function_call")
-    if given_role == "function_call":
-        content, calls = None, content
-    message: Message = {"role": ROLES[given_role], "content": "" if content is None else text_of(content)}
-    message.update({name: fields[name] for name in ("name", "tool_call_id") if name in fields})
-    if message["role"] != "assistant":
-        return message
-    if calls := structured(calls, where):
-        message["tool_calls"] = [_tool_call(call, where) for call in (calls if isinstance(calls, list) else [calls])]
-    if reasoning := fields.get("reasoning_content") or fields.get("reasoning") or fields.get("thinking"):
-        message["reasoning_content"] = text_of(reasoning)
-    message.update({name: fields[name] for name in ("token_ids", "truncated") if fields.get(name)})
-    if not (message["content"] or calls or reasoning or "token_ids" in message):
-        message["content"] = None
-    return message
+CALLING_ROLES = ("function_call", "tool_call")  # their content is the call
+REASONING_PARTS = ("thinking", "reasoning")
+CALL_PARTS = ("tool_use", "tool_call", "function_call")
+RESULT_PARTS = ("tool_result", "function_call_output")
+WEIGHTS = ("weight", "loss_weight", "loss", "train")
 
 
 def read_messages(turns: Any, where: str) -> list[Message]:
-    """The result always ends with an assistant message, which may be unanswered."""
+    """Return messages that end with the assistant's. One that is yet to be answered has the content None."""
     if not isinstance(turns, list) or not turns:
         raise SkipRecord("has messages that are not a list")
-    messages = [_message(turn, where) for turn in turns]
+    messages = [message for turn in _with_roles(turns) for message in _messages_in(turn, where)]
     opening = next((message["role"] for message in messages if message["role"] != "system"), None)
     if opening != "user":
         raise SkipRecord(f"opens with the {opening}" if opening else "has no user message")
     return messages if messages[-1]["role"] == "assistant" else [*messages, {"role": "assistant", "content": None}]
+
+
+def _with_roles(turns: list[Any]) -> list[Fields]:
+    """Give each turn a role. The Responses API lists a reply's reasoning, text and calls as separate items."""
+    result: list[Fields] = []
+    reply: Fields | None = None  # the one that further items belong to
+    for turn in turns:
+        fields = fields_of(turn, "a message")
+        has_role = "role" in fields or "from" in fields
+        kind = fields.get("type")
+        is_reply_part = not has_role and kind in (*REASONING_PARTS, *CALL_PARTS)
+        if is_reply_part or (kind == "message" and fields.get("role") == "assistant"):
+            if reply is None:
+                reply = {"role": "assistant", "content": []}
+                result.append(reply)
+            if is_reply_part:
+                reply["content"].append(fields)
+            else:
+                content = fields.get("content", [])
+                parts = reply["content"] + (content if isinstance(content, list) else [content])
+                reply.update(fields, content=parts)
+            continue
+        reply = None
+        if not has_role and kind in RESULT_PARTS:
+            result.append({"role": "user", "content": [fields]})
+        elif not has_role and fields and fields.keys() <= ROLES.keys():  # {"human": ..., "assistant": ...}
+            order = list(ROLES)
+            result += [{"role": role, "content": fields[role]} for role in sorted(fields, key=order.index)]
+        else:
+            result.append(fields)
+    return result
+
+
+def _messages_in(turn: Fields, where: str) -> Iterator[Message]:
+    given_role = column_name(turn.get("role", turn.get("from", "(none)")))
+    if given_role not in ROLES:
+        raise SkipRecord(f"has the unknown role '{given_role[:20]}'")
+    role = ROLES[given_role]
+    content = first_of(turn, "content", "value")
+    names = {name: turn[name] for name in ("name", "tool_call_id") if name in turn}
+    if given_role in CALLING_ROLES:
+        yield _reply({**turn, "tool_calls": content}, [], names, where)
+    elif role == "assistant":
+        yield _reply(turn, _parts(content), names, where)
+    else:
+        parts = _parts(content)
+        results = _take(parts, RESULT_PARTS)
+        yield from map(_result, results)
+        if role == "user" and not parts and not results:
+            raise SkipRecord("has a user message without content")
+        if parts or not results:
+            yield {"role": role, "content": text_of(parts), **names}
+
+
+def _parts(content: Any) -> list[Any]:
+    if content is None:
+        return []
+    return list(content) if isinstance(content, list) else [content]
+
+
+def _take(parts: list[Any], kinds: tuple[str, ...]) -> list[Fields]:
+    """Remove the parts of these kinds, and return them."""
+    taken = []
+    left = []
+    for part in parts:
+        if isinstance(part, dict) and kind_of(fields_of(part, "content")) in kinds:
+            taken.append(fields_of(part, "content"))
+        else:
+            left.append(part)
+    parts[:] = left
+    return taken
+
+
+def _result(part: Fields) -> Message:
+    content = first_of(part, "content", "output", "value")
+    is_data = isinstance(content, dict) and "type" not in content
+    message = {"role": "tool", "content": as_json(content) if is_data else text_of(_parts(content))}
+    identity = first_of(part, "tool_use_id", "call_id", "tool_call_id")
+    return message if identity is None else {**message, "tool_call_id": identity}
+
+
+def _reply(turn: Fields, parts: list[Any], names: Fields, where: str) -> Message:
+    thoughts = [
+        part.get("thinking") or part.get("text") or part.get("value") or part.get("content") or part.get("summary")
+        for part in _take(parts, REASONING_PARTS)
+    ]
+    reasoning = turn.get("reasoning_content") or turn.get("reasoning") or turn.get("thinking")
+    reasoning = text_of(reasoning or [thought for thought in thoughts if thought])
+    calls = read_calls(turn.get("tool_calls") or turn.get("function_call"), where)
+    for part in _take(parts, CALL_PARTS):
+        calls += read_calls(part.get("value", part), where)
+
+    message: Message = {"role": "assistant", "content": text_of(parts or turn.get("refusal", "")), **names}
+    if calls:
+        message["tool_calls"] = calls
+    if reasoning:
+        message["reasoning_content"] = reasoning
+    message.update({name: turn[name] for name in ("token_ids", "truncated") if turn.get(name)})
+    if first_of(turn, *WEIGHTS) in (0, "0"):
+        message["weight"] = 0
+    if not (message["content"] or calls or reasoning or "token_ids" in message):
+        message["content"] = None
+    return message

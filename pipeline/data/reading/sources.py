@@ -3,26 +3,22 @@
 import glob
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
+from pipeline.data.reading.batches import joined, side_of
 from pipeline.data.reading.columns import Columns
-from pipeline.data.reading.formats import SUFFIXES, Record, read_file
+from pipeline.data.reading.formats import SUFFIXES, read_file
+from pipeline.data.reading.hub_data import HubData
+from pipeline.data.reading.presets import PRESETS, Preset
+from pipeline.data.reading.records import Record, measured_record
 from pipeline.data.reading.splits import files_of_split
-from pipeline.errors import UserError, first_line, require
+from pipeline.data.reading.text_files import COMPRESSIONS, plain_name
+from pipeline.errors import require
 from pipeline.files import digest, file_digest
 from pipeline.hub import looks_like_hub_id
 
-PRESETS = {
-    "gsm8k": "openai/gsm8k:main:test",
-    "math500": "HuggingFaceH4/MATH-500::test",
-    "humaneval": "openai/openai_humaneval::test",
-    "mbpp": "google-research-datasets/mbpp:sanitized:test",
-    "mt_bench": "HuggingFaceH4/mt_bench_prompts::train",
-}
 # What `datasets`, and blockdraft itself, save beside the records.
 NOT_DATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "summary.json"}
 
@@ -31,40 +27,42 @@ NOT_DATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "sta
 class Source:
     name: str
     files: tuple[Path, ...] = ()
-    hub: tuple[str, str | None, str] | None = None  # id, config, split
+    hub: HubData | None = None
     limit: int | None = None
     encoding: str = "utf-8"
     left_out: tuple[Path, ...] = ()  # the files of its folder's other splits
+    preset: Preset | None = None
 
     def records(self, columns: Columns) -> Iterator[Record]:
-        if self.hub is not None:
-            records = (Record(f"{self.name} row {number}", row) for number, row in enumerate(self._data_set, 1))
-            return islice(records, self.limit)
-        return islice((record for file in self.files for record in read_file(file, self.encoding, columns)), self.limit)
+        if self.hub is None:
+            records = joined(record for file in self.files for record in read_file(file, self.encoding, columns))
+        else:
+            values = map(self.preset.ask, self.hub.values()) if self.preset else self.hub.values()
+            records = (measured_record(f"{self.name} row {number}", value) for number, value in enumerate(values, 1))
+        return islice(records, self.limit)
 
     def fingerprint(self) -> str:
         """Return a digest that changes whenever the records, or the names that they are reported under, might."""
-        content = [(str(file), file_digest(file)) for file in self.files] or self._data_set._fingerprint
-        return digest([content, self.limit, self.encoding])
+        if self.hub is not None:
+            return digest([self.name, self.hub.fingerprint(), self.limit])
+        return digest([[(str(file), file_digest(file)) for file in self.files], self.limit, self.encoding])
 
-    @cached_property
-    def _data_set(self) -> Any:
-        import datasets
 
-        assert self.hub is not None
-        try:
-            rows = datasets.load_dataset(self.hub[0], self.hub[1], split=self.hub[2])
-        except Exception as error:  # datasets passes on whatever its loaders and the network raise
-            raise UserError(
-                f"{self.hub[0]} is not a file here and could not be loaded from the Hub ({first_line(error)}). "
-                "Check the spelling, the config and the split; for a private data set, set HF_TOKEN."
-            ) from error
-        for name, feature in rows.features.items():
-            kind = type(feature).__name__
-            require(
-                kind not in ("Image", "Audio", "Video"), f"{self.name}: {name} holds {kind.lower()}s. Use text only."
-            )
-        return rows
+def with_batches_joined(sources: list[Source]) -> list[Source]:
+    """Make one source of a batch's requests and its results, where they are listed side by side."""
+    result = sources[:1]
+    for source in sources[1:]:
+        if {_batch_side(result[-1]), _batch_side(source)} == {"request", "result"}:
+            result[-1] = replace(result[-1], files=result[-1].files + source.files)
+        else:
+            result.append(source)
+    return result
+
+
+def _batch_side(source: Source) -> str | None:
+    first_records = (next(read_file(file, source.encoding, Columns()), None) for file in source.files)
+    sides = {side_of(record) for record in first_records if record}
+    return sides.pop() if len(sides) == 1 else None
 
 
 def find_source(
@@ -75,8 +73,9 @@ def find_source(
     limit: int | None = None,
     encoding: str = "utf-8",
     is_output: Callable[[Path], bool] | None = lambda file: False,
+    revision: str | None = None,
 ) -> Source:
-    """Find a file, folder, glob, preset or `id:config:split`. `key` is the setting that `path` came from.
+    """Find a file, folder, glob, preset or `id@revision:config:split`. `key` is the setting that `path` came from.
 
     `is_output` tells the files that are not data. With None, all of a folder is read, as runs of format 1 did.
     """
@@ -94,21 +93,26 @@ def find_source(
         in_order = sorted((file.resolve() for file in chosen), key=_natural_order)
         left_out = tuple(sorted(set(files) - set(chosen)))
         return Source(local.name, tuple(in_order), limit=limit, encoding=encoding, left_out=left_out)
-    hub_id, own_config, own_split = [*PRESETS.get(path, path).split(":", 2), "", ""][:3]
+    name, _, preset_revision = path.partition("@")
+    preset = PRESETS.get(name)
+    pinned_id, own_config, own_split = [*(preset.path if preset else path).split(":", 2), "", ""][:3]
+    hub_id, _, own_revision = pinned_id.partition("@")
     require(
-        looks_like_hub_id(hub_id) and Path(hub_id).suffix.lower() not in (*SUFFIXES, ".gz"),
+        looks_like_hub_id(hub_id) and Path(hub_id).suffix.lower() not in (*SUFFIXES, *COMPRESSIONS),
         f"{key}: there is no file or folder {path}. Give a path, a glob, a Hub id or one of {', '.join(PRESETS)}.",
     )
     require(
         own_split or split, f"{key}: {path} names no split. Write it as id:config:split, where config may be empty."
     )
-    return Source(path, hub=(hub_id, own_config or config, own_split or str(split)), limit=limit, encoding=encoding)
+    revision = (preset_revision if preset else own_revision) or revision
+    hub = HubData(hub_id, own_config or config, own_split or str(split), revision, limit)
+    return Source(name if preset else path, hub=hub, limit=limit, preset=preset)
 
 
 def _files_in(folder: Path) -> Iterator[Path]:
     for file in folder.rglob("*"):
         hidden = any(part.startswith(".") for part in file.relative_to(folder).parts) or file.match("cache-*.arrow")
-        if file.name.lower().removesuffix(".gz").endswith(SUFFIXES) and file.name not in NOT_DATA and not hidden:
+        if plain_name(file).endswith(SUFFIXES) and file.name not in NOT_DATA and not hidden:
             yield file
 
 
