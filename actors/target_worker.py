@@ -81,7 +81,7 @@ class TargetWorker:
             warning = (
                 f"The taps were not compared with Transformers', which cannot run the target ({first_line(error)})."
             )
-        check_taps(features.cpu(), taps, reference, self._setup.name)
+        check_taps(features.cpu(), taps, reference, self._setup.name, quantised=bool(target.quantisation))
 
         scores, ids = self._engine.own_scores(input_ids)
         vocabulary = load_vocabulary(target, torch.device("cpu"), torch.float32)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from actors.engines.protocol import Draft
-from jobs.cluster.layout import check_layout, open_layout
+from jobs.cluster.layout import check_layout, check_target, open_layout
 from jobs.config.saving import save_config
 from jobs.config.schema import DrafterSettings, Settings
 from jobs.evaluation.measure import Measurement, check_decode_settings, evaluate
@@ -34,6 +34,7 @@ def run(settings: Settings, folder: Path) -> dict[str, Any]:
     target = target_of_drafter(settings.target, stored)
     config = read_drafter(draft.path, target, proposals=draft.proposals).config
     _check_unchanged(settings.drafter, config)
+    check_target(settings.target, target, config)
     check_decode_settings(settings.decode, settings.target.engine, config)
     reader = PromptReader(settings.data, settings.decode, target, settings.seed, config.proposals)
     measurement = Measurement(target.path, draft, reader.request_sets(sources), settings.target.engine, settings.decode)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from actors.target_worker import TargetWorker
-from jobs.cluster.layout import check_layout, open_layout
+from jobs.cluster.layout import check_layout, check_target, open_layout
 from jobs.config.saving import save_config
 from jobs.config.schema import DecodeSettings, Settings
 from jobs.folders.outputs import JOURNAL
@@ -32,6 +32,7 @@ def run(settings: Settings, folder: Path) -> dict[str, Any]:
     sources = data_sources(settings.data, "prompts.jsonl", outputs_but_answers(folder))
     warn_of_test_sets(sources)
     target = open_target(settings.target)
+    check_target(settings.target, target)
     reader = PromptReader(settings.data, settings.decode, target, settings.seed)
     keys = [question.key for question in _questions(reader, sources, report=True)]
     journal = Journal(folder / JOURNAL, _identity(target, reader, settings.decode, settings.seed), reader.chat.date)

@@ -7,6 +7,7 @@ from pathlib import Path
 from pipeline.errors import UserError, first_line, require
 
 MODEL_FILES = ("*.json", "*.safetensors", "*.jinja", "*.model", "*.txt")
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 def looks_like_hub_id(name: str) -> bool:
@@ -19,7 +20,7 @@ def local_folder(name: str, key: str, with_code: bool = False, also: tuple[str, 
     if not folder.exists() and looks_like_hub_id(name):
         folder = _download(name, key, MODEL_FILES + also + (("*.py",) if with_code else ()))
     require(folder.is_dir(), f"{key}: there is no folder {name}. Give a model's folder or its Hub id.")
-    require((folder / "config.json").exists(), f"{key}: {name} has no config.json. Give the folder that holds it.")
+    require(_has_config(folder), f"{key}: {name} has no config.json. Give the folder that holds it.")
     return folder.resolve()
 
 
@@ -53,4 +54,8 @@ def _download(name: str, key: str, patterns: tuple[str, ...]) -> Path:
 def _is_complete(folder: Path) -> bool:
     shards = [file.name for file in folder.glob("*.safetensors")]
     total = re.search(r"-of-(\d+)", shards[0]) if shards else None
-    return (folder / "config.json").exists() and len(shards) >= (int(total[1]) if total else 1)
+    return _has_config(folder) and len(shards) >= (int(total[1]) if total else 1)
+
+
+def _has_config(folder: Path) -> bool:
+    return (folder / "config.json").exists() or (folder / ADAPTER_CONFIG).exists()

@@ -88,7 +88,7 @@ TEMPLATES = {
 {%- if add_generation_prompt %}{{ '<open>assistant\n' + ('' if thinking else '<a|>idea\n<|a>') }}{% endif %}""",
     # Opens a tag of its own in the prompt, and empties it in every finished reply.
     "emptied": """
-{%- for m in messages %}{{ '<open>' + m.role + ('<muse></muse>' if m.role == 'assistant' else '') + m.content + '<stop>' }}
+{%- for m in messages %}{{ '<open>' + m.role }}{{ '<muse></muse>' if m.role == 'assistant' }}{{ m.content }}<stop>
 {%- endfor %}
 {%- if add_generation_prompt %}<open>assistant<muse>{% endif %}""",
     # Takes reasoning only as a part of the content.

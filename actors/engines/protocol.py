@@ -8,6 +8,7 @@ from torch import Tensor
 from actors.runtime.hardware import Hardware
 from pipeline.blocks import Ints
 from pipeline.decoding.requests import DecodeOptions, Generation, Request
+from pipeline.drafters.config import DrafterConfig
 from pipeline.target.spec import TargetSpec
 
 
@@ -22,6 +23,7 @@ class EngineSetup:
     # The most requests that we run at once. An engine sets memory aside for each, and a hybrid target needs much.
     capture_requests: int = 1
     decode_requests: int = 1
+    worker: str | None = None  # the speculative algorithm that will serve the drafter, and so decides what a tap is
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,10 @@ class Engine(Protocol):
     @staticmethod
     def check_installation(for_capture: bool) -> None:
         """Refuse to go on where this machine lacks what the engine needs."""
+
+    @staticmethod
+    def check_target(target: TargetSpec, drafter: DrafterConfig | None) -> None:
+        """Refuse, without loading anything, a target that the engine cannot run, or cannot tap for this drafter."""
 
     def capture(self, samples: list[Ints]) -> list[tuple[Tensor, Tensor]]:
         """Return each sample's features [T, taps, H] and final hidden states [T, H]."""

@@ -12,8 +12,10 @@ from pipeline.blocks import Ints
 from pipeline.decoding.decoder import Decoder
 from pipeline.decoding.requests import DecodeOptions, Generation, Request
 from pipeline.drafters.backbone import Drafter
+from pipeline.drafters.config import DrafterConfig
 from pipeline.serving.folder import read_drafter
-from pipeline.target.model import TargetModel
+from pipeline.target.model import TargetModel, check_loadable
+from pipeline.target.spec import TargetSpec
 
 
 class TransformersEngine:
@@ -30,6 +32,10 @@ class TransformersEngine:
     def check_installation(for_capture: bool) -> None:
         """Do nothing: Transformers comes with blockdraft."""
 
+    @staticmethod
+    def check_target(target: TargetSpec, drafter: DrafterConfig | None) -> None:
+        check_loadable(target)
+
     @cached_property
     def _decoder(self) -> Decoder:
         return Decoder(self._model)
@@ -39,7 +45,8 @@ class TransformersEngine:
         return [self._model.capture(sample, self._setup.taps) for sample in samples]
 
     def own_scores(self, input_ids: Ints) -> tuple[Tensor, Tensor]:
-        self._model.check_cached_decoding()  # the run ends by decoding, and that must not be where it fails
+        # The run ends by decoding, and that must not be where it fails.
+        self._decoder  # noqa: B018
         logits = self._model.own_logits(input_ids).cpu()
         return logits, torch.arange(logits.shape[1]).expand_as(logits)
 

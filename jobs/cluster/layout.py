@@ -19,6 +19,7 @@ from jobs.config.schema import ClusterSettings, TargetSettings
 from jobs.config.secrets import known_secrets
 from jobs.reporting.console import warn
 from jobs.reporting.outcome import report_failure
+from pipeline.drafters.config import DrafterConfig
 from pipeline.errors import require
 from pipeline.target.spec import TargetSpec
 
@@ -41,14 +42,15 @@ class Layout:
         *,
         template_options: dict[str, Any] | None = None,
         date: str | None = None,
-        taps: tuple[int, ...] = (),
+        drafter: DrafterConfig | None = None,
         capture_requests: int = 1,
         cache: CacheSetup | None = None,
     ) -> Pool[TargetWorker]:
         setup = EngineSetup(
             target=target,
             name=self.engine.engine,
-            taps=taps,
+            taps=drafter.taps if drafter else (),
+            worker=drafter.worker if drafter else None,
             tensor_parallel=self.engine.tensor_parallel,
             options=self.engine.options,
             shares_gpu=self.capturers[0].gpus == HALF_A_GPU,
@@ -70,6 +72,10 @@ def check_layout(cluster: ClusterSettings, engine: TargetSettings, training: boo
     )
     if cluster_address(cluster.address) is None:  # on a cluster, only the actors' nodes need the engine
         ENGINES[engine.engine].check_installation(for_capture=training)
+
+
+def check_target(engine: TargetSettings, target: TargetSpec, drafter: DrafterConfig | None = None) -> None:
+    ENGINES[engine.engine].check_target(target, drafter)
 
 
 def report_loss(loss: str) -> None:

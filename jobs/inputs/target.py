@@ -8,6 +8,7 @@ from jobs.reporting.console import say, warn
 from pipeline.errors import require
 from pipeline.hub import looks_like_hub_id
 from pipeline.serving.folder import trained_for
+from pipeline.target.adapter import is_adapter
 from pipeline.target.spec import TargetSpec, read_target
 from pipeline.target.vocabulary import locate_vocabulary
 
@@ -22,6 +23,8 @@ def open_target(chosen: TargetSettings, default_path: str = DEMO_TARGET) -> Targ
         f"Set target.engine={servers}, or leave them out.",
     )
     target = read_target(chosen.path or default_path, chosen.trust_remote_code)
+    if is_adapter(Path(chosen.path or default_path).expanduser()):
+        say(f"The adapter is merged into its base model in {target.path}. That is the model to serve.")
     locate_vocabulary(target)
     return target
 

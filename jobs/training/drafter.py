@@ -1,5 +1,6 @@
 """From settings to the drafter that a run starts with."""
 
+from dataclasses import replace
 from typing import Any, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
@@ -8,8 +9,8 @@ from jobs.config.schema import DrafterSettings, TrainSettings
 from jobs.config.values import close_key, explain
 from jobs.folders.paths import existing_path
 from jobs.reporting.console import say, warn
-from pipeline.drafters.config import DrafterConfig
-from pipeline.drafters.derive import choose_mask_token, derive_config, option_names
+from pipeline.drafters.config import SIZES, DrafterConfig
+from pipeline.drafters.derive import SHARED_WITH_TARGET, choose_mask_token, derive_config, option_names
 from pipeline.drafters.registry import config_type, drafter_types
 from pipeline.errors import UserError, require
 from pipeline.hub import portable_name
@@ -24,7 +25,11 @@ DEFAULT_PROPOSALS = 6
 
 
 def choose_initialisation(
-    chosen: DrafterSettings, train: TrainSettings, target: TargetSpec, seed: int
+    chosen: DrafterSettings,
+    train: TrainSettings,
+    target: TargetSpec,
+    seed: int,
+    began_with: DrafterConfig | None = None,
 ) -> Initialisation:
     source = None
     if train.init_from is None:
@@ -36,6 +41,8 @@ def choose_initialisation(
         kind = chosen.kind or stored.kind
         config = warm_config(stored, kind, target, _checked_options(chosen, kind))
         why_this_mask = "as in train.init_from"
+    if began_with is not None:
+        config = _with_sizes_of(began_with, config, chosen)
     say(
         f"Drafter: {config.kind}, {len(config.layer_types)} layer(s), {config.proposals} proposals, "
         f"taps {list(config.taps)}, mask token {config.mask_token_id} ({why_this_mask})."
@@ -46,6 +53,14 @@ def choose_initialisation(
             "disagree on what such a layer sees to its right, so some will serve it differently from how it trains."
         )
     return Initialisation(config, target, seed, init_from=source, copy_target_layers=train.copy_target_layers)
+
+
+def _with_sizes_of(earlier: DrafterConfig, config: DrafterConfig, chosen: DrafterSettings) -> DrafterConfig:
+    """Keep the sizes that were derived when the run began, whatever would be derived today."""
+    if earlier.hidden_size != config.hidden_size:  # another target, which is refused by name later
+        return config
+    derived = {*SIZES, "rope_parameters"} - {*SHARED_WITH_TARGET, *chosen.given()}
+    return replace(config, **{name: getattr(earlier, name) for name in derived})
 
 
 def check_own_terms(schedule: Schedule) -> None:

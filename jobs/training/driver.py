@@ -147,7 +147,7 @@ class Driver:
         capturers = layout.target_pool(
             self._target,
             self._settings.decode.batch_size,
-            taps=self._config.taps,
+            drafter=self._config,
             capture_requests=self._run.plan.most_samples(),
             cache=cache,
         )
@@ -189,6 +189,7 @@ class Driver:
             drafter=asdict(self._config),
             tensor_parallel=self._settings.target.tensor_parallel,
             trust_remote_code=self._target.trust_remote_code,
+            target_architecture=self._target.architecture,
             data_rules=self._run.data_rules,
             mask_rules=MASK_RULES,
             date=self._run.reader.chat.date,

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from jobs.cluster.layout import check_target
 from jobs.config.schema import Settings
 from jobs.evaluation.measure import check_decode_settings
 from jobs.inputs.prompts import PromptReader
@@ -78,8 +79,11 @@ def plan_run(settings: Settings, began: RunState | None = None) -> Run:
     given_sources = eval_sources(eval_path, data.encoding) if eval_path else []
 
     target = open_target(settings.target)
-    initialisation = choose_initialisation(settings.drafter, train, target, settings.seed)
+    initialisation = choose_initialisation(
+        settings.drafter, train, target, settings.seed, began.config if began else None
+    )
     config = initialisation.config
+    check_target(settings.target, target, config)
     check_own_terms(settings.schedule)
     check_decode_settings(settings.decode, settings.target.engine, config)
     reader = PromptReader(data, settings.decode, target, settings.seed, config.proposals, began.date if began else None)

@@ -12,14 +12,15 @@ from pipeline.attention.cache import CacheStep, KVCache
 from pipeline.decoding.grammar import GrammarCompiler
 from pipeline.decoding.requests import DecodeOptions, Generation, Request
 from pipeline.decoding.sequence import Sequence
+from pipeline.decoding.target_cache import TargetCache, choose_cache
 from pipeline.drafters.backbone import Drafter
 from pipeline.target.model import TargetModel
 
 
 class Decoder:
     def __init__(self, target: TargetModel) -> None:
-        target.check_cached_decoding()
         self._target = target
+        self.make_cache = choose_cache(target)
 
     @cached_property
     def _grammars(self) -> GrammarCompiler:
@@ -33,7 +34,8 @@ class Decoder:
         proposals = drafter.config.proposals if drafter else 0
         longest = max((len(request.input_ids) for request in requests), default=0)
         lanes = min(options.batch_size, len(requests))
-        batch = _Batch(self._target, drafter, lanes, longest + options.max_new_tokens + proposals)
+        length = longest + options.max_new_tokens + proposals
+        batch = _Batch(self._target, self.make_cache(lanes, length), drafter, KVCache(lanes, length))
         waiting = deque(requests)
         generations = []
         while waiting or batch.sequences:
@@ -52,13 +54,15 @@ class Decoder:
 class _Batch:
     """The running sequences. Sequence i uses lane i of both caches."""
 
-    def __init__(self, target: TargetModel, drafter: Drafter | None, lanes: int, length: int) -> None:
+    def __init__(
+        self, target: TargetModel, target_cache: TargetCache, drafter: Drafter | None, draft_cache: KVCache
+    ) -> None:
         self.sequences: list[Sequence] = []
         self._target = target
         self._drafter = drafter
         self._device = target.device
-        self._target_cache = KVCache(lanes, length)
-        self._draft_cache = KVCache(lanes, length)
+        self._target_cache = target_cache
+        self._draft_cache = draft_cache
 
     def admit(self, sequence: Sequence, prompt: list[int]) -> None:
         final_hidden = self._extend(torch.tensor([prompt], device=self._device), len(self.sequences), [0])
@@ -110,9 +114,9 @@ class _Batch:
 
     def _extend(self, tokens: Tensor, first_lane: int, starts: list[int]) -> Tensor:
         """Run the target on new tokens and give the drafter their features. Returns final hidden states."""
-        where = (first_lane, np.array(starts), tokens.shape[1], self._device)
         taps = self._drafter.config.taps if self._drafter else ()
-        features, final_hidden = self._target.extend(tokens, CacheStep(self._target_cache, *where), taps)
+        features, final_hidden = self._target_cache.extend(tokens, first_lane, starts, taps)
         if self._drafter is not None:
-            self._drafter.remember(features, CacheStep(self._draft_cache, *where))
+            step = CacheStep(self._draft_cache, first_lane, np.array(starts), tokens.shape[1], self._device)
+            self._drafter.remember(features, step)
         return final_hidden

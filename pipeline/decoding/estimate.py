@@ -39,8 +39,9 @@ def own_answers(
     """Generate the target's "greedy" and "sampled" answers, without any grammar."""
     answers: dict[str, list[Answer]] = {"greedy": [], "sampled": []}
     requests = [replace(request, grammar=None) for request in requests]
+    decoder = Decoder(model)
     for name, temperature in (("greedy", 0.0), ("sampled", 1.0)):
-        generations = Decoder(model).decode(requests, replace(options, sampling=Sampling(temperature)))
+        generations = decoder.decode(requests, replace(options, sampling=Sampling(temperature)))
         for request, generation in zip(requests, generations, strict=True):
             ids = np.array(request.input_ids + generation.output_ids)
             answers[name].append(Answer(ids, len(request.input_ids), temperature > 0, *model.capture(ids, taps)))

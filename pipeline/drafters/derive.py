@@ -1,12 +1,13 @@
 """Work out a drafter's config from its target, so that nobody writes one by hand."""
 
+import math
 import re
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pipeline.drafters.config import FULL, SIZES, SLIDING, DrafterConfig
+from pipeline.drafters.config import FULL, SLIDING, DrafterConfig
 from pipeline.drafters.registry import config_type
 from pipeline.errors import UserError, require
 from pipeline.target.spec import ROPE_TYPES, TargetSpec, inherited_rope
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 SHARED_WITH_TARGET = ("vocab_size", "hidden_size", "target_depth")
+SERVED_HEAD_SIZES = (8, 16, 32, 64, 128)
+WIDEST_KEYS = 2048  # a drafter's cache takes memory from the target's
 # Tokens that a chat template writes only for some conversations.
 CHAT_WORDS = re.compile(r"tool|think|func|image|vision|video|audio|start|end_|_end|inst|sys|user|assistant", re.I)
 
@@ -25,6 +28,35 @@ def default_taps(depth: int) -> tuple[int, ...]:
     if depth < 4:
         return (depth - 2,)
     return tuple(sorted({round(tap) for tap in np.linspace(1, depth - 3, 5).tolist()}))
+
+
+def default_sizes(target: TargetSpec) -> dict[str, Any]:
+    """Take the target's sizes where they suit a dense layer with plain attention, or else the usual ones."""
+    shared = ("vocab_size", "hidden_size", "rms_norm_eps", "max_position_embeddings")
+    return {**{name: getattr(target, name) for name in shared}, **_heads(target), "intermediate_size": _width(target)}
+
+
+def _heads(target: TargetSpec) -> dict[str, int]:
+    heads = target.num_attention_heads
+    key_value_heads = target.num_key_value_heads
+    head_dim = target.head_dim
+    is_usual = head_dim in SERVED_HEAD_SIZES and key_value_heads * head_dim <= WIDEST_KEYS
+    if target.has_latent_attention or not is_usual or heads % key_value_heads:
+        # Powers of two divide among any usual number of GPUs. From a hidden size of 2,560 on, this gives Qwen3-8B's.
+        head_dim = max(size for size in SERVED_HEAD_SIZES if size <= max(8, target.hidden_size / 4))
+        heads = min(32, 2 ** math.ceil(math.log2(max(4, target.hidden_size / head_dim))))
+        key_value_heads = heads // 4
+    return {"num_attention_heads": heads, "num_key_value_heads": key_value_heads, "head_dim": head_dim}
+
+
+def _width(target: TargetSpec) -> int:
+    """In a mixture of experts, the config's width may be one expert's, or that of a few very wide dense layers."""
+    hidden = target.hidden_size
+    width = target.intermediate_size
+    is_usual = 2 * hidden <= width <= 4 * hidden
+    if width and (is_usual or not target.has_experts):
+        return width
+    return 3 * hidden if hidden < 6144 else 2 * hidden
 
 
 def choose_mask_token(target: TargetSpec, tokenizer: "PreTrainedTokenizerBase") -> tuple[int, str]:
@@ -70,7 +102,7 @@ def derive_config(kind: str, target: TargetSpec, **options: Any) -> DrafterConfi
     )
     rope = _chosen_rope({**target.rope_parameters, **options.pop("rope_parameters", {})})
     taps = tuple(options.pop("taps")) if "taps" in options else default_taps(target.depth)
-    values = {**{name: getattr(target, name) for name in SIZES}, **options}
+    values = {**default_sizes(target), **options}
     return config_type(kind)(
         **values, rope_parameters=rope, taps=taps, layer_types=tuple(layer_types), target_depth=target.depth
     )

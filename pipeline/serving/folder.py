@@ -88,6 +88,9 @@ def trained_for(folder: Path) -> str | None:
 
 
 def drafter_folder(name: str, key: str) -> Path:
+    given = Path(name).expanduser()
+    if (given / "draft" / "config.json").exists() and not (given / "config.json").exists():  # a run's folder
+        return (given / "draft").resolve()
     return local_folder(name, key, also=("pytorch_model.bin",))
 
 

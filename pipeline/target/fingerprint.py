@@ -3,9 +3,12 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pipeline.files import cache_home, digest, file_digest
-from pipeline.target.spec import TargetSpec
+
+if TYPE_CHECKING:
+    from pipeline.target.spec import TargetSpec
 
 
 def _remembered_digest(file: Path) -> str:
@@ -24,8 +27,14 @@ def _remembered_digest(file: Path) -> str:
     return found
 
 
-def target_fingerprint(target: TargetSpec) -> str:
-    folder = target.folder()
-    files = [folder / "config.json", *sorted(folder.glob("*.safetensors"))]
+def model_files(folder: Path) -> list[Path]:
+    return [folder / "config.json", *sorted(folder.glob("*.safetensors"))]
+
+
+def files_fingerprint(files: list[Path]) -> str:
     with ThreadPoolExecutor(8) as pool:
         return digest(list(pool.map(_remembered_digest, files)))
+
+
+def target_fingerprint(target: "TargetSpec") -> str:
+    return files_fingerprint(model_files(target.folder()))

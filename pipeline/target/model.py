@@ -1,118 +1,112 @@
-"""The whole target in Transformers: one pass for capture, cached passes for decoding."""
+"""The whole target in Transformers: one pass for capture, and passes on top of a cache for decoding."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from itertools import pairwise
+import inspect
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pipeline.attention.cache import CacheStep, KVCache, without_cudnn
-from pipeline.attention.rule import AttentionRule
+from pipeline.attention.cache import without_cudnn
 from pipeline.blocks import Ints, upload
 from pipeline.errors import UserError, first_line, require
-from pipeline.target.probe import check_logits, probe_tokens
+from pipeline.target.loading import auto_class, can_dequantise, decoder_layers, load_config, residual_of, text_decoder
 from pipeline.target.spec import TargetSpec
 from pipeline.target.vocabulary import Vocabulary
 
-CACHED_ATTENTION = "blockdraft_cached"
-CACHED_PROBE_TOKENS = 8  # decoded one at a time
+
+@dataclass(frozen=True)
+class Pass:
+    features: Tensor  # [B, T, taps, H]
+    final_hidden: Tensor  # [B, T, H]
+    output: Any  # the decoder's own, with its cache
 
 
-def _cached_attention(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    *,
-    cache_step: CacheStep,
-    **options: Any,
-) -> tuple[Tensor, None]:
-    rule = AttentionRule(causal=True, window=options.get("sliding_window"))
-    query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
-    scale = options.get("scaling")
-    cap = options.get("softcap")
-    return cache_step.attend(module.layer_idx, rule, query, key, value, scale, cap), None
+def check_loadable(target: TargetSpec) -> None:
+    """Refuse what the config alone shows that Transformers cannot run."""
+    require(
+        target.unknown_because is None,
+        f"Transformers cannot read the config of {target.path} ({target.unknown_because}). Set target.engine=sglang, "
+        "or, if the model ships its own code and you trust it, target.trust_remote_code=true.",
+    )
+    require(
+        can_dequantise(target.quantisation),
+        f"{target.path} is quantised with {target.quantisation}, which Transformers cannot load. "
+        "Set target.engine=sglang.",
+    )
+
+
+def check_all_loaded(
+    target: TargetSpec, report: dict[str, Any], model: nn.Module, decoder: nn.Module, depth: int
+) -> None:
+    """Refuse a text model that lacks weights, or has left the scales of quantised ones unused."""
+    prefix = next(name for name, part in model.named_modules() if part is decoder)
+    missing = sorted(name for name in report["missing_keys"] if name.startswith((prefix, "lm_head")))
+    require(not missing, f"{target.path} lacks {len(missing)} weights, such as {missing[:2]}. Save the whole model.")
+    layers = [f"layers.{layer}." for layer in range(depth)]
+    scales = [name for name in report["unexpected_keys"] if "weight_scale" in name and "mtp" not in name]
+    unused = sorted(name for name in scales if any(layer in name for layer in layers))
+    require(
+        not unused,
+        f"{target.path} is quantised in a way that Transformers does not apply: it ignores {unused[:1]}. "
+        "Set target.engine=sglang.",
+    )
 
 
 class TargetModel:
     def __init__(self, spec: TargetSpec, device: torch.device, dtype: torch.dtype) -> None:
-        from transformers import AttentionInterface, AutoModelForCausalLM
-
+        check_loadable(spec)
         self.spec = spec
         self.device = device
         try:
-            model, report = AutoModelForCausalLM.from_pretrained(
-                spec.folder(), dtype=dtype, trust_remote_code=spec.trust_remote_code, output_loading_info=True
+            model, report = auto_class(load_config(spec.folder(), spec.trust_remote_code)).from_pretrained(
+                spec.folder(),
+                dtype=dtype,
+                trust_remote_code=spec.trust_remote_code,
+                output_loading_info=True,
+                device_map=device if spec.quantisation else None,  # quantised weights are made for their device
             )
-        except (OSError, ValueError, RuntimeError) as error:
+        except (OSError, ValueError, RuntimeError, ImportError) as error:
             raise UserError(
-                f"target.path: {spec.path} cannot be loaded ({first_line(error)}). Check its files."
+                f"target.path: {spec.path} cannot be loaded ({first_line(error)}). "
+                "Check its files, or set target.engine=sglang."
             ) from error
-        missing = sorted(report["missing_keys"])
-        require(not missing, f"{spec.path} lacks {len(missing)} weights, such as {missing[:2]}. Save the whole model.")
-        self._model = model.to(device).eval().requires_grad_(False)
-        self._decoder = model.get_decoder()
-        if getattr(self._decoder.config, "attn_logit_softcapping", None):
+        self._model = (model if spec.quantisation else model.to(device)).eval().requires_grad_(False)
+        self.decoder = text_decoder(model)
+        check_all_loaded(spec, report, model, self.decoder, spec.depth)
+        self._layers = decoder_layers(self.decoder, spec.depth)
+        self.arguments = set(inspect.signature(self.decoder.forward).parameters)
+        if getattr(self.decoder.config, "attn_logit_softcapping", None):
             model.set_attn_implementation("eager")  # SDPA would leave the cap out without a word
-        self.vocabulary = Vocabulary.of(spec, model.get_input_embeddings().weight, model.get_output_embeddings().weight)
-        AttentionInterface.register(CACHED_ATTENTION, _cached_attention)
+        head = model.get_output_embeddings()
+        self.vocabulary = Vocabulary.of(spec, model.get_input_embeddings().weight, head.weight, head.bias)
 
     def capture(self, input_ids: Ints, taps: Sequence[int]) -> tuple[Tensor, Tensor]:
         """Run one unpadded sample [T], and return features [T, taps, H] and final hidden states [T, H]."""
-        features, final_hidden = self._run(upload(input_ids, self.device)[None], taps)
-        return features[0], final_hidden[0]
+        done = self.run(upload(input_ids, self.device)[None], taps, use_cache=False)
+        return done.features[0], done.final_hidden[0]
 
     @torch.no_grad()
     @without_cudnn()
     def own_logits(self, input_ids: Ints) -> Tensor:
         """Return [T, V], by the model's own forward pass."""
-        return self._model(upload(input_ids, self.device)[None], use_cache=False).logits[0]
-
-    def extend(self, input_ids: Tensor, step: CacheStep, taps: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """Run new tokens [B, R] on top of the cache, and return features [B, R, taps, H] and final states."""
-        with self._attention(CACHED_ATTENTION):
-            return self._run(input_ids, taps, position_ids=step.positions, cache_step=step)
-
-    def check_cached_decoding(self) -> None:
-        """Refuse a target whose state is more than keys and values, such as one with recurrent layers."""
-        ids = probe_tokens(self.spec)
-        cache = KVCache(1, len(ids))
-        prompt_length = len(ids) - CACHED_PROBE_TOKENS
-        states = []
-        for start, stop in pairwise([0, *range(prompt_length, len(ids) + 1)]):
-            step = CacheStep(cache, 0, np.array([start]), stop - start, self.device)
-            _, final_hidden = self.extend(upload(ids[start:stop], self.device)[None], step, ())
-            states.append(final_hidden[0])
-        logits = self.vocabulary.teacher_logits(torch.cat(states[1:]))
-        what = f"Cached decoding of this {self.spec.model_type} target"
-        check_logits(logits, self.own_logits(ids)[prompt_length:], logits.dtype, what)
-
-    @contextmanager
-    def _attention(self, name: str) -> Iterator[None]:
-        config = self._decoder.config
-        usual = config._attn_implementation
-        config._attn_implementation = name
-        try:
-            yield
-        finally:
-            config._attn_implementation = usual
+        return self._model(input_ids=upload(input_ids, self.device)[None], use_cache=False).logits[0]
 
     @torch.no_grad()
     @without_cudnn()
-    def _run(self, input_ids: Tensor, taps: Sequence[int], **options: Any) -> tuple[Tensor, Tensor]:
+    def run(self, input_ids: Tensor, taps: Sequence[int], **options: Any) -> Pass:
         tapped: list[Tensor] = []
 
-        def keep(layer: nn.Module, inputs: object, output: Tensor | tuple[Tensor, ...]) -> None:
-            tapped.append(output if isinstance(output, Tensor) else output[0])
+        def keep(layer: nn.Module, inputs: object, output: Any) -> None:
+            tapped.append(residual_of(output).clone())  # a later layer may work in place
 
         with ExitStack() as hooks:
             for tap in taps:
-                hooks.enter_context(self._decoder.layers[tap].register_forward_hook(keep))
-            final_hidden = self._decoder(input_ids=input_ids, use_cache=False, **options).last_hidden_state
+                hooks.enter_context(self._layers[tap].register_forward_hook(keep))
+            output = self.decoder(input_ids=input_ids, **options)
+        final_hidden = output.last_hidden_state.to(self.vocabulary.head.dtype)
         if not tapped:
-            return final_hidden.new_empty(*input_ids.shape, 0, final_hidden.shape[-1]), final_hidden
-        return torch.stack(tapped, 2), final_hidden
+            return Pass(final_hidden.new_empty(*input_ids.shape, 0, final_hidden.shape[-1]), final_hidden, output)
+        return Pass(torch.stack(tapped, 2).to(final_hidden.dtype), final_hidden, output)

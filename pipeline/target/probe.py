@@ -20,6 +20,7 @@ PROBE_TEXT = (
 FEWEST_DISTINCT_TOKENS = 16
 MOST_TOKENS = 64
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+QUANTISED_TOLERANCE = 0.3  # an engine may round activations too, which the reference on a CPU does not
 WRONG_LESSON = "A drafter trained on that would learn the wrong thing."
 
 
@@ -57,7 +58,9 @@ def check_logits(ours: Tensor, theirs: Tensor, dtype: torch.dtype, what: str) ->
     )
 
 
-def check_taps(features: Tensor, taps: Sequence[int], reference: Tensor | None, engine: str) -> None:
+def check_taps(
+    features: Tensor, taps: Sequence[int], reference: Tensor | None, engine: str, quantised: bool = False
+) -> None:
     """Hold captured features [T, taps, H] against `first_layer_states` up to the layer after the first tap."""
     cure = f"{WRONG_LESSON} Try another target.engine, or fewer target.options."
     if reference is not None:
@@ -66,7 +69,7 @@ def check_taps(features: Tensor, taps: Sequence[int], reference: Tensor | None, 
         # Deep in a model, neighbouring layers may differ by less than the tolerance.
         nearest = all(error <= typical_error(features[:, 0], neighbour) for neighbour in (before, after))
         require(
-            error < TOLERANCE[features.dtype] and nearest,
+            error < (QUANTISED_TOLERANCE if quantised else TOLERANCE[features.dtype]) and nearest,
             f"The {engine} engine's tap of layer {taps[0]} is not that layer's output in Transformers: "
             f"they differ by {error:.1%}. {cure}",
         )

@@ -1,12 +1,15 @@
 """What can be known of a target without loading its weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipeline.errors import UserError, first_line, require
 from pipeline.files import read_json
 from pipeline.hub import local_folder, portable_name
+from pipeline.target.adapter import is_adapter, merged
+from pipeline.target.config import TargetConfig, read_config
+from pipeline.target.families import Family, family_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -19,6 +22,8 @@ ROPE_TYPES = {
     "yarn": ("factor", "original_max_position_embeddings"),
     "llama3": ("factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
 }
+EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+LONG_CONTEXT = 32_768
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,7 @@ class TargetSpec:
     depth: int
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
+    intermediate_size: int  # 0 where the config gives none, as for the heads
     num_attention_heads: int
     num_key_value_heads: int
     head_dim: int
@@ -41,6 +46,15 @@ class TargetSpec:
     logit_scale: float
     logit_cap: float | None
     stop_ids: tuple[int, ...]
+    architecture: str | None = None  # the class that engines load
+    has_experts: bool = False
+    has_latent_attention: bool = False
+    quantisation: str | None = None
+    unknown_because: str | None = None  # why Transformers cannot read the config
+
+    @property
+    def family(self) -> Family:
+        return family_of(self.model_type)
 
     def folder(self) -> Path:
         return local_folder(self.path, "target.path", with_code=self.trust_remote_code)
@@ -70,65 +84,94 @@ def inherited_rope(parameters: dict[str, Any] | None, theta: float | None = None
     base = float(rope.get("rope_theta") or theta or 10_000.0)
     if kind == "default" or kind not in ROPE_TYPES:
         return {"rope_type": "default", "rope_theta": base}
-    rope.pop("partial_rotary_factor", None)
+    rope = {name: value for name, value in rope.items() if not name.startswith(("partial_rotary", "mrope_"))}
     return {**rope, "rope_type": kind, "rope_theta": base}
 
 
 def read_target(path: str, trust_remote_code: bool = False) -> TargetSpec:
-    from transformers import AutoConfig
-
     folder = local_folder(path, "target.path", with_code=trust_remote_code)
-    read_json(folder / "config.json", "Copy or download the target again.")
-    try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code).get_text_config()
-    except Exception as error:  # config validation has exception types of its own
-        raise UserError(
-            f"target.path: the config of {path} cannot be read ({first_line(error)}). "
-            "If the model ships its own code and you trust it, set target.trust_remote_code=true."
-        ) from error
-    values = config.to_dict()
-    for name in ("num_hidden_layers", "hidden_size", "num_attention_heads", "vocab_size"):
-        require(
-            isinstance(values.get(name), int) and values[name] > 0,
-            f"The target's config has {name}={values.get(name)}. Mend it, or use a Llama-style decoder as target.path.",
-        )
-    require(
-        not values.get("quantization_config"),
-        "The target is quantised, so its head cannot be shared. Set target.path to the unquantised model.",
-    )
+    if is_adapter(folder):
+        folder = merged(folder, trust_remote_code)
+        path = str(folder)
+    config = read_config(folder, trust_remote_code)
+    target = describe(config, portable_name(path, folder), trust_remote_code)
     require(any(folder.glob("*.safetensors")), f"{path} has no safetensors weights. Save it with save_pretrained().")
+    return replace(target, stop_ids=_stop_ids(folder, config, target.tokenizer()))
+
+
+def describe(config: TargetConfig, path: str, trust_remote_code: bool = False) -> TargetSpec:
+    """Return all that the config alone says, which is everything but the stop tokens."""
+    values = config.text
+    model_type = str(values.get("model_type"))
+    family = family_of(model_type)
+    for name in (family.depth_key, "hidden_size", "vocab_size"):
+        _require_count(config, name, path)
+    if values.get("num_attention_heads") is not None:  # a state-space model has none
+        _require_count(config, "num_attention_heads", path)
     hidden = values["hidden_size"]
-    heads = values["num_attention_heads"]
-    scales_embedding = config.model_type.startswith("gemma")
-    return TargetSpec(
-        path=portable_name(path, folder),
-        trust_remote_code=trust_remote_code,
-        model_type=config.model_type,
-        depth=values["num_hidden_layers"],
-        vocab_size=values["vocab_size"],
-        hidden_size=hidden,
-        intermediate_size=values.get("intermediate_size") or 3 * hidden,
-        num_attention_heads=heads,
-        num_key_value_heads=values.get("num_key_value_heads") or heads,
-        head_dim=values.get("head_dim") or hidden // heads,
-        rms_norm_eps=values.get("rms_norm_eps") or 1e-6,
-        max_position_embeddings=values.get("max_position_embeddings") or 4096,
-        rope_parameters=inherited_rope(values.get("rope_parameters"), values.get("rope_theta")),
-        tied=bool(values.get("tie_word_embeddings")),
-        embedding_scale=hidden**0.5 if scales_embedding else 1.0,
-        logit_scale=(values.get("logit_scale") or 1.0) / (values.get("logits_scaling") or 1.0),
-        logit_cap=values.get("final_logit_softcapping"),
-        stop_ids=_stop_ids(folder, values, _load_tokenizer(folder, trust_remote_code)),
-    )
+    heads = _count(values, "num_attention_heads")
+    positions = _count(values, "max_position_embeddings") or 4096
+    # A target without RoPE leaves the drafter's base open, and the usual one is too low for a long context.
+    theta = values.get("rope_theta") or (1e6 if positions > LONG_CONTEXT else None)
+    try:
+        return TargetSpec(
+            path=path,
+            trust_remote_code=trust_remote_code,
+            model_type=model_type,
+            depth=values[family.depth_key],
+            vocab_size=values["vocab_size"],
+            hidden_size=hidden,
+            intermediate_size=_count(values, "intermediate_size"),
+            num_attention_heads=heads,
+            num_key_value_heads=_count(values, "num_key_value_heads") or heads,
+            head_dim=_count(values, "head_dim") or (hidden // heads if heads else 0),
+            rms_norm_eps=values.get("rms_norm_eps") or 1e-6,
+            max_position_embeddings=positions,
+            rope_parameters=inherited_rope(
+                values.get("rope_parameters") or values.get("rope_scaling"),
+                max(theta) if isinstance(theta, list) else theta,
+            ),
+            tied=bool(values.get("tie_word_embeddings") or config.outer.get("tie_word_embeddings")),
+            embedding_scale=hidden**0.5 if family.scales_embedding else 1.0,
+            logit_scale=family.logit_scale(values),
+            logit_cap=values.get("final_logit_softcapping") or values.get("logits_soft_cap"),
+            stop_ids=(),
+            architecture=next(iter(config.outer.get("architectures") or []), None),
+            has_experts=any(_count(values, name) > 1 for name in EXPERT_COUNTS),
+            has_latent_attention=bool(values.get("kv_lora_rank")),
+            quantisation=config.quantisation,
+            unknown_because=config.unknown_because,
+        )
+    except (TypeError, ValueError, LookupError) as error:
+        raise UserError(f"target.path: the config of {path} is damaged ({first_line(error)}). Mend it.") from error
 
 
-def _stop_ids(folder: Path, config: dict[str, Any], tokenizer: "PreTrainedTokenizerBase") -> tuple[int, ...]:
+def _count(values: dict[str, Any], name: str) -> int:
+    """Return a size, the largest if each layer has its own, and 0 if there is none."""
+    value = values.get(name)
+    sizes = value if isinstance(value, list) else [value]
+    return max((size for size in sizes if type(size) is int and size > 0), default=0)
+
+
+def _require_count(config: TargetConfig, name: str, path: str) -> None:
+    value = config.text.get(name)
+    cure = "Mend it, or give a causal language model as target.path."
+    if config.unknown_because:
+        cure = (
+            f"Transformers cannot read it either ({config.unknown_because}). "
+            "If the model ships its own code and you trust it, set target.trust_remote_code=true."
+        )
+    require(type(value) is int and value > 0, f"The config of {path} has {name}={value}. {cure}")
+
+
+def _stop_ids(folder: Path, config: TargetConfig, tokenizer: "PreTrainedTokenizerBase") -> tuple[int, ...]:
     """Return the union that serving engines stop at."""
     file = folder / "generation_config.json"
     cure = "Mend it, or copy it again: it says where answers end."
     generation = read_json(file, cure) if file.exists() else {}
     found: set[int] = set()
-    for given in (config.get("eos_token_id"), generation.get("eos_token_id"), tokenizer.eos_token_id):
+    for values in (config.text, config.outer, generation, {"eos_token_id": tokenizer.eos_token_id}):
+        given = values.get("eos_token_id")
         ids = given if isinstance(given, list) else [given]
         require(all(isinstance(token, int | None) for token in ids), f"{file} has eos_token_id={given}. {cure}")
         found.update(token for token in ids if token is not None)

@@ -1,6 +1,7 @@
 """Single tensors out of the target's files, so that a trainer never loads the whole model."""
 
-import re
+from dataclasses import dataclass
+from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -8,29 +9,52 @@ from torch import Tensor
 from pipeline.errors import UserError, first_line
 from pipeline.target.spec import TargetSpec
 
+PLAIN_TYPES = ("F64", "F32", "F16", "BF16")
 
-def weight_files(target: TargetSpec) -> dict[str, str]:
-    """Find the file of each tensor, from the headers alone."""
-    files = {}
+
+@dataclass(frozen=True)
+class Stored:
+    file: Path
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    def read(self) -> Tensor:
+        with safe_open(self.file, "pt") as opened:
+            return opened.get_tensor(self.name)
+
+
+Module = dict[str, Stored]  # its own tensors, such as weight and bias
+
+
+def stored_modules(target: TargetSpec) -> dict[str, Module]:
+    """List the target's tensors by module, from the files' headers alone."""
+    modules: dict[str, Module] = {}
     for file in sorted(target.folder().glob("*.safetensors")):
         try:
             with safe_open(file, "pt") as opened:
-                files.update(dict.fromkeys(opened.keys(), str(file)))
+                for name in opened.keys():  # noqa: SIM118
+                    header = opened.get_slice(name)
+                    module, _, own_name = name.rpartition(".")
+                    stored = Stored(file, name, tuple(header.get_shape()), header.get_dtype())
+                    modules.setdefault(module, {})[own_name] = stored
         except SafetensorError as error:
             raise UserError(f"{file} is damaged ({first_line(error)}). Copy or download it again.") from error
-    return files
+    return modules
 
 
-def read_weight(file: str, name: str) -> Tensor:
-    with safe_open(file, "pt") as opened:
-        return opened.get_tensor(name)
+def is_quantised(module: Module) -> bool:
+    """A weight is plain if it is stored in floats of 16 bits or more, with no scale or codebook beside it."""
+    has_more = any(not name.startswith("input_") for name in module.keys() - {"weight", "bias"})
+    return has_more or "weight" not in module or module["weight"].dtype not in PLAIN_TYPES
 
 
-def layer_weights(target: TargetSpec, layer: int, names: list[str]) -> dict[str, Tensor]:
-    """Read those of `names` that the decoder layer has."""
+def layer_weights(modules: dict[str, Module], prefix: str, names: list[str]) -> dict[str, Tensor]:
+    """Read those of `names` that the layer at `prefix` has, and has not quantised."""
     found = {}
-    for stored, file in weight_files(target).items():
-        match = re.fullmatch(rf"(?:model\.)?layers\.{layer}\.(.+)", stored)
-        if match and match[1] in names:
-            found[match[1]] = read_weight(file, stored)
+    for name in names:
+        path, _, own_name = name.rpartition(".")
+        module = modules.get(f"{prefix}.{path}", {})
+        if own_name in module and not is_quantised(module):
+            found[name] = module[own_name].read()
     return found

@@ -46,6 +46,7 @@ class RunState:
     # Format 1 has none of the rest.
     tensor_parallel: int = 1  # what an engine needed to load the target
     trust_remote_code: bool = False
+    target_architecture: str | None = None
     data_rules: int = 1  # how the data is found and split. A run keeps the rules that it began with.
     mask_rules: int = 1  # those that made the data in `identity`
     date: str | None = None  # on which the run began, for chat templates that write it

@@ -10,7 +10,8 @@ from pipeline.drafters.registry import build_drafter
 from pipeline.errors import require
 from pipeline.serving.folder import read_drafter
 from pipeline.target.spec import TargetSpec
-from pipeline.target.weights import layer_weights
+from pipeline.target.vocabulary import locate_vocabulary
+from pipeline.target.weights import layer_weights, stored_modules
 
 # Changing these leaves every weight's shape and meaning as it was.
 FREE_IN_A_WARM_START = ("proposals", "sliding_window", "is_causal", "layer_types", "max_position_embeddings")
@@ -31,16 +32,20 @@ class Initialisation:
             return drafter
         if self.init_from is not None:
             drafter.inherit(read_drafter(self.init_from, self.target, "train.init_from", self.config.proposals))
-        elif self.copy_target_layers and not self.target.model_type.startswith("gemma"):  # its norms mean another thing
+        elif self.copy_target_layers and not self.target.family.has_norms_after_branches:
             self._copy_last_layers(drafter)
         return drafter
 
     def _copy_last_layers(self, drafter: Drafter) -> None:
+        modules = stored_modules(self.target)
+        prefix = locate_vocabulary(self.target).decoder_prefix
+        offset = self.target.family.norm_offset
         for layer, source in zip(reversed(drafter.layers), reversed(range(self.target.depth)), strict=False):
             own = layer.state_dict()
-            theirs = layer_weights(self.target, source, list(own))
+            theirs = layer_weights(modules, f"{prefix}layers.{source}", list(own))
             fitting = {name: weight for name, weight in theirs.items() if weight.shape == own[name].shape}
-            layer.load_state_dict({**own, **fitting})
+            norms = {name: weight.float() + offset for name, weight in fitting.items() if "norm" in name}
+            layer.load_state_dict({**own, **fitting, **norms})
 
 
 def warm_config(stored: DrafterConfig, kind: str, target: TargetSpec, options: dict[str, Any]) -> DrafterConfig:
@@ -51,6 +56,8 @@ def warm_config(stored: DrafterConfig, kind: str, target: TargetSpec, options: d
         f"Set drafter={stored.kind}, or start from a dflash folder.",
     )
     inherited = {name: value for name, value in asdict(stored).items() if name not in SHARED_WITH_TARGET}
+    # Engines refuse, or misplace, positions past the drafter's own limit.
+    inherited["max_position_embeddings"] = max(stored.max_position_embeddings, target.max_position_embeddings)
     if options.keys() & {"layer_types", "sliding_window"}:
         del inherited["layer_types"]
     for name, theirs in {**inherited, "layers": len(stored.layer_types)}.items():

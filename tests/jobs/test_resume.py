@@ -9,6 +9,7 @@ import torch
 from jobs.launch import cli
 from jobs.training.run import plan_run
 from pipeline.data.chat import template as template_module
+from pipeline.drafters import derive
 from pipeline.errors import UserError
 from tests import runs, tiny
 
@@ -206,3 +207,8 @@ def test_a_run_keeps_the_date_that_its_template_writes(cluster, chats, tmp_path,
     runs.assert_same_run(runs.job("train", stopped_copy(whole, tmp_path / "resumed"), chats, *options), whole)
     new = plan_run(runs.settings(*runs.arguments("train", tmp_path / "new", chats, *options)))
     assert new.plan.micro_batches(0)[0].input_ids[0] == 8
+
+
+def test_a_run_keeps_the_sizes_that_were_derived_when_it_began(unbroken, chats, tmp_path, monkeypatch):
+    monkeypatch.setattr(derive, "_width", lambda target: 200)
+    runs.assert_same_run(runs.job("train", stopped_copy(unbroken, tmp_path / "run"), chats, *OPTIONS), unbroken)

@@ -186,3 +186,46 @@ def test_layers_start_from_the_targets_last_ones_where_the_shapes_agree(copied):
     for layer, source in zip(drafter.layers, (4, 5), strict=True):
         same = {n for n, w in layer.state_dict().items() if torch.equal(w, theirs[f"model.layers.{source}.{n}"])}
         assert same == {name for name in layer.state_dict() if copied and not name.startswith("mlp")}
+
+
+IDS = {"mask_token_id": 47, "target_layer_ids": [0, 2, 4]}
+
+
+@pytest.mark.parametrize(
+    ("nested", "changes"),
+    [
+        ({"causal": True}, {"is_causal": True}),
+        (
+            {"use_swa": True, "swa_window_size": 5},
+            {"layer_types": ("sliding_attention",) * 2, "sliding_window": 5, "is_causal": False},
+        ),
+    ],
+)
+def test_other_projects_keys_for_attention_are_honoured(nested, changes, tmp_path):
+    folder = variant(tmp_path, "dflash", {"dflash_config": {**IDS, **nested}})
+    assert_same(read_drafter(folder, tiny.spec()), "dflash", **changes)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("is_neox_style", False),
+        ("attention_value_scale", 0.5),
+        ("attention_sink_bias", True),
+        ("model_arch", "dflare"),
+        ("projector_type", "domino"),
+        ("shift_label", True),
+        ("rope_scaling", {"rope_type": "dynamic", "factor": 2}),
+    ],
+)
+def test_a_key_that_changes_the_computation_is_refused_by_name(key, value, tmp_path):
+    folder = variant(tmp_path, "dflash", {"dflash_config": {**IDS, key: value}})
+    with pytest.raises(UserError, match=f"Its {key.replace('scaling', 'type')} is"):
+        read_drafter(folder, tiny.spec())
+
+
+def test_a_warm_start_from_a_runs_folder_covers_every_position_of_the_target(chats, tmp_path):
+    (tmp_path / "earlier" / "draft").mkdir(parents=True)
+    variant(tmp_path / "earlier" / "draft", "dflash", {"max_position_embeddings": 32})
+    drafter = warm(tmp_path / "earlier", chats, tmp_path / "run")
+    assert_same(drafter, "dflash", max_position_embeddings=tiny.spec().max_position_embeddings)

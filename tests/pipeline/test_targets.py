@@ -1,13 +1,13 @@
 import json
 import shutil
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM
 
 from actors.engines.protocol import EngineSetup
 from actors.runtime.placement import Hardware
@@ -15,45 +15,69 @@ from actors.target_worker import TargetWorker
 from pipeline.blocks import MicroBatch
 from pipeline.decoding.decoder import Decoder
 from pipeline.decoding.requests import DecodeOptions, Request
-from pipeline.drafters.derive import choose_mask_token, default_taps
+from pipeline.decoding.sequence import Sequence
+from pipeline.decoding.target_cache import NoCache, OwnCache, SharedCache
+from pipeline.drafters.derive import choose_mask_token, default_sizes, default_taps
 from pipeline.drafters.registry import build_drafter
 from pipeline.errors import UserError
+from pipeline.target.config import read_config
 from pipeline.target.fingerprint import target_fingerprint
-from pipeline.target.model import TargetModel
-from pipeline.target.spec import read_target
+from pipeline.target.loading import auto_class, load_config
+from pipeline.target.model import TargetModel, check_loadable
+from pipeline.target.spec import describe, read_target
 from pipeline.target.vocabulary import load_vocabulary
+from pipeline.training.initialisation import Initialisation
 from tests import tiny
-from tests.families import FAMILIES, save_family
+from tests.families import FAMILIES, WRAPPERS, edit_config, save_family, save_fp8, save_lora
 
 TAPS = (0, 2, 4)
+KEEP_THEIR_OWN_CACHE = ("qwen3_5_text", "nemotron_h", "gpt_oss", "deepseek_v3", "lfm2")
 
 
 def capturer(target, dtype="float32"):
     return TargetWorker(Hardware("cpu", dtype, 1), EngineSetup(target, "transformers", TAPS))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+def proposing(answers, propose=Sequence.propose):
+    """Propose the known answers, by the length of their prompts, but wrongly at every fifth position."""
+
+    def replaced(sequence, scores, confidence):
+        place = len(sequence.generation.output_ids) + len(sequence._block)
+        token = [*answers[sequence._prompt_length], 0, 0, 0][place]
+        return propose(sequence, torch.eye(len(scores))[token if place % 5 else (token + 1) % 40], confidence)
+
+    return replaced
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, *WRAPPERS])
 @torch.no_grad()
-def test_capture_teacher_and_decoding_equal_the_models_own(family, tmp_path):
+def test_capture_teacher_and_decoding_equal_the_models_own(family, tmp_path, monkeypatch):
     target = read_target(str(save_family(tmp_path, family)))
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
     assert target.stop_ids == (43, 46)
     capturer(target).check_capture()
 
-    own = AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
+    own = auto_class(load_config(tmp_path, False)).from_pretrained(tmp_path, attn_implementation="eager")
     model = TargetModel(target, tiny.CPU, torch.float32)
     shared = load_vocabulary(target, tiny.CPU, torch.float32)
     ids = np.arange(2, 30)
-    expected = own(torch.tensor(ids)[None], output_hidden_states=True)
+    expected = own(input_ids=torch.tensor(ids)[None], output_hidden_states=True)
     features, final_hidden = model.capture(ids, TAPS)
     assert_close(features, torch.stack([expected.hidden_states[tap + 1][0] for tap in TAPS], 1), atol=1e-3, rtol=1e-4)
     assert_close(shared.teacher_logits(final_hidden), expected.logits[0], atol=1e-4, rtol=1e-4)
     assert_close(shared.embed(torch.tensor(ids), scaled=True), own.get_input_embeddings()(torch.tensor(ids)))
 
-    drafter = tiny.randomise(build_drafter(tiny.make_config("dfly", target)))
-    generations = Decoder(model).decode([Request(p) for p in tiny.prompts()], DecodeOptions(20, batch_size=2), drafter)
-    for prompt, generation in zip(tiny.prompts(), generations, strict=True):
-        assert prompt + generation.output_ids == own.generate(torch.tensor([prompt]), max_new_tokens=20)[0].tolist()
+    answers = {}
+    for prompt in tiny.prompts():
+        generated = own.generate(input_ids=torch.tensor([prompt]), max_new_tokens=14, eos_token_id=[43, 46])
+        answers[len(prompt)] = generated[0, len(prompt) :].tolist()
+    monkeypatch.setattr(Sequence, "propose", proposing(answers))
+    decoder = Decoder(model)
+    drafter = build_drafter(tiny.make_config("dfly", target))
+    generations = decoder.decode([Request(p) for p in tiny.prompts()], DecodeOptions(14, batch_size=2), drafter)
+    assert [generation.output_ids for generation in generations] == list(answers.values())
+    assert {0, 3} <= {one.accepted for generation in generations for one in generation.rounds}
+    assert decoder.make_cache.func is (OwnCache if family in KEEP_THEIR_OWN_CACHE else SharedCache)
 
 
 def test_a_teacher_that_differs_from_the_target_is_refused(tmp_path):
@@ -62,10 +86,102 @@ def test_a_teacher_that_differs_from_the_target_is_refused(tmp_path):
         capturer(replace(target, logit_cap=None)).check_capture()
 
 
-def test_a_target_with_recurrent_state_is_refused(tmp_path):
-    layers = {"layer_types": ["conv", "full_attention"] * 3, "block_multiple_of": 8}
-    with pytest.raises(UserError, match="Cached decoding of this lfm2 target"):
-        capturer(read_target(str(save_family(tmp_path, "lfm2", **layers)))).check_capture()
+@pytest.mark.parametrize("make", [NoCache, partial(OwnCache, stepwise=True)])
+def test_the_slower_caches_decode_the_same(make):
+    requests = [Request(prompt) for prompt in tiny.prompts()]
+    drafter = tiny.golden_drafter("dspark")
+    decoder = Decoder(tiny.target())
+    expected = decoder.decode(requests, DecodeOptions(16, batch_size=2), drafter)
+    decoder.make_cache = partial(make, tiny.target())
+    assert decoder.decode(requests, DecodeOptions(16, batch_size=2), drafter) == expected
+
+
+def test_a_quantised_target_is_captured_as_it_is_served_and_its_raw_weights_are_not_copied(tmp_path):
+    meant = save_fp8(tmp_path / "fp8")
+    save_file(meant, shutil.copytree(tiny.TARGET, tmp_path / "plain") / "model.safetensors")
+    target, plain = (read_target(str(tmp_path / name)) for name in ("fp8", "plain"))
+    assert capturer(target).check_capture() is None
+    ids = np.arange(2, 30)
+    ours, expected = (TargetModel(spec, tiny.CPU, torch.float32).capture(ids, TAPS) for spec in (target, plain))
+    assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+    assert not torch.allclose(ours[0], tiny.target().capture(ids, TAPS)[0], atol=1e-3)
+    drafter = Initialisation(tiny.make_config(), target, 0, copy_target_layers=True).drafter()
+    assert drafter.layers[-1].mlp.up_proj.weight.abs().max() < 1
+
+
+def test_quantisation_that_would_be_misread_is_refused(tmp_path):
+    save_fp8(tmp_path / "head", also=["lm_head.weight"])
+    with pytest.raises(UserError, match=r"The lm_head of .* is quantised \(weight in F8_E4M3"):
+        load_vocabulary(read_target(str(tmp_path / "head")), tiny.CPU, torch.float32)
+    folder = tmp_path / "fp8"
+    save_fp8(folder)
+    with pytest.raises(UserError, match=r"quantised with modelopt.* target\.engine=sglang"):
+        check_loadable(read_target(str(edit_config(folder, quantization_config={"quant_algo": "FP8"}))))
+    with pytest.raises(UserError, match=r"does not apply: it ignores .*weight_scale_inv"):
+        TargetModel(read_target(str(edit_config(folder, quantization_config=None))), tiny.CPU, torch.float32)
+
+
+@torch.no_grad()
+def test_an_adapter_is_merged_once_and_computes_what_it_did(tmp_path):
+    adapted = save_lora(tmp_path / "lora")
+    (tmp_path / "lora" / "chat_template.jinja").write_text("the adapter's")
+    target = read_target(str(tmp_path / "lora"))
+    ids = np.arange(2, 30)
+    logits = TargetModel(target, tiny.CPU, torch.float32).own_logits(ids)
+    assert_close(logits, adapted(torch.tensor(ids)[None]).logits[0], atol=1e-3, rtol=1e-3)
+    assert not torch.allclose(logits, tiny.target().own_logits(ids), atol=0.1)
+    assert target.tokenizer().chat_template == "the adapter's"
+    written = (target.folder() / "model.safetensors").stat().st_mtime_ns
+    assert (read_target(str(tmp_path / "lora")).folder() / "model.safetensors").stat().st_mtime_ns == written
+
+    file = tmp_path / "lora" / "adapter_model.safetensors"
+    save_file({name.replace("layers", "blocks"): weight for name, weight in load_file(file).items()}, file)
+    with pytest.raises(UserError, match="does not fit"):
+        read_target(str(tmp_path / "lora"))
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "mistral3"])
+def test_copied_norms_mean_what_they_meant_in_the_target(family, tmp_path):
+    target = read_target(str(save_family(tmp_path, family)))
+    drafter = Initialisation(tiny.make_config("dflash", target), target, 0, copy_target_layers=True).drafter()
+    theirs = TargetModel(target, tiny.CPU, torch.float32).decoder.layers[-1]
+    states = torch.randn(3, 32)
+    assert_close(drafter.layers[-1].input_layernorm(states), theirs.input_layernorm(states), atol=1e-4, rtol=1e-4)
+    assert_close(drafter.layers[-1].mlp(states), theirs.mlp(states))
+
+
+def described(folder, **config):
+    (folder / "config.json").write_text(json.dumps({"vocab_size": 1000, **config}))
+    return describe(read_config(folder, False), "target")
+
+
+@pytest.mark.parametrize(
+    ("config", "sizes"),
+    [
+        ({"model_type": "qwen3", "hidden_size": 4096, "intermediate_size": 12288}, (32, 8, 128, 12288)),
+        ({"model_type": "deepseek_v3", "hidden_size": 7168, "intermediate_size": 2048}, (32, 8, 128, 14336)),
+        ({"model_type": "qwen3_5_moe_text", "hidden_size": 2048}, (16, 4, 128, 6144)),
+        ({"model_type": "gpt_oss", "hidden_size": 2880}, (64, 8, 64, 8640)),
+        ({"model_type": "novel", "hidden_size": 3072, "layers_block_type": ["ssm"] * 9}, (32, 8, 128, 9216)),
+    ],
+)
+def test_derived_sizes_are_those_of_a_plain_dense_layer(config, sizes, tmp_path):
+    derived = default_sizes(described(tmp_path, **config))
+    names = ("num_attention_heads", "num_key_value_heads", "head_dim", "intermediate_size")
+    assert tuple(derived[name] for name in names) == sizes
+
+
+def test_a_wrappers_own_keys_count_and_an_unknown_model_needs_only_plain_fields(tmp_path):
+    folder = edit_config(
+        save_family(tmp_path / "gemma", "gemma3"), eos_token_id=7, quantization_config={"quant_method": "fp8"}
+    )
+    target = read_target(str(folder))
+    assert (target.stop_ids, target.quantisation) == ((7, 43, 46), "fp8")
+
+    novel = read_target(str(edit_config(shutil.copytree(tiny.TARGET, tmp_path / "novel"), model_type="novel")))
+    assert tiny.make_config("dfly", novel) == tiny.make_config("dfly")
+    with pytest.raises(UserError, match=r"Transformers cannot read .* target\.engine=sglang"):
+        check_loadable(novel)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-6), ("bfloat16", 0.05)])

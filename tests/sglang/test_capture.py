@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ import torch
 from torch.testing import assert_close
 
 from actors.engines.protocol import EngineSetup
-from actors.engines.sglang import launch
+from actors.engines.sglang import launch, switches
 from actors.runtime.actor import Actor
 from actors.runtime.hardware import Hardware
 from actors.runtime.placement import ResourceRequest, reserve
@@ -22,10 +23,11 @@ from actors.runtime.pool import Pool, Supervision
 from actors.target_worker import TargetWorker
 from pipeline.blocks import MicroBatch
 from pipeline.errors import UserError
+from pipeline.serving.commands import TAPPED_BY_OUR_PACKAGE
 from pipeline.target.model import TargetModel
 from pipeline.target.spec import read_target
 from tests import runs, tiny
-from tests.families import save_family
+from tests.families import edit_config, save_family
 from tests.sglang.on_cpu import OPTIONS, OVERRIDES
 
 pytestmark = pytest.mark.sglang
@@ -110,8 +112,9 @@ def test_gemma_3s_taps_survive_norms_that_work_in_place_and_are_refused_if_they_
 
 
 def test_an_engine_that_cannot_start_gives_its_first_cause_once(cluster, chats, tmp_path, capsys):
-    target = save_family(tmp_path / "target", "gemma2")  # SGLang's class for it fails, in the scheduler's process
-    with pytest.raises(UserError, match=r"SGLang could not start \(AttributeError: .Gemma2.*capturer-0\.log") as error:
+    # The weights do not fit the config, which shows in the scheduler's process.
+    target = edit_config(save_family(tmp_path / "target", "llama"), intermediate_size=96)
+    with pytest.raises(UserError, match=r"SGLang could not start \(\w+Error.*capturer-0\.log") as error:
         runs.job("train", tmp_path / "run", chats, f"target.path={target}", *OVERRIDES)
     assert "\n" not in str(error.value)
     assert "Restarting" not in capsys.readouterr().err
@@ -161,3 +164,18 @@ def test_a_missing_plugin_and_an_untested_version_are_named(monkeypatch):
     monkeypatch.setattr(launch, "TESTED_VERSION", "0.9")
     with pytest.raises(UserError, match=r"tested with 0\.9 only"):
         launch.check_installation(for_capture=False)
+
+
+def test_sglang_is_asked_how_it_taps_before_anything_starts():
+    def check(architecture, kind):
+        target = replace(tiny.spec(), architecture=architecture)
+        switches.check_can_tap(target, tiny.make_config(kind))
+        return switches.capture_algorithm(target, tiny.make_config(kind).worker)
+
+    assert check("MistralForCausalLM", "dspark") == "DFLASH"  # it inherits Llama's switch
+    assert check("DeepseekV4ForCausalLM", "dfly") == "DSPARK"
+    with pytest.raises(UserError, match=r"only for its DSPARK worker.* drafter=dspark"):
+        check("DeepseekV4ForCausalLM", "dflash")
+    with pytest.raises(UserError, match=r"Gemma2ForCausalLM has no switch.* target\.engine=transformers"):
+        check("Gemma2ForCausalLM", "dflash")
+    assert not any("DFLASH" in switches.switches_of(name) for name in TAPPED_BY_OUR_PACKAGE)

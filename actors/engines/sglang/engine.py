@@ -13,13 +13,16 @@ from torch import Tensor
 from actors.engines.protocol import Draft, EngineSetup
 from actors.engines.sglang.launch import check_installation, free_port, launch
 from actors.engines.sglang.plugin import OWNER, CaptureBuffer
+from actors.engines.sglang.switches import capture_algorithm, check_can_tap
 from actors.runtime.environment import environment
 from actors.runtime.hardware import Hardware
 from pipeline.blocks import Ints
 from pipeline.decoding.requests import DecodeOptions, Generation, Request
+from pipeline.drafters.config import DrafterConfig
 from pipeline.errors import UserError, first_line, require
 from pipeline.serving.commands import SGLANG_MODELS, needs_model_package
 from pipeline.serving.folder import drafter_folder, is_our_export, read_drafter, write_drafter
+from pipeline.target.spec import TargetSpec
 
 CAPTURE = "capture"
 # SGLang fills a share of whatever is free when it starts. Beside a trainer, a count of tokens has to bound it instead.
@@ -42,6 +45,11 @@ class SGLangEngine:
     @staticmethod
     def check_installation(for_capture: bool) -> None:
         check_installation(for_capture)
+
+    @staticmethod
+    def check_target(target: TargetSpec, drafter: DrafterConfig | None) -> None:
+        if drafter is not None:
+            check_can_tap(target, drafter)
 
     def capture(self, samples: list[Ints]) -> list[tuple[Tensor, Tensor]]:
         self._run_for_capture()
@@ -91,7 +99,7 @@ class SGLangEngine:
             return
         if draft is None:
             self._proposals = 0
-            self._start(None, {}, needs_model_package(None, self._setup.target.model_type))
+            self._start(None, {})
             return
         drafter = read_drafter(draft.path, self._setup.target, proposals=draft.proposals)
         folder = drafter_folder(draft.path, "draft")
@@ -105,7 +113,7 @@ class SGLangEngine:
                 folder = Path(scratch)
                 write_drafter(folder, drafter, getattr(torch, self._hardware.dtype))
             arguments = {"speculative_algorithm": drafter.config.worker, "speculative_draft_model_path": str(folder)}
-            self._start(draft, arguments, needs_model_package(drafter.config, self._setup.target.model_type))
+            self._start(draft, arguments, drafter.config)
 
     def generate(self, requests: list[Request], options: DecodeOptions) -> list[Generation]:
         sampling = options.sampling
@@ -136,16 +144,19 @@ class SGLangEngine:
         if self._engine is None or self._purpose != CAPTURE:
             arguments = {
                 "enable_return_aux_hidden_states": True,
-                "speculative_algorithm": "DFLASH",  # names the convention for taps; nothing is drafted
+                # This names the convention for taps. Nothing is drafted.
+                "speculative_algorithm": capture_algorithm(self._setup.target, self._setup.worker),
                 "return_aux_hidden_state_layer_ids": list(self._setup.taps),
                 "disable_radix_cache": True,  # a prefix hit would skip tokens
                 "disable_cuda_graph": True,  # nothing is decoded
                 "max_running_requests": self._setup.capture_requests,
             }
             with environment({OWNER: str(os.getpid())}):
-                self._start(CAPTURE, arguments, needs_model_package(None, self._setup.target.model_type))
+                self._start(CAPTURE, arguments)
 
-    def _start(self, purpose: Draft | str | None, arguments: dict[str, Any], our_models: bool) -> None:
+    def _start(
+        self, purpose: Draft | str | None, arguments: dict[str, Any], drafter: DrafterConfig | None = None
+    ) -> None:
         self.close()
         setup = self._setup
         os.environ.setdefault("SGLANG_HOST_IP", "127.0.0.1")  # an engine never spans nodes
@@ -164,6 +175,7 @@ class SGLangEngine:
             **(SHARED_GPU_OPTIONS if setup.shares_gpu else {}),
             **setup.options,
         }
+        our_models = needs_model_package(drafter, setup.target.model_type, setup.target.architecture)
         with environment({"SGLANG_EXTERNAL_MODEL_PACKAGE": SGLANG_MODELS} if our_models else {}):
             self._engine = launch(arguments, self._hardware.log)
         self._purpose = purpose

@@ -1,4 +1,4 @@
-from actors.sglang_models import targets
+from actors.sglang_models import gemma3
 
-targets._copy_input = lambda *arguments: None
-EntryClass = targets.EntryClass
+gemma3._copy_input = lambda *arguments: None
+EntryClass = gemma3.EntryClass
