@@ -1,6 +1,6 @@
 """Try every causal model that Transformers has, shrunk: `python -m tests.all_families [TYPE...]`.
 
-The others are those whose default config does not shrink by the usual keys, so that Transformers itself cannot run them.
+The others do not shrink by the usual keys, so that Transformers itself cannot run them, or are not causal.
 """
 
 import sys
