@@ -1,11 +1,12 @@
-"""The actor that scores checkpoints on held-out prompts while training goes on. It shares nothing with the trainers."""
+"""The actor that scores checkpoints by real decoding, on a GPU of its own. It shares nothing with the trainers."""
 
 from functools import cached_property
 from typing import Any
 
 from actors.runtime.hardware import Hardware
 from pipeline.decoding.decoder import Decoder
-from pipeline.decoding.estimate import Answer, expected_accepted_counts, own_answers
+from pipeline.decoding.estimate import Answer, expected_accepted_counts
+from pipeline.decoding.own_answers import own_answers
 from pipeline.decoding.requests import DecodeOptions, Request
 from pipeline.decoding.statistics import acceptance
 from pipeline.serving.folder import drafter_with
@@ -34,6 +35,10 @@ class Evaluator:
         return TargetModel(self._target, *self._where)
 
     @cached_property
+    def _decoder(self) -> Decoder:
+        return Decoder(self._model)
+
+    @cached_property
     def _answers(self) -> dict[str, list[Answer]]:
         return own_answers(self._model, self._taps, self._requests, self._options)
 
@@ -47,7 +52,7 @@ class Evaluator:
         for name, answers in self._answers.items():
             counts = [expected_accepted_counts(drafter, self._model.vocabulary, answer).tolist() for answer in answers]
             figures[f"expected_{name}"] = acceptance(counts)["accept_length"]
-        generations = Decoder(self._model).decode(self._requests, self._options, drafter)
+        generations = self._decoder.decode(self._requests, self._options, drafter)
         return {**figures, "accept_length": acceptance([one.accepted_counts for one in generations])["accept_length"]}
 
     def close(self) -> None:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
 from actors.capture import Capture, Receipt
+from actors.locality import Router
 from actors.runtime.actor import Ref
 from actors.runtime.group import Group
 from actors.runtime.pool import Call, Pool
@@ -18,7 +19,13 @@ from pipeline.blocks import MicroBatch
 
 
 class Capturer(Protocol):
-    def capture(self, batch: MicroBatch) -> tuple[Receipt, Capture]: ...
+    def begin_capture(self, batch: MicroBatch) -> None: ...
+
+    def finish_capture(self) -> tuple[Receipt, Capture]: ...
+
+
+def submit_capture(capturers: Pool[Capturer], batch: MicroBatch, node: str | None = None) -> Call[Receipt]:
+    return capturers.submit_storing(Capturer.begin_capture, Capturer.finish_capture, batch, node)
 
 
 @dataclass
@@ -31,14 +38,16 @@ class Waits:
 
 class Stream:
     def __init__(
-        self, batches: Iterator[MicroBatch], capturers: Pool[Capturer], trainers: Group[Any], window: int
+        self, batches: Iterator[tuple[MicroBatch, int]], capturers: Pool[Capturer], trainers: Group[Any], window: int
     ) -> None:
+        """Each micro-batch comes with the rank that will train on it."""
         self._batches = batches
+        self._router = Router(capturers.nodes, trainers.nodes)
         self._capturers = capturers
         self._trainers = trainers
         self._window = window
         self._ahead: deque[Call[Receipt]] = deque()
-        self._in_training: list[Ref] = []
+        self._in_training: set[Ref] = set()
         self._waits = Waits()
         trainers.while_waiting = self._wait
 
@@ -48,6 +57,7 @@ class Stream:
     def __exit__(self, *error: object) -> None:
         for call in self._ahead:
             del call.refs[1:]  # or a traceback that holds the call would hold its states in the store
+        self._ahead.clear()
 
     def hand_over(self, train: Callable[[Ref, Receipt], Ref]) -> Receipt:
         """Wait for the next capture, and pass it to `train`, which returns a trainer's call.
@@ -57,7 +67,7 @@ class Stream:
         while not (self._ahead and self._ahead[0].done):
             self._wait(self._trainers.running(), starving=True)
         call = self._ahead.popleft()
-        self._in_training.append(train(call.refs.pop(), call.result))
+        self._in_training.add(train(call.refs.pop(), call.result))
         return call.result
 
     def take_waits(self) -> Waits:
@@ -81,10 +91,11 @@ class Stream:
 
     def _fill_window(self) -> bool:
         """Return whether it is full, as it is until the micro-batches run out."""
-        self._in_training = [ref for ref in self._in_training if self._trainers.is_unfinished(ref)]
+        self._in_training &= self._trainers.unfinished()
         while len(self._ahead) + len(self._in_training) < self._window:
-            batch = next(self._batches, None)
-            if batch is None:
+            dealt = next(self._batches, None)
+            if dealt is None:
                 return False
-            self._ahead.append(self._capturers.submit_storing(Capturer.capture, batch))
+            batch, rank = dealt
+            self._ahead.append(submit_capture(self._capturers, batch, self._router.node_for(rank)))
         return True

@@ -21,7 +21,7 @@ TAPS, HIDDEN = 5, 4096  # Qwen3-8B: with the final state, 48 KiB a token in bf16
 TIMEOUT = 300
 
 
-def _states(tokens: int) -> Capture:
+def blank_states(tokens: int) -> Capture:
     return Capture(np.ones((tokens, TAPS, HIDDEN), np.int16), np.ones((tokens, HIDDEN), np.int16))
 
 
@@ -32,9 +32,12 @@ def _copy(source: Capture, destination: Capture) -> None:
 
 class Sender:
     def __init__(self, hardware: Hardware, tokens: int) -> None:
-        self._states = _states(tokens)
+        self._states = blank_states(tokens)
 
-    def capture(self, batch: MicroBatch) -> tuple[Receipt, Capture]:
+    def begin_capture(self, batch: MicroBatch) -> None:
+        """Do nothing: the states are ready."""
+
+    def finish_capture(self) -> tuple[Receipt, Capture]:
         return Receipt(finite=True, cached_samples=0), self._states
 
     def close(self) -> None:
@@ -45,7 +48,7 @@ class Receiver:
     """Reads every byte once, as a trainer's copy into pinned memory does."""
 
     def __init__(self, hardware: Hardware, tokens: int) -> None:
-        self._buffer = _states(tokens)
+        self._buffer = blank_states(tokens)
 
     def accumulate(self, capture: Capture) -> None:
         _copy(capture, self._buffer)
@@ -58,8 +61,8 @@ def store_bytes() -> int:
     return stats.object_store_bytes_primary_copy + stats.spilled_bytes_total
 
 
-def _copy_seconds(source: Capture, count: int) -> float:
-    destination = _states(len(source.features))
+def time_copies(source: Capture, count: int) -> float:
+    destination = blank_states(len(source.features))
     start = time.perf_counter()
     for _ in range(count):
         _copy(source, destination)
@@ -67,11 +70,10 @@ def _copy_seconds(source: Capture, count: int) -> float:
 
 
 def measure_stream(tokens: int, count: int = 48, window: int = 4) -> dict[str, Any]:
-    source = _states(tokens)
+    source = blank_states(tokens)
     batch_bytes = source.features.nbytes + source.final_hidden.nbytes
     batch = MicroBatch(*[np.zeros(1, np.int64)] * 4)
-    check_store(batch_bytes, window)
-    copy_seconds = _copy_seconds(source, count)
+    copy_seconds = time_copies(source, count)
     requests = [ResourceRequest("capturers", count=1, gpus=0), ResourceRequest("trainers", count=1, gpus=0)]
     supervision = Supervision(TIMEOUT, restarts=0, warn=print)
     peak_bytes = 0
@@ -81,9 +83,10 @@ def measure_stream(tokens: int, count: int = 48, window: int = 4) -> dict[str, A
         Pool(placements["capturers"], supervision, lambda place: Actor(place, Sender, tokens)) as senders,
         Group([Actor(placements["trainers"][0], Receiver, tokens)], TIMEOUT) as receivers,
     ):
+        check_store(batch_bytes, window, *placements.values())
         # The first pass warms the store's pages and watches its occupancy. The second is timed.
         for watching in (True, False):
-            with Stream(repeat(batch, count), senders, receivers, window) as stream:
+            with Stream(repeat((batch, 0), count), senders, receivers, window) as stream:
                 start = time.perf_counter()
                 for _ in range(count):
                     stream.hand_over(lambda capture, receipt: receivers.send(0, Receiver.accumulate, capture))

@@ -1,21 +1,22 @@
 """The actor that owns one copy of the target."""
 
 import time
+from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property, partial
-from itertools import pairwise
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from actors.capture import Capture, Receipt
+from actors.capture_buffer import CaptureBuffer
+from actors.capturing import Capturing
 from actors.engines.protocol import Draft, Engine, EngineSetup
 from actors.engines.registry import ENGINES
 from actors.runtime.hardware import Hardware
-from pipeline.blocks import Ints, MicroBatch
-from pipeline.data.chat.answering import Question, answer
+from pipeline.blocks import MicroBatch
+from pipeline.data.chat.answering import Dialogue, Question
 from pipeline.data.chat.template import ChatFormat
 from pipeline.data.feature_cache import FeatureCache
 from pipeline.decoding.requests import DecodeOptions, Generation, Request
@@ -24,7 +25,7 @@ from pipeline.target.first_layers import first_layer_states
 from pipeline.target.probe import check_logits, check_taps, probe_tokens
 from pipeline.target.vocabulary import load_vocabulary
 
-Wanted = tuple[Ints, list[Tensor]]  # a sample, and the places for its features and final hidden states
+ROUND_SECONDS = 0.25  # `answer` gathers for at least this long, so that the driver is not called for every record
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,6 @@ class CacheSetup:
     folder: Path
     budget_bytes: int
     target_fingerprint: str
-
-
-def _is_finite(states: Tensor) -> bool:
-    lowest, highest = states.aminmax()  # NaN passes through both
-    return bool(lowest.isfinite() and highest.isfinite())
 
 
 class TargetWorker:
@@ -53,6 +49,7 @@ class TargetWorker:
         self._template_options = template_options
         self._date = date
         _, self._dtype = hardware.claim()
+        self._dialogues: dict[str, Dialogue] = {}
         self._cache = None
         if cache is not None:
             identity = (cache.target_fingerprint, setup.taps, hardware.dtype, setup.name)
@@ -63,6 +60,11 @@ class TargetWorker:
         return ENGINES[self._setup.name](self._setup, self._hardware)
 
     @cached_property
+    def _capturing(self) -> Capturing:
+        setup = self._setup
+        return Capturing(self._engine, len(setup.taps), setup.target.hidden_size, self._hardware.dtype, self._cache)
+
+    @cached_property
     def _chat(self) -> ChatFormat:
         return ChatFormat(self._setup.target, self._template_options, self._date)
 
@@ -71,7 +73,8 @@ class TargetWorker:
         target = self._setup.target
         taps = self._setup.taps
         input_ids = probe_tokens(target)
-        ((features, final_hidden),) = self._engine.capture([input_ids])
+        with closing(CaptureBuffer.new(len(input_ids), len(taps), target.hidden_size, self._hardware.dtype)) as buffer:
+            self._engine.capture({0: input_ids}, buffer)
 
         warning = None
         try:
@@ -81,31 +84,28 @@ class TargetWorker:
             warning = (
                 f"The taps were not compared with Transformers', which cannot run the target ({first_line(error)})."
             )
-        check_taps(features.cpu(), taps, reference, self._setup.name, quantised=bool(target.quantisation))
+        check_taps(buffer.features, taps, reference, self._setup.name, quantised=bool(target.quantisation))
 
         scores, ids = self._engine.own_scores(input_ids)
         vocabulary = load_vocabulary(target, torch.device("cpu"), torch.float32)
-        rebuilt = vocabulary.teacher_logits(final_hidden.cpu().float())
+        rebuilt = vocabulary.teacher_logits(buffer.final_hidden.float())
         check_logits(rebuilt[: len(ids)].gather(1, ids), scores, self._dtype, "The teacher rebuilt from a capture")
         return warning
 
-    def capture(self, batch: MicroBatch) -> tuple[Receipt, Capture]:
+    def begin_capture(self, batch: MicroBatch) -> None:
+        self._capturing.begin(batch)
+
+    def finish_capture(self) -> tuple[Receipt, Capture]:
         """Return the states. If they were put into the store, they would belong to this actor and die with it."""
-        tokens = len(batch.input_ids)
-        hidden_size = self._setup.target.hidden_size
-        features = torch.empty(tokens, len(self._setup.taps), hidden_size, dtype=self._dtype)
-        final_hidden = torch.empty(tokens, hidden_size, dtype=self._dtype)
-        wanted = [
-            (batch.input_ids[start:stop], [features[start:stop], final_hidden[start:stop]])
-            for start, stop in pairwise(batch.offsets)
-        ]
-        missing = [
-            (sample, places) for sample, places in wanted if not (self._cache and self._cache.get(sample, places))
-        ]
-        not_finite = self._capture_into(missing)
-        not_finite = self._capture_into(not_finite)  # they get a second try
-        receipt = Receipt(finite=not not_finite, cached_samples=len(wanted) - len(missing))
-        return receipt, Capture.of(features, final_hidden)
+        return self._capturing.finish()
+
+    def capture(self, batch: MicroBatch) -> tuple[Receipt, Capture]:
+        self.begin_capture(batch)
+        return self.finish_capture()
+
+    def continue_plainly(self, requests: list[Request], options: DecodeOptions) -> list[Generation]:
+        """Generate on the engine that captures, which saves starting another for a few requests."""
+        return self._engine.generate(requests, options)
 
     def generate(
         self, requests: list[Request], options: DecodeOptions, draft: Draft | None
@@ -118,26 +118,32 @@ class TargetWorker:
     def answer(
         self, questions: list[Question], options: DecodeOptions, seed: int, max_prompt: int
     ) -> dict[str, dict[str, Any]]:
-        """Return each question's record, by its key."""
-        self._engine.load(None)
-        records = answer(questions, self._chat, partial(self._engine.generate, options=options), seed, max_prompt)
-        return {question.key: record for question, record in zip(questions, records, strict=True)}
+        """Go on with these questions, and return the records of some that are done, by their keys.
+
+        The caller repeats those that are still open, so an actor that takes a dead one's place needs nothing else.
+        """
+        engine = self._engine
+        engine.load(None)
+        for question in questions:
+            if question.key not in self._dialogues:
+                dialogue = self._dialogues[question.key] = Dialogue(question, self._chat, seed, max_prompt)
+                engine.submit(question.key, dialogue.request(), options)
+        records: dict[str, dict[str, Any]] = {}
+        deadline = time.monotonic() + ROUND_SECONDS
+        # Half of the questions wait in the engine's queue. Return before that runs dry.
+        enough = max(1, options.batch_size // 2)
+        while self._dialogues and len(records) < enough and not (records and time.monotonic() > deadline):
+            for key, generation in engine.collect().items():
+                dialogue = self._dialogues[key]
+                dialogue.take(generation)
+                if dialogue.is_over:
+                    records[key] = self._dialogues.pop(key).record
+                else:
+                    engine.submit(key, dialogue.request(), options)
+        return records
 
     def close(self) -> None:
+        if "_capturing" in vars(self):
+            self._capturing.close()
         if "_engine" in vars(self):
             self._engine.close()
-
-    def _capture_into(self, wanted: list[Wanted]) -> list[Wanted]:
-        """Fill each sample's places, and return those whose states are not finite."""
-        if not wanted:
-            return []
-        not_finite = []
-        captured = self._engine.capture([sample for sample, _ in wanted])
-        for (sample, places), states in zip(wanted, captured, strict=True):
-            for place, part in zip(places, states, strict=True):
-                place.copy_(part)
-            if not all(_is_finite(part) for part in states):
-                not_finite.append((sample, places))
-            elif self._cache:
-                self._cache.put(sample, places)
-        return not_finite

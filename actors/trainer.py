@@ -14,15 +14,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from actors.capture import Capture
+from actors.checkpoint_writer import MOMENTS, CheckpointWriter
 from actors.runtime.hardware import Hardware
-from pipeline.blocks import MicroBatch, upload
+from pipeline.blocks import Ints, MicroBatch, upload
+from pipeline.decoding.estimate import Answer, expected_accepted_counts
+from pipeline.errors import first_line
 from pipeline.losses.terms import Denominators, Objective
 from pipeline.target.vocabulary import load_vocabulary
 from pipeline.training.checkpoint import Checkpoint, Checkpoints, RunState
 from pipeline.training.initialisation import Initialisation
 from pipeline.training.loss import MicroBatchLoss
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
 BUCKET_ELEMENTS = 50_000_000  # DeepSpeed's default allocates 2 GB
 
 
@@ -94,11 +96,14 @@ class Trainer:
         # DeepSpeed lays parameters end to end. Odd sizes go last, or they would misalign the matrices behind them.
         aligned = sorted(drafter.parameters(), key=lambda parameter: parameter.numel() % 128 != 0)
         self._adam = torch.optim.AdamW(aligned, lr=0.0, betas=setup.betas, weight_decay=setup.weight_decay, fused=True)
-        model = MicroBatchLoss(drafter, load_vocabulary(setup.initialisation.target, self._device, self._dtype))
+        self._drafter = drafter
+        self._vocabulary = load_vocabulary(setup.initialisation.target, self._device, self._dtype)
+        model = MicroBatchLoss(drafter, self._vocabulary)
         self._engine, *_ = deepspeed.initialize(model=model, optimizer=self._adam, config=self._deepspeed_config())
         if self._dtype == torch.bfloat16:
             _sum_gradients_without_casting(self._engine.optimizer)
         self._restore(weights, checkpoint)
+        self._writer = CheckpointWriter(self._parameters if self._rank == 0 else {})
 
     def accumulate(
         self, batch: MicroBatch, capture: Capture, finite: bool, objective: Objective, totals: Denominators
@@ -125,20 +130,39 @@ class Trainer:
         gradient_norm = float(self._engine.get_global_grad_norm())
         return StepResult(applied=self._engine.was_step_applied(), gradient_norm=gradient_norm, sums=figures)
 
-    def save(self, checkpoints: Checkpoints, state: RunState) -> None:
-        """Gather the whole tensors, with every rank, and write them from the first."""
+    def score(self, input_ids: Ints, prompt_length: int, sampled: bool, capture: Capture) -> list[float] | str:
+        """Return the expected counts of rounds on one of the target's answers, or why there are none."""
+        try:
+            answer = Answer(input_ids, prompt_length, sampled, *self._upload(capture))
+            return expected_accepted_counts(self._drafter, self._vocabulary, answer).tolist()
+        except Exception as error:  # above all a lack of memory, which must not end the run
+            return f"{type(error).__name__}: {first_line(error)}"
+
+    def begin_save(self, checkpoints: Checkpoints, state: RunState) -> None:
+        """Gather the whole tensors, with every rank, and have the first write them in the background."""
+        writer = self._writer
+        for name, parameter in self._parameters.items():
+            self._gather(parameter, None, writer.weights.get(name))
+            for moment in MOMENTS:
+                self._gather(parameter, moment, writer.moments.get(f"{moment}.{name}"))
+        if self._rank == 0:
+            writer.begin(checkpoints, state)
+
+    def is_saved(self, wait: bool) -> bool:
+        return self._writer.is_done(wait)
+
+    @torch.no_grad()
+    def _gather(self, parameter: Any, moment: str | None, destination: Tensor | None) -> None:
         from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 
-        weights = {}
-        optimizer = {}
-        for name, parameter in self._parameters.items():
+        if self._ranks == 1:  # it has the whole, which DeepSpeed would copy once more
+            whole = parameter._hp_mapping.get_hp_fragment(moment)
+        elif moment is None:
             whole = safe_get_full_fp32_param(parameter)
-            moments = {f"{moment}.{name}": safe_get_full_optimizer_state(parameter, moment) for moment in MOMENTS}
-            if self._rank == 0:
-                weights[name] = whole.cpu()
-                optimizer.update({key: value.cpu() for key, value in moments.items()})
-        if self._rank == 0:
-            checkpoints.write(state, weights, optimizer)
+        else:
+            whole = safe_get_full_optimizer_state(parameter, moment)
+        if destination is not None:
+            destination.copy_(whole.view_as(destination))
 
     def _form_group(self, rendezvous: Path | str, timeout: timedelta) -> None:
         backend = "gloo" if self._device.type == "cpu" else "nccl"

@@ -20,9 +20,11 @@ RENDEZVOUS = ".rendezvous"
 
 
 class TrainerGroup(Group[Trainer]):
-    def __init__(self, placements: list[Placement], timeout: float, setup: TrainerSetup) -> None:
+    def __init__(
+        self, placements: list[Placement], timeout: float, setup: TrainerSetup, kind: type[Trainer] = Trainer
+    ) -> None:
         ranks = len(placements)
-        super().__init__([Actor(place, Trainer, setup, rank, ranks) for rank, place in enumerate(placements)], timeout)
+        super().__init__([Actor(place, kind, setup, rank, ranks) for rank, place in enumerate(placements)], timeout)
         self._handed_over = [0] * ranks  # micro-batches, in this step
         self._scratch: list[Path] = []
 
@@ -58,5 +60,8 @@ class TrainerGroup(Group[Trainer]):
         self.finish()
         return ray.get(refs)
 
-    def save(self, checkpoints: Checkpoints, state: RunState) -> None:
-        self.on_each(Trainer.save, checkpoints, state)
+    def begin_save(self, checkpoints: Checkpoints, state: RunState) -> None:
+        self.on_each(Trainer.begin_save, checkpoints, state)
+
+    def is_saved(self, wait: bool) -> bool:
+        return self.on_first(Trainer.is_saved, wait)

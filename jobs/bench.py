@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from actors.capture_bench import measure_capture
 from actors.runtime.cluster import connected
 from actors.stream_bench import measure_stream
 from jobs.cluster.layout import report_loss
@@ -23,6 +24,10 @@ STREAM_FIGURES = (
     "Stream: {gb_per_second:.1f} GB/s, beside {copy_gb_per_second:.1f} GB/s for a plain copy. "
     "The store held at most {peak_rows_in_store:.1f} micro-batches, with a window of {window}."
 )
+CAPTURE_FIGURES = (
+    "Capture: from engine to store, a micro-batch takes the processor time of {copies_worth:.1f} plain copies, "
+    "which allows {tokens_per_second:,.0f} tokens a second."
+)
 
 
 def run(settings: Settings, folder: Path) -> dict[str, Any]:
@@ -36,10 +41,14 @@ def run(settings: Settings, folder: Path) -> dict[str, Any]:
         report = run_suite(shape, torch.device("cuda" if on_gpu else "cpu"), bench.parts, bench.repeats, bench.baseline)
         if report["parts"]:
             say(table(report))
-        if "stream" in bench.parts:
-            with connected(cluster.address, cluster.store_gb, report_loss):
-                report["stream"] = measure_stream(bench.tokens or STREAM_TOKENS)
-            say(STREAM_FIGURES.format(**report["stream"]))
+        for part, measure, figures in (
+            ("stream", measure_stream, STREAM_FIGURES),
+            ("capture", measure_capture, CAPTURE_FIGURES),
+        ):
+            if part in bench.parts:
+                with connected(cluster.address, cluster.store_gb, report_loss):
+                    report[part] = measure(bench.tokens or STREAM_TOKENS)
+                say(figures.format(**report[part]))
     write_json(folder / "bench.json", report)
     say(f"The figures are in {folder / 'bench.json'}")
     return report

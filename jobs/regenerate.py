@@ -3,11 +3,12 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from actors.runtime.pool import Call
 from actors.target_worker import TargetWorker
 from jobs.cluster.layout import check_layout, check_target, open_layout
 from jobs.config.saving import save_config
@@ -19,9 +20,10 @@ from jobs.inputs.target import open_target
 from jobs.launch.cli import main
 from jobs.reporting.console import Bar, say, warn
 from pipeline.data.chat.answering import Question, content_key
-from pipeline.data.journal import Journal
+from pipeline.data.journal import Journal, format_of
 from pipeline.data.reading.sources import Source
 from pipeline.data.reading.tally import Tally
+from pipeline.errors import require
 from pipeline.files import digest
 from pipeline.target.fingerprint import target_fingerprint
 from pipeline.target.spec import TargetSpec
@@ -29,6 +31,8 @@ from pipeline.target.spec import TargetSpec
 
 def run(settings: Settings, folder: Path) -> dict[str, Any]:
     check_layout(settings.cluster, settings.target)
+    given = settings
+    settings = replace(given, decode=_own_decode_settings(given, folder))
     sources = data_sources(settings.data, "prompts.jsonl", outputs_but_answers(folder))
     warn_of_test_sets(sources)
     target = open_target(settings.target)
@@ -36,7 +40,7 @@ def run(settings: Settings, folder: Path) -> dict[str, Any]:
     reader = PromptReader(settings.data, settings.decode, target, settings.seed)
     keys = [question.key for question in _questions(reader, sources, report=True)]
     journal = Journal(folder / JOURNAL, _identity(target, reader, settings.decode, settings.seed), reader.chat.date)
-    save_config(settings, folder, "regenerate")
+    save_config(given, folder, "regenerate")
 
     count = sum(key not in journal for key in keys)
     if count and journal.damaged_lines:
@@ -52,10 +56,18 @@ def run(settings: Settings, folder: Path) -> dict[str, Any]:
     say(f"{len(keys)} records are in {result}")
     if truncated:
         say(
-            f"{truncated} of them are marked as truncated: an answer reached decode.max_new_tokens, "
-            "or the conversation could not go on, as after a tool call."
+            f"{truncated} of them are marked as truncated: an answer reached {settings.decode.max_new_tokens} tokens "
+            "(raise regenerate.max_new_tokens), or the conversation could not go on, as after a tool call."
         )
     return {"records": len(keys), "truncated": truncated, "data": str(result)}
+
+
+def _own_decode_settings(settings: Settings, folder: Path) -> DecodeSettings:
+    own = settings.regenerate
+    decode = replace(settings.decode, batch_size=own.batch_size or settings.decode.batch_size)
+    if own.max_new_tokens is None or format_of(folder / JOURNAL) == 1:  # those were begun with decode's limit
+        return decode
+    return replace(decode, max_new_tokens=own.max_new_tokens)
 
 
 def _questions(reader: PromptReader, sources: list[Source], report: bool = False) -> Iterator[Question]:
@@ -84,19 +96,35 @@ def _answer(
     settings: Settings, target: TargetSpec, reader: PromptReader, left: Iterator[Question], count: int, journal: Journal
 ) -> None:
     options = decode_options(settings.decode)
-    size = min(2 * options.batch_size, math.ceil(count / settings.cluster.capturers))
-    chunks = iter(lambda: list(islice(left, size)), [])
+    engines = settings.regenerate.engines
+    cluster = replace(settings.cluster, capturers=engines or settings.cluster.capturers)
     with (
-        open_layout(settings.cluster, settings.target, journal.path.parent) as layout,
+        open_layout(cluster, settings.target, journal.path.parent, every_gpu=engines is None) as layout,
         layout.target_pool(target, options.batch_size, template_options=reader.chat.options, date=journal.date) as pool,
         Bar(count) as bar,
     ):
-        calls = (pool.submit(TargetWorker.answer, chunk, options, settings.seed, reader.max_prompt) for chunk in chunks)
+        # Each engine holds as many questions again as it runs, so that one starts the moment that another ends.
+        window = min(2 * options.batch_size, math.ceil(count / len(pool)))
+        held: list[dict[str, Question]] = [{} for _ in range(len(pool))]
+        calls: dict[int, Call[dict[str, Any]]] = {}
         done = 0
-        for records in pool.results(calls):
-            journal.add(records)
-            done += len(records)
-            bar.update(done, "conversations answered")
+        while done < count:
+            for index, questions in enumerate(held):
+                if index not in calls:
+                    questions.update({question.key: question for question in islice(left, window - len(questions))})
+                    if questions:
+                        given = list(questions.values())
+                        calls[index] = pool.submit_to(
+                            index, TargetWorker.answer, given, options, settings.seed, reader.max_prompt
+                        )
+            require(calls, "The data changed while it was being answered. Run the same command again.")
+            pool.wait()
+            for index in [index for index, call in calls.items() if call.done]:
+                records = calls.pop(index).result
+                journal.add(records)
+                held[index] = {key: question for key, question in held[index].items() if key not in records}
+                done += len(records)
+                bar.update(done, "conversations answered")
 
 
 if __name__ == "__main__":

@@ -125,13 +125,13 @@ def save_fp8(folder, also=()):
     return meant
 
 
-def save_lora(folder, base=tiny.TARGET):
+def save_lora(folder, base=tiny.TARGET, modules=("q_proj", "down_proj")):
     """Returns the adapted model, not merged."""
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM
 
     torch.manual_seed(0)
-    settings = LoraConfig(r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    settings = LoraConfig(r=4, target_modules=list(modules), init_lora_weights=False)
     model = get_peft_model(AutoModelForCausalLM.from_pretrained(str(base)), settings).eval()
     model.save_pretrained(folder)
     return model

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Protocol
 
 from torch import Tensor
 
+from actors.capture_buffer import CaptureBuffer
 from actors.runtime.hardware import Hardware
 from pipeline.blocks import Ints
 from pipeline.decoding.requests import DecodeOptions, Generation, Request
@@ -46,8 +47,8 @@ class Engine(Protocol):
     def check_target(target: TargetSpec, drafter: DrafterConfig | None) -> None:
         """Refuse, without loading anything, a target that the engine cannot run, or cannot tap for this drafter."""
 
-    def capture(self, samples: list[Ints]) -> list[tuple[Tensor, Tensor]]:
-        """Return each sample's features [T, taps, H] and final hidden states [T, H]."""
+    def capture(self, samples: dict[int, Ints], buffer: CaptureBuffer) -> None:
+        """Write each sample's states into the buffer, from the token that is its key on."""
 
     def own_scores(self, input_ids: Ints) -> tuple[Tensor, Tensor]:
         """Return the target's own logits or log-probabilities [n, m] after the first n tokens, and their ids."""
@@ -55,6 +56,13 @@ class Engine(Protocol):
     def load(self, draft: Draft | None) -> None:
         """Get ready to generate, with this drafter or without one."""
 
-    def generate(self, requests: list[Request], options: DecodeOptions) -> list[Generation]: ...
+    def generate(self, requests: list[Request], options: DecodeOptions) -> list[Generation]:
+        """Answer in order, with `options.batch_size` requests running for as long as there are that many."""
+
+    def submit(self, key: str, request: Request, options: DecodeOptions) -> None:
+        """Add a request to those under way."""
+
+    def collect(self) -> dict[str, Generation]:
+        """Wait until some of the submitted requests are answered, and return those."""
 
     def close(self) -> None: ...

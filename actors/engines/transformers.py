@@ -6,6 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from actors.capture_buffer import CaptureBuffer
 from actors.engines.protocol import Draft, EngineSetup
 from actors.runtime.hardware import Hardware
 from pipeline.blocks import Ints
@@ -27,6 +28,7 @@ class TransformersEngine:
         self._model = TargetModel(setup.target, *self._where)
         self._draft: Draft | None = None
         self._drafter: Drafter | None = None
+        self._submitted: dict[DecodeOptions, dict[str, Request]] = {}
 
     @staticmethod
     def check_installation(for_capture: bool) -> None:
@@ -40,9 +42,10 @@ class TransformersEngine:
     def _decoder(self) -> Decoder:
         return Decoder(self._model)
 
-    def capture(self, samples: list[Ints]) -> list[tuple[Tensor, Tensor]]:
+    def capture(self, samples: dict[int, Ints], buffer: CaptureBuffer) -> None:
         # One pass each: no padding, and a sample's states do not depend on its neighbours.
-        return [self._model.capture(sample, self._setup.taps) for sample in samples]
+        for start, sample in samples.items():
+            buffer.write(start, *self._model.capture(sample, self._setup.taps))
 
     def own_scores(self, input_ids: Ints) -> tuple[Tensor, Tensor]:
         # The run ends by decoding, and that must not be where it fails.
@@ -59,6 +62,13 @@ class TransformersEngine:
 
     def generate(self, requests: list[Request], options: DecodeOptions) -> list[Generation]:
         return self._decoder.decode(requests, options, self._drafter)
+
+    def submit(self, key: str, request: Request, options: DecodeOptions) -> None:
+        self._submitted.setdefault(options, {})[key] = request
+
+    def collect(self) -> dict[str, Generation]:
+        options, requests = self._submitted.popitem()
+        return dict(zip(requests, self.generate(list(requests.values()), options), strict=True))
 
     def close(self) -> None:
         """Do nothing: the model goes with the process."""

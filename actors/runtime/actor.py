@@ -22,6 +22,7 @@ class Actor(Generic[A]):
     def __init__(
         self, placement: Placement, kind: Callable[Concatenate[Hardware, P], A], *arguments: P.args, **named: P.kwargs
     ) -> None:
+        self.node = placement.node
         self._log = placement.hardware.log
         self._log_start = self._log.size()
         self._handle = start_process(placement, kind, (placement.hardware, *arguments), named)
@@ -32,8 +33,10 @@ class Actor(Generic[A]):
 
     def send(self, method: str, arguments: tuple[Any, ...], named: dict[str, Any], returns: int = 1) -> list[Ref]:
         """Make a call that was checked where it was written down, as a pool's are."""
-        refs = getattr(self._handle, method).options(num_returns=returns).remote(*arguments, **named)
-        return refs if returns > 1 else [refs]
+        remote = getattr(self._handle, method)
+        if returns == 1:
+            return [remote.remote(*arguments, **named)]
+        return remote.options(num_returns=returns).remote(*arguments, **named)
 
     def logged_cause(self) -> str | None:
         return self._log.first_cause(self._log_start)
@@ -64,3 +67,8 @@ def start_process(placement: Placement, kind: Any, arguments: tuple[Any, ...], n
 
 def end_process(handle: Any) -> None:
     ray.kill(handle)
+
+
+def ended(refs: list[Ref]) -> list[Ref]:
+    """Return those of the calls that have ended, without waiting."""
+    return ray.wait(refs, num_returns=len(refs), timeout=0, fetch_local=False)[0] if refs else []

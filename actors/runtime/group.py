@@ -8,7 +8,7 @@ from typing import Concatenate, Generic, ParamSpec, Self, TypeVar
 import ray
 from ray.exceptions import RayError
 
-from actors.runtime.actor import Actor, Ref
+from actors.runtime.actor import Actor, Ref, ended
 from actors.runtime.faults import Fault, describe
 
 POLL_SECONDS = 0.1
@@ -42,6 +42,10 @@ class Group(Generic[A]):
         for actor in self._actors:
             actor.end()
 
+    @property
+    def nodes(self) -> list[str]:
+        return [actor.node for actor in self._actors]
+
     def send(
         self, rank: int, method: Callable[Concatenate[A, P], object], *arguments: P.args, **named: P.kwargs
     ) -> Ref:
@@ -58,6 +62,11 @@ class Group(Generic[A]):
         self.finish()
         return ray.get(refs)
 
+    def on_first(self, method: Callable[Concatenate[A, P], R], *arguments: P.args, **named: P.kwargs) -> R:
+        ref = self.send(0, method, *arguments, **named)
+        self.finish()
+        return ray.get(ref)
+
     def finish(self) -> None:
         running = self.running()
         while running:
@@ -66,8 +75,9 @@ class Group(Generic[A]):
 
     def running(self) -> list[Ref]:
         """Return each rank's oldest unfinished call. Raise if any call has failed, or none has ended for too long."""
+        done = set(ended([ref for calls in self._calls for ref in calls]))
         for rank, calls in enumerate(self._calls):
-            while calls and ray.wait([calls[0]], timeout=0)[0]:
+            while calls and calls[0] in done:
                 try:
                     ray.get(calls[0])
                 except RayError as error:
@@ -79,8 +89,8 @@ class Group(Generic[A]):
             raise Fault(f"the trainers gave no answer within cluster.timeout={self.timeout:g} seconds")
         return running
 
-    def is_unfinished(self, ref: Ref) -> bool:
-        return any(ref in calls for calls in self._calls)
+    def unfinished(self) -> set[Ref]:
+        return {ref for calls in self._calls for ref in calls}
 
     def idle_share(self) -> float:
         return sum(not calls for calls in self._calls) / len(self)

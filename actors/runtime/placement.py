@@ -1,12 +1,15 @@
 """Reserve room for every actor before any starts, and say at once when the cluster is too small."""
 
+import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
-from ray.util.placement_group import placement_group, remove_placement_group
+from ray._private.state import state as cluster_state
+from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 
 from actors.runtime.hardware import Hardware
 from actors.runtime.logs import Log
@@ -14,6 +17,8 @@ from pipeline.errors import require
 
 SPILL_THRESHOLD = 0.8  # Ray's
 TOKEN_AMOUNT = 0.01  # actors ask for almost no CPU, so that a small machine can hold them all
+SCALING_SECONDS = 1800
+MOST_NODES = 4096  # of a kind that an autoscaler may add without limit
 Resources = dict[str, float]
 
 
@@ -51,40 +56,58 @@ class Placement:
     bundle: int
     gpus: float
     hardware: Hardware
+    node: str  # where it was first placed
 
 
-def _nodes() -> list[Resources]:
-    return [dict(node["Resources"]) for node in ray.nodes() if node["Alive"]]
+def _nodes() -> dict[str, Resources]:
+    return {node["NodeID"]: dict(node["Resources"]) for node in ray.nodes() if node["Alive"]}
+
+
+def _autoscaled_nodes() -> list[Resources]:
+    """Return the nodes of the cluster at its largest, if it has an autoscaler."""
+    config = cluster_state.get_cluster_config()
+    return [
+        dict(group.resources)
+        for group in (config.node_group_configs if config else ())
+        for _ in range(group.max_count if 0 <= group.max_count < MOST_NODES else MOST_NODES)
+    ]
 
 
 def cluster_gpus() -> int:
-    return int(sum(node.get("GPU", 0) for node in _nodes()))
+    """Count those that the cluster has, or can get."""
+    return int(max(sum(node.get("GPU", 0) for node in nodes) for nodes in (_nodes().values(), _autoscaled_nodes())))
 
 
-def threads_each(busy_actors: int) -> int:
-    """Share the cores out. Matrix products slow down several times over when their threads have to take turns."""
-    cores = int(max(node.get("CPU", 1) for node in _nodes()))
-    return max(1, cores // busy_actors)
+def free_places(gpus_each: int, resource: str | None) -> int:
+    """Count how many actors of this size the free GPUs have room for."""
+    free = cluster_state.available_resources_per_node()
+    nodes = [name for name, resources in _nodes().items() if resource is None or resource in resources]
+    return sum(int(free.get(name, {}).get("GPU", 0)) // gpus_each for name in nodes)
 
 
 def single_node() -> bool:
     return len(_nodes()) == 1
 
 
-def check_store(batch_bytes: int, window: int) -> None:
-    smallest = min(node.get("object_store_memory", 0) for node in _nodes())
-    needed = window * batch_bytes
-    require(
-        needed <= SPILL_THRESHOLD * smallest,
-        f"The stream holds up to {window} micro-batches of {batch_bytes / 1e9:.2f} GB, {needed / 1e9:.2f} GB in all, "
-        f"but a node's object store has {smallest / 1e9:.2f} GB and spills to disk past {SPILL_THRESHOLD:.0%} of that. "
-        "Lower cluster.window or train.row_tokens, or enlarge the "
-        "store (cluster.store_gb, or ray start --object-store-memory, and /dev/shm).",
-    )
+def check_store(batch_bytes: int, window: int, *roles: list[Placement]) -> None:
+    """A node's store holds what its own actors capture or train on."""
+    nodes = _nodes()
+    for name in {place.node for role in roles for place in role}:
+        share = sum(sum(place.node == name for place in role) / len(role) for role in roles)
+        held = min(window, math.ceil(window * share))
+        size = nodes.get(name, {}).get("object_store_memory", math.inf)
+        require(
+            held * batch_bytes <= SPILL_THRESHOLD * size,
+            f"The stream holds up to {held} micro-batches of {batch_bytes / 1e9:.2f} GB, "
+            f"{held * batch_bytes / 1e9:.2f} GB in all, but a node's object store has {size / 1e9:.2f} GB and spills "
+            f"to disk past {SPILL_THRESHOLD:.0%} of that. Lower cluster.window or train.row_tokens, or enlarge the "
+            "store (cluster.store_gb, or ray start --object-store-memory, and /dev/shm).",
+        )
 
 
 def fits(bundles: list[Resources], nodes: list[Resources]) -> bool:
     """Place the most demanding bundles first, each on the first node with room."""
+    nodes = [dict(node) for node in nodes]
     for bundle in sorted(bundles, key=lambda bundle: (-len(bundle), -bundle.get("GPU", 0))):
         with_room = [node for node in nodes if all(node.get(name, 0) >= amount for name, amount in bundle.items())]
         if not with_room:
@@ -112,37 +135,81 @@ def bundles_for(requests: list[ResourceRequest]) -> tuple[list[Resources], list[
     return bundles, actors
 
 
+def side_by_side(requests: list[ResourceRequest]) -> tuple[list[Resources], list[tuple[ResourceRequest, int]]]:
+    """Likewise, with the first two roles dealt over as many bundles as the smaller has actors."""
+    first, second, *others = requests
+    bundles: list[Resources] = [{} for _ in range(min(first.count, second.count))]
+    actors = []
+    for request in (first, second):
+        for number in range(request.count):
+            index = number % len(bundles)
+            bundles[index] = dict(Counter(bundles[index]) + Counter(request.bundle()))
+            actors.append((request, index))
+    more_bundles, more_actors = bundles_for(others)
+    return bundles + more_bundles, actors + [(request, len(bundles) + index) for request, index in more_actors]
+
+
+def _choose_bundles(
+    requests: list[ResourceRequest], nodes: list[Resources]
+) -> tuple[list[Resources], list[tuple[ResourceRequest, int]], str]:
+    """Return Ray's strategy too. GPUs fill a node, and so spill over by themselves. Cores have to be spread."""
+    pair = requests[:2]
+    can_pair = len(pair) == 2 and all(one.count and one.gpus % 1 == 0 for one in pair)
+    if len(nodes) > 1 and can_pair and pair[0].resource == pair[1].resource:
+        bundles, actors = side_by_side(requests)
+        if fits(bundles, nodes):
+            return bundles, actors, "PACK" if pair[0].gpus else "SPREAD"
+    return *bundles_for(requests), "PACK"
+
+
+def _threads(node: Resources, busy_actors: int) -> int:
+    """Share a node's cores out. Matrix products slow down several times over when their threads have to take turns."""
+    return max(1, int(node.get("CPU", 1)) // busy_actors)
+
+
 @contextmanager
 def reserve(
     requests: list[ResourceRequest],
     hardware: Hardware,
     wait_seconds: float,
     new_log: Callable[[str], Log] = lambda name: Log(),
+    most_busy: int | None = None,
+    on_scaling: Callable[[str], None] = print,
 ) -> Iterator[dict[str, list[Placement]]]:
-    """Yield the placements by role."""
-    bundles, actors = bundles_for(requests)
-    gpus = sum(bundle.get("GPU", 0) for bundle in bundles)
+    """Yield the placements by role. With no threads in `hardware`, each node's cores are shared among its actors."""
+    nodes = list(_nodes().values())
+    plain_bundles, _ = bundles_for(requests)
+    gpus = sum(bundle.get("GPU", 0) for bundle in plain_bundles)
     asked = ", ".join(request.describe() for request in requests if request.count)
     needs = f"The job needs {gpus:g} GPUs ({asked})" if gpus else f"The job needs {asked}"
-    require(
-        fits(bundles, _nodes()),
-        f"{needs}, and that does not fit the cluster's nodes, which have "
-        f"{[int(node.get('GPU', 0)) for node in _nodes()]} GPUs. Add nodes, or ask for less under cluster.*.",
-    )
-    group = placement_group(bundles, strategy="PACK")
+    if not fits(plain_bundles, nodes):
+        require(
+            fits(plain_bundles, _autoscaled_nodes()),
+            f"{needs}, and that does not fit the cluster's nodes, which have "
+            f"{[int(node.get('GPU', 0)) for node in nodes]} GPUs. Add nodes, or ask for less under cluster.*.",
+        )
+        nodes = _autoscaled_nodes()
+        wait_seconds = max(wait_seconds, SCALING_SECONDS)
+        on_scaling(f"{needs}. Waiting up to {wait_seconds / 60:.0f} minutes for the autoscaler to add nodes.")
+    bundles, actors, strategy = _choose_bundles(requests, nodes)
+    group = placement_group(bundles, strategy=strategy)
     logs = []
     try:
         require(
             group.wait(wait_seconds),
-            f"{needs}, but other jobs leave only {ray.available_resources().get('GPU', 0):g} GPUs free. "
+            f"{needs}, but only {ray.available_resources().get('GPU', 0):g} GPUs are free. "
             "Run it later, or raise cluster.wait_seconds to queue.",
         )
+        node_of = placement_group_table(group)["bundles_to_node_id"]
+        crowds = Counter(node_of[bundle] for _, bundle in actors)
+        alive = _nodes()
         placements: dict[str, list[Placement]] = {request.role: [] for request in requests}
         for request, bundle in actors:
             own = placements[request.role]
-            log = new_log(f"{request.role.removesuffix('s')}-{len(own)}")
-            logs.append(log)
-            own.append(Placement(group, bundle, request.gpus, replace(hardware, log=log)))
+            node = node_of[bundle]
+            threads = hardware.threads or _threads(alive.get(node, {}), min(crowds[node], most_busy or len(actors)))
+            logs.append(new_log(f"{request.role.removesuffix('s')}-{len(own)}"))
+            own.append(Placement(group, bundle, request.gpus, replace(hardware, threads=threads, log=logs[-1]), node))
         yield placements
     finally:
         for log in logs:

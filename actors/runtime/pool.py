@@ -9,7 +9,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 import ray
 from ray.exceptions import RayError
 
-from actors.runtime.actor import Actor, Ref
+from actors.runtime.actor import Actor, Ref, ended
 from actors.runtime.faults import Attempts, Fault, describe
 from actors.runtime.placement import Placement
 
@@ -21,6 +21,7 @@ MEMORY_CURE = "Lower train.row_tokens, data.max_length or decode.batch_size, or 
 A = TypeVar("A", covariant=True)
 P = ParamSpec("P")
 R = TypeVar("R")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,11 @@ class Call(Generic[R]):
     method: str
     arguments: tuple[Any, ...] = ()
     named: dict[str, Any] = field(default_factory=dict)
-    returns: int = 1  # the first value is fetched; a second stays in the store
+    # A method that takes the arguments instead, and is sent at once, so that the actor can work ahead.
+    # Such a call has two results. The first is fetched, and the second stays in the store.
+    beginning: str | None = None
+    movable: bool = False  # to another actor, if its own dies
+    attempts: Attempts | None = None
     refs: list[Ref] = field(default_factory=list)
     done: bool = False
     result: R = field(init=False, repr=False, compare=False)
@@ -47,8 +52,9 @@ class _Worker:
     placement: Placement
     actor: Actor[Any]
     attempts: Attempts
-    calls: deque[Call[Any]] = field(default_factory=deque)
-    since: float = 0.0  # when its oldest call became the oldest
+    calls: deque[Call[Any]] = field(default_factory=deque)  # only the oldest has been made
+    since: float = 0.0  # when it was made
+    is_restarting: bool = False
 
 
 class Pool(Generic[A]):
@@ -77,18 +83,32 @@ class Pool(Generic[A]):
             for call in worker.calls:
                 call.refs.clear()
 
+    @property
+    def nodes(self) -> list[str]:
+        return [worker.placement.node for worker in self._workers]
+
     def submit(self, method: Callable[Concatenate[A, P], R], *arguments: P.args, **named: P.kwargs) -> Call[R]:
         """Call the actor with the least to do."""
-        return self._send(self._least_busy(), Call(method.__name__, arguments, named))
+        return self._send(self._least_busy(), Call(method.__name__, arguments, named, movable=True))
+
+    def submit_to(
+        self, index: int, method: Callable[Concatenate[A, P], R], *arguments: P.args, **named: P.kwargs
+    ) -> Call[R]:
+        return self._send(self._workers[index], Call(method.__name__, arguments, named))
 
     def submit_storing(
-        self, method: Callable[Concatenate[A, P], tuple[R, Any]], *arguments: P.args, **named: P.kwargs
+        self,
+        begin: Callable[[A, T], None],
+        finish: Callable[[A], tuple[R, Any]],
+        argument: T,
+        node: str | None = None,
     ) -> Call[R]:
-        """Likewise, for a method whose second result stays in the store, as the last of the call's `refs`."""
-        return self._send(self._least_busy(), Call(method.__name__, arguments, named, returns=2))
+        """Have an actor, on `node` if possible, work ahead. Its second result is the last of the call's `refs`."""
+        call: Call[R] = Call(finish.__name__, (argument,), beginning=begin.__name__, movable=True)
+        return self._send(self._least_busy(node), call)
 
     def on_each(self, method: Callable[Concatenate[A, P], R], *arguments: P.args, **named: P.kwargs) -> list[Call[R]]:
-        return [self._send(worker, Call(method.__name__, arguments, named)) for worker in self._workers]
+        return [self.submit_to(index, method, *arguments, **named) for index in range(len(self))]
 
     def on_every_start(self, check: Callable[[A], str | None]) -> None:
         """Check each actor now, and each replacement before its other calls.
@@ -119,55 +139,72 @@ class Pool(Generic[A]):
     def wait(self, others: Iterable[Ref] = (), seconds: float = POLL_SECONDS) -> None:
         """Return when a call or one of the `others` ends, or after a short while."""
         self._supervision.check()
-        refs = [*(worker.calls[0].refs[0] for worker in self._workers if worker.calls), *others]
+        busy = {worker.calls[0].refs[0]: worker for worker in self._workers if worker.calls}
+        refs = [*busy, *others]
         if refs:
             ray.wait(refs, timeout=seconds, fetch_local=False)
+        for ref in ended(list(busy)):
+            self._collect(busy[ref])
+        timeout = self._supervision.timeout
         for worker in self._workers:
-            self._collect(worker)
+            if worker.calls and time.monotonic() - worker.since > timeout:
+                self._replace(worker, Fault(f"{WHO} gave no answer within cluster.timeout={timeout:g} seconds"))
 
-    def _least_busy(self) -> _Worker:
-        return min(self._workers, key=lambda worker: len(worker.calls))
+    def _least_busy(self, node: str | None = None) -> _Worker:
+        def rank(worker: _Worker) -> tuple[bool, bool, int]:
+            is_elsewhere = node is not None and worker.placement.node != node
+            return worker.is_restarting, is_elsewhere, len(worker.calls)
+
+        return min(self._workers, key=rank)
 
     def _send(self, worker: _Worker, call: Call[R]) -> Call[R]:
-        call.refs = worker.actor.send(call.method, call.arguments, call.named, call.returns)
-        if not worker.calls:
-            worker.since = time.monotonic()
+        if call.beginning is not None:
+            worker.actor.send(call.beginning, call.arguments, call.named)  # a failure shows in the call itself
         worker.calls.append(call)
+        if len(worker.calls) == 1:
+            self._make_oldest(worker)
         return call
 
+    def _make_oldest(self, worker: _Worker) -> None:
+        call = worker.calls[0]
+        if call.beginning is None:
+            call.refs = worker.actor.send(call.method, call.arguments, call.named)
+        else:
+            call.refs = worker.actor.send(call.method, (), {}, returns=2)
+        worker.since = time.monotonic()
+
     def _collect(self, worker: _Worker) -> None:
-        timeout = self._supervision.timeout
-        while worker.calls and _is_ready(worker.calls[0]):
-            call = worker.calls[0]
-            try:
-                call.result = ray.get(call.refs[0], timeout=timeout)
-            except RayError as error:
-                fault = describe(error, WHO, MEMORY_CURE, worker.actor.logged_cause(), worker.attempts.restarting)
-                self._replace(worker, fault)
-                return
-            call.done = True
-            worker.calls.popleft()
-            worker.since = time.monotonic()
-            if call.method != self._opening:
-                worker.attempts.succeeded()
-            elif call.result and worker is self._workers[0]:
-                self._supervision.warn(call.result)
-        if worker.calls and time.monotonic() - worker.since > timeout:
-            self._replace(worker, Fault(f"{WHO} gave no answer within cluster.timeout={timeout:g} seconds"))
+        call = worker.calls[0]
+        try:
+            call.result = ray.get(call.refs[0], timeout=self._supervision.timeout)
+        except RayError as error:
+            fault = describe(error, WHO, MEMORY_CURE, worker.actor.logged_cause(), worker.attempts.restarting)
+            self._replace(worker, fault)
+            return
+        call.done = True
+        worker.is_restarting = False
+        worker.calls.popleft()
+        if worker.calls:
+            self._make_oldest(worker)
+        if call.method != self._opening:
+            worker.attempts.succeeded()
+        elif call.result and worker is self._workers[0]:
+            self._supervision.warn(call.result)
 
     def _replace(self, worker: _Worker, fault: Fault) -> None:
+        """Start another actor in its place. Meanwhile the living ones take its work."""
         worker.actor.end()
         worker.attempts.failed(fault)
+        calls = worker.calls
+        # A call that ends every actor that it is given to would otherwise wander among them for ever.
+        calls[0].attempts = calls[0].attempts or Attempts(self._supervision.restarts)
+        calls[0].attempts.failed(fault)
         self._supervision.warn(f"Restarting an actor: {fault}.")
         worker.actor = self._start(worker.placement)
-        calls = worker.calls
         worker.calls = deque()
-        if self._opening and calls[0].method != self._opening:
-            calls.appendleft(Call(self._opening))
+        if self._opening:
+            worker.is_restarting = True
+            self._send(worker, Call(self._opening))
         for call in calls:
-            self._send(worker, call)
-
-
-def _is_ready(call: Call[Any]) -> bool:
-    ready, _ = ray.wait(call.refs[:1], timeout=0, fetch_local=False)
-    return bool(ready)
+            if call.method != self._opening:
+                self._send(self._least_busy() if call.movable else worker, call)

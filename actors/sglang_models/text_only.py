@@ -1,12 +1,17 @@
 """Text models that SGLang taps for EAGLE-3 at the very places that block drafters need."""
 
+from typing import Any
+
 from sglang.srt.models import apertus, glm4_moe, minimax_m2, qwen2, qwen2_moe
 from torch import nn
 
 
-class TappedAsForEagle(nn.Module):
+class TappedAsForEagle:
+    model: Any
+    set_eagle3_layers_to_capture: Any
+
     def set_dflash_layers_to_capture(self, layer_ids: list[int]) -> None:
-        self.set_eagle3_layers_to_capture(layer_ids)  # type: ignore[operator]
+        self.set_eagle3_layers_to_capture(layer_ids)
 
 
 class Qwen2ForCausalLM(qwen2.Qwen2ForCausalLM, TappedAsForEagle):

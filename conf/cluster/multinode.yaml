@@ -1,6 +1,5 @@
 # Two nodes of 8 GPUs; raise the counts for more. output_dir must be on storage that they share.
 device: cuda
-capturers: 7
+capturers: 8
 trainers: 8
-evaluator_gpus: 1
 share_gpu: false

@@ -18,7 +18,8 @@ from jobs.inputs.prompts import PromptReader, decode_options
 from jobs.inputs.sources import CORPUS, eval_sources
 from jobs.inputs.target import open_target
 from jobs.launch import cli
-from pipeline.decoding.estimate import expected_accepted_counts, own_answers
+from pipeline.decoding.estimate import expected_accepted_counts
+from pipeline.decoding.own_answers import own_answers
 from pipeline.decoding.statistics import acceptance
 from pipeline.drafters.derive import default_taps
 from pipeline.files import write_json

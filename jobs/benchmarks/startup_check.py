@@ -17,7 +17,7 @@ def main(path: str) -> None:
     rounded, rounded_final = TargetModel(target, torch.device("cpu"), torch.bfloat16).capture(ids, layers)
     model = TargetModel(target, torch.device("cpu"), torch.float32)
     exact, exact_final = model.capture(ids, layers)
-    final_norm = model._decoder.norm
+    final_norm = model.decoder.norm
 
     def tap_errors(shift: int) -> str:
         errors = [typical_error(rounded[:, tap + shift], exact[:, tap]) for tap in layers[1:-1]]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,12 @@ from actors.runtime.actor import Actor
 from actors.runtime.cluster import cluster_address, connected
 from actors.runtime.hardware import Hardware
 from actors.runtime.logs import Log
-from actors.runtime.placement import Placement, ResourceRequest, cluster_gpus, reserve, threads_each
+from actors.runtime.placement import Placement, ResourceRequest, cluster_gpus, free_places, reserve
 from actors.runtime.pool import Pool, Supervision
 from actors.target_worker import CacheSetup, TargetWorker
 from jobs.config.schema import ClusterSettings, TargetSettings
 from jobs.config.secrets import known_secrets
-from jobs.reporting.console import warn
+from jobs.reporting.console import say, warn
 from jobs.reporting.outcome import report_failure
 from pipeline.drafters.config import DrafterConfig
 from pipeline.errors import require
@@ -93,26 +93,28 @@ def open_layout(
     *,
     training: bool = False,
     scoring: bool = False,
+    every_gpu: bool = False,
     while_waiting: Callable[[], None] = lambda: None,
 ) -> Iterator[Layout]:
-    """Reserve the places. `scoring` asks for an actor that scores checkpoints, if the layout has room for one."""
+    """Reserve the places. `scoring` asks for the evaluator, if there is to be one."""
     with connected(cluster.address, cluster.store_gb, report_loss):
         on_gpus = cluster.device == "cuda" or (cluster.device == "auto" and cluster_gpus() > 0)
+        if on_gpus and every_gpu:
+            free = free_places(engine.tensor_parallel, cluster.capturer_resource)
+            cluster = replace(cluster, capturers=max(cluster.capturers, free))
         requests = _requests(cluster, engine, on_gpus, training, scoring)
-        busy_actors = sum(request.count for request in requests)
-        if training and cluster.window:
-            busy_actors = min(busy_actors, cluster.window)
         hardware = Hardware(
             device="cuda" if on_gpus else "cpu",
             dtype=cluster.dtype or ("bfloat16" if on_gpus else "float32"),
-            threads=cluster.threads or threads_each(busy_actors),
+            threads=cluster.threads or 0,
         )
         supervision = Supervision(cluster.timeout, cluster.max_restarts, warn, while_waiting)
 
         def new_log(name: str) -> Log:
             return Log.new(folder / "logs", name, known_secrets())
 
-        with reserve(requests, hardware, cluster.wait_seconds, new_log) as placements:
+        most_busy = cluster.window if training else None
+        with reserve(requests, hardware, cluster.wait_seconds, new_log, most_busy, on_scaling=say) as placements:
             yield Layout(engine, hardware, supervision, **placements)
 
 
@@ -132,7 +134,7 @@ def _requests(
         capturer_gpus = trainer_gpus = 0
     elif training and shares_gpu:
         capturer_gpus = trainer_gpus = HALF_A_GPU
-    has_evaluator = scoring and (not on_gpus or cluster.evaluator_gpus > 0)
+    has_evaluator = scoring and cluster.evaluator_gpus > 0
     return [
         ResourceRequest("capturers", cluster.capturers, capturer_gpus, cluster.capturer_resource),
         ResourceRequest("trainers", cluster.trainers if training else 0, trainer_gpus, cluster.trainer_resource),

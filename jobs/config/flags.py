@@ -1,19 +1,21 @@
 """A command's arguments, told apart into Hydra's flags and its overrides."""
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
 
 from hydra._internal.utils import get_args_parser
 
-from jobs.config.overrides import for_hydra
+from jobs.config.overrides import for_hydra, key_of
 from jobs.config.secrets import is_secret, remember_secrets
 from jobs.config.values import default_values, flatten
 from pipeline.errors import UserError, require
 
 CONF = Path(__file__).parents[2] / "conf"
 PRIMARY = "config"
+SWEEP_FOLDER = "hydra.sweep.dir"
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,17 @@ class Arguments:
     config_name: str
     sweeping: bool
     only_shows: bool  # as --cfg and --info do
+
+    def for_running(self) -> "Arguments":
+        showing = re.compile(r"-c|-i|-p|--(cfg|info|resolve|package)(=.*)?")
+        flags: list[str] = []
+        is_dropped = False
+        for flag in self.flags:
+            if flag.startswith("-"):
+                is_dropped = showing.fullmatch(flag) is not None
+            if not is_dropped:
+                flags.append(flag)
+        return replace(self, flags=flags, only_shows=False)
 
 
 def read_arguments(arguments: Sequence[str]) -> Arguments:
@@ -47,11 +60,16 @@ def read_arguments(arguments: Sequence[str]) -> Arguments:
             flags += [f"--config-dir={CONF}"]
 
     sweeping = parsed.multirun or "hydra.mode=MULTIRUN" in parsed.overrides
+    # Hydra would write the settings, secrets and all, into a sweep's folder.
+    overrides = [override for override in parsed.overrides if key_of(override) != SWEEP_FOLDER]
+    folders = [override.partition("=")[2] for override in parsed.overrides if key_of(override) == SWEEP_FOLDER]
+    if sweeping and folders and "output_dir" not in map(key_of, overrides):
+        overrides.append(f"output_dir={folders[-1]}")
     known = dict(flatten(default_values()))
     has_groups = config_path is None and config_name == PRIMARY
     return Arguments(
         flags=flags,
-        overrides=[for_hydra(override, known, sweeping, has_groups) for override in parsed.overrides],
+        overrides=[for_hydra(override, known, sweeping, has_groups) for override in overrides],
         config_name=config_name,
         sweeping=sweeping,
         only_shows=bool(parsed.cfg or parsed.info),

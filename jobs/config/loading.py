@@ -6,8 +6,8 @@ import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass, fields, replace
+from contextlib import contextmanager, redirect_stdout, suppress
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from jobs.config.flags import CONF, PRIMARY, Arguments, read_arguments
 from jobs.config.overrides import key_of
 from jobs.config.saving import read_saved, saved_file
 from jobs.config.schema import DEFAULT_SCHEDULE, Settings
-from jobs.config.secrets import MASK, remember_secrets, scrubbed
+from jobs.config.secrets import HIDDEN_VALUE, remember_secrets, scrubbed
 from jobs.config.values import GROUPS, Values, close_key, default_values, flatten, no_such_setting, validate
 from jobs.folders.paths import lasting_path
 from pipeline.errors import UserError, first_line, require
@@ -45,7 +45,7 @@ class Job:
 def read_job(command: str, arguments: Sequence[str]) -> Job:
     """Return the first job that the arguments describe."""
     jobs: list[Job] = []
-    _run_hydra(command, replace(read_arguments(arguments), only_shows=False), jobs.append)
+    _run_hydra(command, read_arguments(arguments).for_running(), jobs.append)
     require(jobs, "These flags start no job. Give them without --help.")
     return jobs[0]
 
@@ -54,6 +54,8 @@ def for_each_job(command: str, arguments: Sequence[str], task: Callable[[Job], N
     """Run `task` once, or for each job of a sweep. With --cfg or --info, print what Hydra has to say instead."""
     parsed = read_arguments(arguments)
     if parsed.only_shows:
+        with suppress(UserError):
+            _run_hydra(command, parsed.for_running(), lambda job: None)  # which notes the secrets among the values
         with redirect_stdout(io.StringIO()) as shown:
             _run_hydra(command, parsed, task)
         remember_secrets(shown.getvalue())
@@ -87,10 +89,18 @@ def _run_hydra(command: str, arguments: Arguments, task: Callable[[Job], None]) 
         given = {key_of(override) for override in overrides}
         ours = [*HYDRA_SETTINGS, *(f"{key}='{scratch}'" for key in HYDRA_FOLDERS)]
         ours = [override for override in ours if key_of(override) not in given]
+        overrides = [*overrides, *(_unset_for_regenerate(given) if command == "regenerate" else [])]
         with _command_line([*ours, *overrides, *arguments.flags]):
             main()
     if errors:
         raise errors[0]
+
+
+def _unset_for_regenerate(given: set[str]) -> list[str]:
+    """Let a limit on the command line win over the one that a recipe has for `regenerate`."""
+    names = ("max_new_tokens", "batch_size")
+    unset = [name for name in names if f"decode.{name}" in given and f"regenerate.{name}" not in given]
+    return [f"++regenerate.{name}=null" for name in unset]
 
 
 @contextmanager
@@ -119,6 +129,8 @@ def _explain_hydra(error: Exception) -> str:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
         return f"There is no {group} '{name}'. Choose one of: {', '.join(error.options)}. Add yours with --config-dir."
     unknown = re.match(r"Could not override '([^']+)'", str(error))
+    if unknown and unknown[1] in GROUPS:
+        return f"The primary config does not list the group {unknown[1]}. Write +{unknown[1]}=NAME to add it."
     if unknown:
         return no_such_setting(unknown[1])
     reason = " ".join(str(error).split())[:300] if hasattr(error, "problem_mark") else first_line(error)
@@ -154,7 +166,10 @@ def _job(command: str, config: DictConfig, arguments: Arguments) -> Job:
         try:
             with _hydras_errors():
                 on_saved = hydra.compose(arguments.config_name, _on_top_of_saved(file, overrides, keeps_schedule))
+                given = settings
                 settings, notes = _checked(on_saved)
+                if settings != given and "output_dir" not in map(key_of, overrides):
+                    notes.append(f"{folder} holds a run, so the settings that were not given come from {file}.")
         except UserError as error:
             raise UserError(f"{error} The settings that were not given come from {file}.") from error
         finally:
@@ -167,7 +182,8 @@ def _file_to_resume_from(command: str, folder: Path, overrides: list[str]) -> Pa
     if command != "train":
         return None
     describes_a_run = any(key_of(override).split(".")[0] in ("target", "data", "experiment") for override in overrides)
-    if describes_a_run and not Checkpoints(folder / "checkpoints").steps():
+    names_the_folder = "output_dir" in map(key_of, overrides)
+    if (describes_a_run or not names_the_folder) and not Checkpoints(folder / "checkpoints").steps():
         return None
     return saved_file(folder, command)
 
@@ -198,6 +214,8 @@ def _on_top_of_saved(file: Path, overrides: list[str], keeps_schedule: bool) -> 
 def _showing_saved(command: str, overrides: list[str]) -> list[str]:
     """Let --cfg show what a run would resume with. No job is composed first, so only a literal output_dir counts."""
     folders = [override.partition("=")[2].strip("'\"") for override in overrides if key_of(override) == "output_dir"]
+    if not folders and "experiment" not in map(key_of, overrides):
+        folders = [f"outputs/{command}"]
     file = _file_to_resume_from(command, lasting_path(folders[-1]), overrides) if folders else None
     if file is None:
         return overrides
@@ -210,7 +228,7 @@ def _checked(config: DictConfig) -> tuple[Settings, list[str]]:
     remember_secrets(values)
     for key, value in flatten(values):
         require(
-            key == "decode.regex" or MASK not in str(value),
+            key == "decode.regex" or not HIDDEN_VALUE.search(str(value)),
             f"{key} holds a secret, which is never saved. Give it again, as {key}=VALUE or {key}='${{oc.env:NAME}}'.",
         )
     sections = [entry.name for entry in fields(Settings)]

@@ -204,6 +204,15 @@ class DecodeSettings:
 
 
 @dataclass(frozen=True)
+class RegenerateSettings:
+    """A recipe sets these. `decode.max_new_tokens` and `decode.batch_size` on the command line win over a recipe's."""
+
+    max_new_tokens: Count | None = option(None, "The longest answer for training. Unset: `decode.max_new_tokens`")
+    batch_size: Count | None = option(None, "Answers written together on each engine. Unset: `decode.batch_size`")
+    engines: Processes | None = option(None, "Unset: as many as the free GPUs hold, and at least `cluster.capturers`")
+
+
+@dataclass(frozen=True)
 class ClusterSettings:
     address: str | None = option(None, "A Ray cluster. Unset: `RAY_ADDRESS`, or else a private one, as `local` forces")
     device: Literal["auto", "cpu", "cuda"] = option("auto", "Or `cpu`, or `cuda`")
@@ -212,7 +221,9 @@ class ClusterSettings:
     capturers: Processes = option(1, "Actors that run the target, in `eval` and `regenerate` too")
     threads: Processes | None = option(None, "CPU threads for each actor. Unset: the cores, shared out")
     share_gpu: bool | None = option(None, "Put the target and the trainer on one GPU. Unset: if there is only one")
-    evaluator_gpus: Literal[0, 1] = option(0, "1 lets a GPU run score its checkpoints")
+    evaluator_gpus: Literal[0, 1] = option(
+        0, "1 scores checkpoints by real decoding, on a GPU of its own. With 0, the trainers score"
+    )
     trainer_resource: str | None = option(None, "A custom Ray resource that picks the trainers' nodes")
     capturer_resource: str | None = option(None, "The same for the capturers")
     window: Count | None = option(None, "Micro-batches in flight. Unset: twice the actors")
@@ -249,8 +260,8 @@ class ReportSettings:
 @dataclass(frozen=True)
 class BenchSettings:
     shape: Literal["auto", "cpu", "gpu", "tiny"] = option("auto", "Or `cpu`, `gpu` or `tiny`")
-    parts: tuple[Literal["head", "attention", "step", "stream"], ...] = option(
-        ("head", "attention", "step"), "`stream` can be added"
+    parts: tuple[Literal["head", "attention", "step", "stream", "capture"], ...] = option(
+        ("head", "attention", "step"), "`stream` and `capture` can be added"
     )
     repeats: Annotated[int, Field(ge=1, le=10**6)] = option(3, "Timed runs of each part")
     baseline: bool = option(True, "Leave the baseline out where it does not fit in memory")
@@ -275,6 +286,7 @@ class Settings:
     cache: CacheSettings = field(default_factory=CacheSettings)
     eval: EvalSettings = field(default_factory=EvalSettings)
     decode: DecodeSettings = field(default_factory=DecodeSettings)
+    regenerate: RegenerateSettings = field(default_factory=RegenerateSettings)
     cluster: ClusterSettings = field(default_factory=ClusterSettings)
     wandb: WandbSettings = field(default_factory=WandbSettings)
     report: ReportSettings = field(default_factory=ReportSettings)

@@ -22,6 +22,7 @@ class Outputs:
     growing: tuple[str, ...]  # patterns of what the command adds to, or guards by itself
     recognise: Callable[[Path], bool]
     shared: tuple[str, ...] = ()  # folders in which it only ever makes new files
+    recent: tuple[str, ...] = ()  # files that it has never written without a record of the owner
 
     def present(self, folder: Path) -> list[str]:
         """List what lies in the folder under these names."""
@@ -79,6 +80,7 @@ OUTPUTS = {
         replaced=("summary.json", "skipped.jsonl", "preview.jsonl"),
         growing=(),
         recognise=lambda folder: _has_keys(folder / "summary.json", "fingerprint", "supervised_tokens"),
+        recent=("preview.jsonl",),
     ),
     "regenerate": Outputs(replaced=("data.jsonl",), growing=(JOURNAL,), recognise=_has_journal, shared=("logs",)),
     "export": Outputs(replaced=("config.json", "model.safetensors"), growing=("README.md",), recognise=is_our_export),

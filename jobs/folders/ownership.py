@@ -6,6 +6,7 @@
 import fcntl
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatch
 from pathlib import Path
 
 from jobs.folders.outputs import OUTPUTS
@@ -41,7 +42,8 @@ def writer_of(file: Path) -> tuple[Path, str] | None:
     for folder in file.parents[:4]:
         name = file.relative_to(folder)
         for command, outputs in OUTPUTS.items():
-            is_candidate = outputs.covers(name) or (name.parts[0] == "wandb" and "wandb" in outputs.shared)
+            is_beside = name.parts[0] in {"wandb", "logs"} & set(outputs.shared) or fnmatch(str(name), "config*.yaml")
+            is_candidate = outputs.covers(name) or is_beside
             if is_candidate and _has_written(folder, command):
                 return folder, command
     return None
@@ -68,7 +70,9 @@ def _locked(folder: Path) -> Iterator[None]:
 def _check_inputs(folder: Path, command: str, inputs: dict[str, list[Path]]) -> None:
     outputs = OUTPUTS[command]
     for key, paths in inputs.items():
-        for path in paths:
+        for given in paths:
+            is_a_run = key == "train.init_from" and (given / "draft").is_dir() and not (given / "config.json").exists()
+            path = given / "draft" if is_a_run else given
             if path != folder and path.is_relative_to(folder):
                 name = path.relative_to(folder)
                 holds_outputs = any(Path(written).parent == name for written in outputs.replaced)
@@ -101,8 +105,10 @@ def _check_outputs(folder: Path, command: str, checkpoints: list[Path]) -> None:
     is_ours = _has_written(folder, command)
     for name in outputs.present(folder):
         path = folder / name
+        if (command, name) == ("train", "summary.json") and OUTPUTS["prepare"].recognise(folder):
+            continue  # a recipe names one folder for both
         foreign = f"{path} was not written by blockdraft {command}, which would write over it. {cure}"
-        require(is_ours, foreign)
+        require(is_ours and (digests is not None or name not in outputs.recent), foreign)
         if digests is not None and name in outputs.replaced:
             require(name in digests and path.is_file(), foreign)
             require(
@@ -151,3 +157,13 @@ def _recorded(folder: Path, command: str) -> Iterator[None]:
             if present:
                 commands[command] = {name: file_digest(folder / name) for name in outputs.replaced if name in present}
             _write_record(folder, commands)
+            if (command, folder.name) == ("export", "draft"):
+                _note_in_run(folder.parent, commands.get(command, {}))
+
+
+def _note_in_run(run: Path, exported: Digests) -> None:
+    """Tell a run that one of its own checkpoints is now its draft."""
+    commands = _read_record(run)
+    if "train" in commands:
+        commands["train"] |= {f"draft/{name}": digest for name, digest in exported.items()}
+        _write_record(run, commands)

@@ -29,7 +29,7 @@ def outputs_but_answers(own_folder: Path | None = None) -> IsOutput:
         if writer is None:
             return False
         folder, command = writer
-        return command != "regenerate" or folder == own_folder
+        return (command, file.name) != ("regenerate", "data.jsonl") or folder == own_folder
 
     return is_output
 

@@ -38,7 +38,8 @@ COMMANDS = {
         ),
     ),
     "regenerate": Command(
-        "have the target answer prompts", ("seed", "target.", *_PROMPTS, *_SAMPLING, *_GRAMMARS, *_CAPTURERS)
+        "have the target answer prompts",
+        ("seed", "target.", *_PROMPTS, *_SAMPLING, *_GRAMMARS, "regenerate.", *_CAPTURERS),
     ),
     "export": Command("turn a checkpoint into a servable folder", ("checkpoint", "target.path")),
     "bench": Command(

@@ -32,6 +32,7 @@ from jobs.training.loop import Loop
 from jobs.training.resume import lasting_run_id, rewind_logs
 from jobs.training.run import Run
 from jobs.training.stopping import Stopper
+from jobs.training.walk import Walk
 from pipeline.data.prepared import MASK_RULES
 from pipeline.files import cache_home, write_json
 from pipeline.serving.card import write_model_card
@@ -52,6 +53,7 @@ class Driver:
         self._metrics = StepLog(folder / "metrics.jsonl", STEP_FIELDS)
         self._history = StepLog(folder / "eval" / "history.jsonl", SCORE_FIELDS)
         self._stopper = Stopper()
+        self._is_scored = bool(run.prompts.sets) and 0 < settings.eval.every < run.steps
 
     def finish_run(self, checkpoint: Checkpoint | None) -> dict[str, Any]:
         """Go from the checkpoint, or from the start, to the run's summary."""
@@ -62,14 +64,15 @@ class Driver:
         with ExitStack() as stack:
             layout = self._open_layout(stack, checkpoint)
             stack.enter_context(self._stopper.listening())
-            window = self._stream_window(layout.hardware.dtype)
+            window = self._stream_window(layout)
             capturers = stack.enter_context(self._start_capturers(layout))
             evaluators = stack.enter_context(self._start_evaluators(layout)) if layout.evaluators else None
             tracker = stack.enter_context(Tracker(settings.wandb, self._folder, run_id, self._shown_settings))
-            scores = Scores(
-                evaluators, self._run.prompts, settings.eval.every, self._checkpoints, self._history, tracker
-            )
-            scores.start(step)
+            scores = Scores(self._run.prompts, settings.eval.every, self._checkpoints, self._history, tracker)
+            if evaluators is not None:
+                scores.start_evaluator(evaluators, step)
+            elif self._is_scored and step < self._run.steps:
+                scores.start_walking(Walk(capturers, self._run.prompts.requests, decode_options(settings.decode)))
 
             loop = Loop(
                 plan=self._run.plan,
@@ -112,30 +115,27 @@ class Driver:
         cluster = settings.cluster
         if checkpoint is not None:
             cluster = replace(cluster, dtype=cast(Any, checkpoint.state.dtype))
-        scoring = bool(self._run.prompts.sets) and 0 < settings.eval.every < self._run.steps
-        layout = stack.enter_context(
+        return stack.enter_context(
             open_layout(
                 cluster,
                 settings.target,
                 self._folder,
                 training=True,
-                scoring=scoring,
+                scoring=self._is_scored,
                 while_waiting=self._stopper.check,
             )
         )
-        if scoring and not layout.evaluators:
-            say("Checkpoints are not scored during training. Set cluster.evaluator_gpus=1 to give that a GPU.")
-        return layout
 
-    def _stream_window(self, dtype: str) -> int:
+    def _stream_window(self, layout: Layout) -> int:
         """Return the micro-batches in flight. By default each actor has one in hand and one waiting."""
         cluster = self._settings.cluster
         train = self._settings.train
         longest = self._run.longest_sample
         window = cluster.window or 2 * (cluster.trainers + cluster.capturers)
         tokens = min(max(train.row_tokens, longest), train.batch_size * longest)
+        dtype = layout.hardware.dtype
         token_bytes = (len(self._config.taps) + 1) * self._config.hidden_size * getattr(torch, dtype).itemsize
-        check_store(tokens * token_bytes, window)
+        check_store(tokens * token_bytes, window, layout.capturers, layout.trainers)
         return window
 
     def _start_capturers(self, layout: Layout) -> Pool[TargetWorker]:

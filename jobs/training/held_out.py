@@ -1,47 +1,44 @@
-"""Score checkpoints on held-out prompts while the run goes on, and keep the best."""
+"""Score the drafter on held-out prompts while the run goes on, and keep the best checkpoint."""
 
 from contextlib import suppress
 
 from actors.evaluator import Evaluator
 from actors.runtime.pool import Call, Pool
+from actors.trainer_group import TrainerGroup
 from jobs.reporting.console import say, warn
 from jobs.reporting.metrics import Metrics, StepLog
 from jobs.reporting.tracking import Tracker
 from jobs.training.run import Prompts
+from jobs.training.walk import Walk
 from pipeline.errors import UserError
 from pipeline.training.checkpoint import Checkpoint, Checkpoints, DamagedCheckpoint, open_checkpoint
 
 
 class Scores:
-    """One checkpoint is scored at a time. Without a pool, none is."""
+    """The trainers score their weights before they save them, or else an evaluator scores the checkpoints in turn."""
 
     def __init__(
-        self,
-        pool: Pool[Evaluator] | None,
-        prompts: Prompts,
-        every: int,
-        checkpoints: Checkpoints,
-        history: StepLog,
-        tracker: Tracker,
+        self, prompts: Prompts, every: int, checkpoints: Checkpoints, history: StepLog, tracker: Tracker
     ) -> None:
-        self._pool = pool
         self._prompts = prompts
         self._every = every
         self._checkpoints = checkpoints
         self._history = history
         self._tracker = tracker
+        self._walk: Walk | None = None
+        self._pool: Pool[Evaluator] | None = None
         self._call: Call[Metrics] | None = None
         self.in_use: list[int] = []  # the step whose checkpoint must not be pruned yet
 
-    def is_due(self, step: int) -> bool:
-        return self._pool is not None and step % self._every == 0
+    def start_walking(self, walk: Walk) -> None:
+        self._walk = walk
+        self._mark_best()  # a job may have been killed between a checkpoint and its link
 
-    def start(self, step: int) -> None:
+    def start_evaluator(self, pool: Pool[Evaluator], step: int) -> None:
         """Try the evaluator, and score what a stopped job saved for scoring, up to `step`, and did not get to."""
-        if self._pool is None:
-            return
+        self._pool = pool
         try:
-            self._pool.result(self._pool.submit(Evaluator.load))
+            pool.result(pool.submit(Evaluator.load))
         except UserError as error:
             raise UserError(f"Checkpoints cannot be scored. {error} Or set eval.every=0 to train unscored.") from error
         for saved in self._checkpoints.steps():
@@ -49,8 +46,23 @@ class Scores:
                 with suppress(DamagedCheckpoint):
                     self.submit(open_checkpoint(self._checkpoints.folder(saved)))
 
+    def is_due(self, step: int) -> bool:
+        return (self._pool is not None or self._walk is not None) and step % self._every == 0
+
+    def score_weights(self, step: int, trainers: TrainerGroup) -> None:
+        """Have the trainers score the weights that they are about to save."""
+        if self._walk is None or self._is_scored(step):
+            return
+        try:
+            self._add({"step": step, **self._walk.score(trainers)})
+        except UserError as error:
+            warn(f"Training goes on, but its checkpoints are no longer scored. {error}")
+            self._walk = None
+
     def submit(self, checkpoint: Checkpoint) -> None:
+        """Take a checkpoint that is on disk."""
         self.collect(wait=True)
+        self._mark_best()
         if self._pool is not None and not self._is_scored(checkpoint.state.step):
             self._call = self._pool.submit(Evaluator.score, checkpoint)
             self.in_use = [checkpoint.state.step]
@@ -67,16 +79,21 @@ class Scores:
             warn(f"Training goes on, but its checkpoints are no longer scored. {error}")
             self._pool = None
         else:
-            self._record(score)
+            self._add(score)
+            self._mark_best()
         self._call = None
         self.in_use = []
 
     def _is_scored(self, step: int) -> bool:
         return any(score["step"] == step for score in self._history.read())
 
-    def _record(self, score: Metrics) -> None:
-        if all(score["accept_length"] > other["accept_length"] for other in self._history.read()):
-            self._checkpoints.mark_best(score["step"])
+    def _mark_best(self) -> None:
+        saved = self._checkpoints.steps()
+        scores = [score for score in self._history.read() if score["step"] in saved]
+        if scores:
+            self._checkpoints.mark_best(max(scores, key=lambda score: score["accept_length"])["step"])
+
+    def _add(self, score: Metrics) -> None:
         self._history.add({**score, "prompts_trained_on": self._prompts.trained_on})
         self._tracker.score(self._prompts.section, score)
         say(

@@ -17,9 +17,10 @@ from jobs.config.schema import TrainSettings
 from jobs.reporting.console import Bar, warn
 from jobs.reporting.metrics import Metrics, StepLog, loss_metrics
 from jobs.reporting.tracking import Tracker
+from jobs.training.ahead import Dealt, StepsAhead
 from jobs.training.held_out import Scores
 from jobs.training.stopping import Stopper, StopRequested
-from pipeline.data.sampling.plan import Plan, deal
+from pipeline.data.sampling.plan import Plan
 from pipeline.errors import UserError
 from pipeline.training.checkpoint import Checkpoint, Checkpoints, RunState
 from pipeline.training.schedule import Schedule, learning_rate
@@ -49,6 +50,8 @@ class Loop:
     scores: Scores
     stopper: Stopper
     _furthest: int = 0  # the last step that any group of trainers has finished
+    _saved: Checkpoint | None = None
+    _saving: Checkpoint | None = None
 
     def run(self, checkpoint: Checkpoint | None) -> Checkpoint:
         """Train to the last step. When a trainer is lost, a new group starts from the last checkpoint."""
@@ -69,48 +72,53 @@ class Loop:
     def _train_from(self, checkpoint: Checkpoint | None, trainers: TrainerGroup) -> Checkpoint | None:
         state = self.beginning.with_progress_of(checkpoint.state) if checkpoint else self.beginning
         self.metrics.rewind(state.step)
-        batches = (batch for step in range(state.step, self.steps) for batch in self.plan.micro_batches(step))
-        with Stream(batches, self.capturers, trainers, self.window) as stream, Bar(self.steps, state.step) as bar:
+        self._saved = checkpoint
+        self._saving = None
+        with (
+            StepsAhead(self.plan, range(state.step, self.steps), len(trainers)) as ahead,
+            Stream(ahead.micro_batches(), self.capturers, trainers, self.window) as stream,
+            Bar(self.steps, state.step) as bar,
+        ):
             trainers.join(self.folder, checkpoint)
             stream.take_waits()  # starting up is no part of the first step
             try:
                 while state.step < self.steps:
                     self.stopper.check()
-                    metrics = self._step(state.step, trainers, stream)
+                    metrics = self._step(state.step, ahead.next_step(), trainers, stream)
                     state = state.after_step(metrics["skipped"])
                     self._record(metrics, bar)
 
-                    is_stuck = state.skipped_in_a_row >= self.train.max_skipped_in_a_row
-                    if is_stuck or self._is_due(state.step):
-                        checkpoint = self._save(state, trainers)
-                    if is_stuck:
+                    if state.skipped_in_a_row >= self.train.max_skipped_in_a_row:
+                        self._save_now(state, trainers)
                         raise UserError(NOT_FINITE.format(state.skipped_in_a_row, self.checkpoints.folder(state.step)))
+                    if self._is_due(state.step):
+                        self._begin_save(state, trainers)
+                        stream.take_waits()
+                    self._finish_save(trainers, wait=state.step == self.steps)
                     self.scores.collect()
             except StopRequested:
                 # An unfinished step has changed gradients only, so the last whole step can still be saved.
-                if state.step > (checkpoint.state.step if checkpoint else 0):
-                    self._save(state, trainers)
+                self._save_now(state, trainers)
                 raise
-        return checkpoint
+        return self._saved
 
-    def _step(self, step: int, trainers: TrainerGroup, stream: Stream) -> Metrics:
+    def _step(self, step: int, dealt: Dealt, trainers: TrainerGroup, stream: Stream) -> Metrics:
         """Train the 0-based `step`."""
         started = time.monotonic()
-        batches = self.plan.micro_batches(step)
         stage, objective = self.schedule.stage_at(step, self.steps)
-        valid_counts = np.concatenate([batch.valid_counts for batch in batches])
+        valid_counts = np.concatenate([batch.valid_counts for batch, _ in dealt])
         totals = objective.denominators(valid_counts, self.plan.options.proposals)
         rate = learning_rate(step, self.steps, self.train.learning_rate, self.train.warmup)
 
         cached_samples = 0
-        for batch, rank in zip(batches, deal(batches, len(trainers)), strict=True):
+        for batch, rank in dealt:
             receipt = stream.hand_over(partial(trainers.accumulate, rank, batch, objective, totals))
             cached_samples += receipt.cached_samples
         with self.stopper.held():
             results = trainers.apply(rate)
 
         seconds = time.monotonic() - started
-        tokens = sum(len(batch.input_ids) for batch in batches)
+        tokens = sum(len(batch.input_ids) for batch, _ in dealt)
         return {
             "step": step + 1,
             "stage": stage,
@@ -135,12 +143,29 @@ class Loop:
     def _is_due(self, step: int) -> bool:
         return step == self.steps or step % self.train.checkpoint_every == 0 or self.scores.is_due(step)
 
-    def _save(self, state: RunState, trainers: TrainerGroup) -> Checkpoint:
-        checkpoint = Checkpoint(self.checkpoints.folder(state.step), state)
+    def _begin_save(self, state: RunState, trainers: TrainerGroup) -> None:
+        """Stop training only for as long as it takes to copy the weights. One checkpoint is written at a time."""
         with self.stopper.held():
+            self._finish_save(trainers, wait=True)
+            if self.scores.is_due(state.step) or state.step == self.steps:
+                self.scores.score_weights(state.step, trainers)
             self.metrics.sync()
-            trainers.save(self.checkpoints, state)
-        if self.scores.is_due(state.step):
-            self.scores.submit(checkpoint)
-        self.checkpoints.prune(state.step, self.train.keep_checkpoints, self.scores.in_use)
-        return checkpoint
+            trainers.begin_save(self.checkpoints, state)
+            self._saving = Checkpoint(self.checkpoints.folder(state.step), state)
+
+    def _finish_save(self, trainers: TrainerGroup, wait: bool) -> None:
+        with self.stopper.held():
+            if self._saving is None or not trainers.is_saved(wait):
+                return
+            saved = self._saved = self._saving
+            self._saving = None
+        if self.scores.is_due(saved.state.step) or saved.state.step == self.steps:
+            self.scores.submit(saved)
+        self.checkpoints.prune(saved.state.step, self.train.keep_checkpoints, self.scores.in_use)
+
+    def _save_now(self, state: RunState, trainers: TrainerGroup) -> None:
+        with self.stopper.held():
+            latest = self._saving or self._saved
+            if state.step > (latest.state.step if latest else 0):
+                self._begin_save(state, trainers)
+            self._finish_save(trainers, wait=True)

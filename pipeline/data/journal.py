@@ -21,6 +21,13 @@ def _checksum(text: bytes) -> bytes:
     return b"%08x" % zlib.crc32(text)
 
 
+def format_of(path: Path) -> object:
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        return object_in(file.readline()).get("format")
+
+
 class Journal:
     def __init__(self, path: Path, identity: dict[str, Any], date: str | None = None) -> None:
         self.path = path

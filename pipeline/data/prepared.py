@@ -65,7 +65,7 @@ def prepare(
     with FileLock(cache / f"{key}.lock"):
         try:
             return _checked(Prepared(folder))
-        except (OSError, ValueError, LookupError, TypeError):  # absent, interrupted, or damaged since
+        except (OSError, ValueError, LookupError, TypeError, OverflowError):  # absent, interrupted, or damaged since
             shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
         _write(folder, tokenise(source.records(rules.columns), target, rules, workers))

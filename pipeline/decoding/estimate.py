@@ -4,7 +4,7 @@ The mean over uniform anchors runs high, because real rounds mostly start after 
 and the walk moves from anchor to anchor as a decoder would.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -12,11 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pipeline.blocks import Ints, MicroBatch, upload
-from pipeline.decoding.decoder import Decoder
-from pipeline.decoding.requests import DecodeOptions, Request
-from pipeline.decoding.sampling import Sampling
 from pipeline.drafters.backbone import Drafter
-from pipeline.target.model import TargetModel
 from pipeline.target.vocabulary import Vocabulary
 
 CHUNK_BLOCKS = 64
@@ -31,21 +27,6 @@ class Answer:
     sampled: bool
     features: Tensor  # [T, taps, H]
     final_hidden: Tensor  # [T, H]
-
-
-def own_answers(
-    model: TargetModel, taps: tuple[int, ...], requests: list[Request], options: DecodeOptions
-) -> dict[str, list[Answer]]:
-    """Generate the target's "greedy" and "sampled" answers, without any grammar."""
-    answers: dict[str, list[Answer]] = {"greedy": [], "sampled": []}
-    requests = [replace(request, grammar=None) for request in requests]
-    decoder = Decoder(model)
-    for name, temperature in (("greedy", 0.0), ("sampled", 1.0)):
-        generations = decoder.decode(requests, replace(options, sampling=Sampling(temperature)))
-        for request, generation in zip(requests, generations, strict=True):
-            ids = np.array(request.input_ids + generation.output_ids)
-            answers[name].append(Answer(ids, len(request.input_ids), temperature > 0, *model.capture(ids, taps)))
-    return answers
 
 
 @torch.no_grad()

@@ -18,8 +18,11 @@ UNSEALED = re.compile(
     r"It proposes \d+ tokens a round, and works only with this target:\n\n    .+\n\n## Accepted length\n\n"
     r"(Not measured for this export\. `blockdraft eval` measures it\.|[\d.]+ ?(\([^)]*\))?, by real .+ engine\.)\n\n"
     r"## Serving\n\n(Install blockdraft beside SGLang first: it holds model code that this pair needs\.\n\n)?"
-    r"((SGLang|vLLM):\n\n    .+\n\n)+"
-    r"## Recipe\n\nExported after step \d+\. The target and the data are given by hash\.\n\n(    .+: .+\n)+"
+    r"SGLang:\n\n    (\S+ )?python -m sglang\.launch_server --model-path ('.+'|\S+) --speculative-algorithm \w+ "
+    r"--speculative-draft-model-path ('.+'|\S+)\n\n"
+    r"(vLLM:\n\n    vllm serve ('.+'|\S+) --speculative-config '\{.+\}'\n\n)?"
+    r"## Recipe\n\nExported after step \d+\. The target and the data are given by hash\.\n\n"
+    r"(    (target\.|data\.|eval\.|seed|train\.|drafter|schedule).*: .+\n)+"
 )
 
 
@@ -63,7 +66,7 @@ def _card(state: RunState, folder: Path, measured: dict[str, Any] | None) -> str
     ]
     if not commands:
         paragraphs.append("No serving engine computes this kind of drafter. `blockdraft eval` decodes with it.")
-    elif needs_model_package(config, state.target_type):
+    elif needs_model_package(config, state.target_type, state.target_architecture):
         paragraphs.append("Install blockdraft beside SGLang first: it holds model code that this pair needs.")
     for engine, command in commands.items():
         paragraphs += [f"{engine}:", f"    {command}"]

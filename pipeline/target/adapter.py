@@ -4,10 +4,12 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import torch
 from filelock import FileLock
+from safetensors import safe_open
 
 from pipeline.errors import UserError, first_line, require
-from pipeline.files import cache_home, read_json
+from pipeline.files import cache_home, object_in, read_json
 from pipeline.hub import ADAPTER_CONFIG, local_folder
 from pipeline.target.config import read_config
 from pipeline.target.fingerprint import files_fingerprint, model_files
@@ -29,6 +31,10 @@ def merged(adapter: Path, trust_remote_code: bool) -> Path:
     """Return the folder of the merged model."""
     base = _base_of(adapter, trust_remote_code)
     beside = {file.name: file for folder in (base, adapter) for pattern in BESIDE for file in folder.glob(pattern)}
+    own_settings = adapter / "tokenizer_config.json"
+    if own_settings.exists() and "chat_template" in object_in(own_settings.read_bytes()):
+        # A file of the base's would win over the template in there.
+        beside = {name: file for name, file in beside.items() if file.parent == adapter or "template" not in name}
     files = [*model_files(base), adapter / ADAPTER_CONFIG, adapter / WEIGHTS, *sorted(beside.values())]
     folder = cache_home() / "merged" / files_fingerprint(files)[:16]
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -66,13 +72,28 @@ def _base_of(adapter: Path, trust_remote_code: bool) -> Path:
     return base
 
 
+def _untie_if_changed(model: Any, adapter: Path) -> None:
+    """A change to a tied head or embedding would be merged into both."""
+    head = model.get_output_embeddings()
+    embedding = model.get_input_embeddings()
+    names = [name for name, module in model.named_modules() if module in (head, embedding)]
+    with safe_open(adapter / WEIGHTS, "pt") as opened:
+        is_changed = any(f"{name}." in stored for stored in opened.keys() for name in names)  # noqa: SIM118
+    if is_changed and head.weight is embedding.weight:
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+
+
 def _merge(base: Path, adapter: Path, trust_remote_code: bool) -> Any:
     from peft import PeftConfig, PeftModel
 
     try:
         loader = auto_class(load_config(base, trust_remote_code))
         model = loader.from_pretrained(base, dtype="auto", trust_remote_code=trust_remote_code, use_safetensors=True)
-        adapted = PeftModel(model, PeftConfig.from_pretrained(str(adapter)))
+        settings = PeftConfig.from_pretrained(str(adapter))
+        if not getattr(settings, "ensure_weight_tying", False):
+            _untie_if_changed(model, adapter)
+        adapted = PeftModel(model, settings)
         report = adapted.load_adapter(str(adapter), "default", torch_device="cpu")
         unmatched = [*report.missing_keys, *report.unexpected_keys]
         require(

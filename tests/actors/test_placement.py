@@ -1,7 +1,8 @@
 import pytest
 
+from actors.locality import Router
 from actors.runtime.hardware import Hardware
-from actors.runtime.placement import ResourceRequest, bundles_for, check_store, fits, reserve
+from actors.runtime.placement import ResourceRequest, bundles_for, check_store, fits, reserve, side_by_side
 from pipeline.errors import UserError
 
 
@@ -13,11 +14,30 @@ def test_a_cluster_without_the_gpus_says_so_with_the_numbers(cluster):
 
 
 def test_a_store_that_is_too_small_says_so_with_the_numbers(cluster):
-    check_store(190_000_000, 4)
-    with pytest.raises(
-        UserError, match=r"6 micro-batches of 0\.20 GB, 1\.20 GB in all, .* has 1\.00 GB .* Lower cluster\.window"
-    ):
-        check_store(200_000_000, 6)
+    with reserve([ResourceRequest("capturers", 1, 0)], Hardware("cpu", "float32", 1), 20) as placements:
+        check_store(190_000_000, 4, placements["capturers"])
+        message = r"6 micro-batches of 0\.20 GB, 1\.20 GB in all, .* has 1\.00 GB .* Lower cluster\.window"
+        with pytest.raises(UserError, match=message):
+            check_store(200_000_000, 6, placements["capturers"])
+
+
+def test_capturers_and_trainers_share_bundles_and_so_nodes():
+    requests = [ResourceRequest("capturers", 3, 2), ResourceRequest("trainers", 7, 1), ResourceRequest("others", 1, 1)]
+    bundles, actors = side_by_side(requests)
+    assert [bundle["GPU"] for bundle in bundles] == [5, 4, 4, 1]
+    assert [bundle for _, bundle in actors] == [0, 1, 2, 0, 1, 2, 0, 1, 2, 0, 3]
+
+
+@pytest.mark.parametrize(
+    ("capturers", "trainers", "local"), [("aabb", "ab", 1), ("aaaabbb", "aaaabbbb", 13 / 14), ("aa", "bb", 0)]
+)
+def test_captures_stay_on_their_node_as_far_as_even_work_allows(capturers, trainers, local):
+    router = Router(list(capturers), list(trainers))
+    routes = [(router.node_for(rank), node) for _ in range(70) for rank, node in enumerate(trainers)]
+    assert sum(source == node for source, node in routes) / len(routes) == pytest.approx(local)
+    for node in set(capturers):
+        share = sum(source == node for source, _ in routes) / len(routes)
+        assert share == pytest.approx(capturers.count(node) / len(capturers))
 
 
 def test_an_engines_gpus_stay_on_one_node():

@@ -26,14 +26,19 @@ class TroubledSender(Sender):
     def __init__(self, hardware, folder):
         super().__init__(hardware, TOKENS)
         self.folder = folder
+        self.begun = []
 
-    def capture(self, batch):
+    def begin_capture(self, batch):
+        self.begun.append(batch)
+
+    def finish_capture(self):
+        batch = self.begun.pop(0)
         for trouble in sorted(self.folder.iterdir())[: int(batch.input_ids[0] == 25)]:
             trouble.unlink()
             if trouble.suffix == ".hang":
                 time.sleep(3600)
             raise {".error": OSError, ".memory": MemoryError}[trouble.suffix](f"trouble {trouble.stem}")
-        return super().capture(batch)
+        return super().finish_capture()
 
 
 class SlowReceiver(Receiver):
@@ -60,7 +65,7 @@ def streaming(folder, troubles, warnings):
             lambda place: Actor(place, TroubledSender, folder),
         ) as senders,
         Group([Actor(placements["trainers"][0], SlowReceiver, TOKENS)], 60) as receivers,
-        Stream((tiny.whole_batch([n, n], [0], 1) for n in range(50)), senders, receivers, WINDOW) as stream,
+        Stream(((tiny.whole_batch([n, n], [0], 1), 0) for n in range(50)), senders, receivers, WINDOW) as stream,
     ):
         yield stream, receivers
 

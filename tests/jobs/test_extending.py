@@ -20,6 +20,7 @@ def test_the_pages_drafter_is_two_files_and_decodes_as_it_trains(chats, tmp_path
     files = re.findall(
         r"`([\w/]+\.\w+)`:\n\n```\w+\n(.*?)```", (tiny.ROOT / "docs/extending.md").read_text(), re.DOTALL
     )
+    files = [(name, text) for name, text in files if "echo" in name]
     assert len(files) == 2
     for name, text in files:
         (tmp_path / name).write_text(text)

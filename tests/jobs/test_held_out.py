@@ -7,9 +7,9 @@ import pytest
 from actors.evaluator import Evaluator
 from jobs.training import driver
 from pipeline.errors import UserError
-from tests import runs
+from tests import runs, tiny
 
-SCORED = ("eval.prompts=2", "eval.every=2", "cluster.max_restarts=0")
+SCORED = ("eval.prompts=2", "eval.every=2", "cluster.max_restarts=0", "cluster.evaluator_gpus=1")
 
 
 class CannotLoad(Evaluator):
@@ -37,3 +37,12 @@ def test_a_later_failure_warns_and_training_goes_on(cluster, chats, tmp_path, mo
     assert capsys.readouterr().err.count("no longer scored") == 1
     assert json.loads((tmp_path / "eval" / "history.jsonl").read_text())["step"] == 2
     assert json.loads((tmp_path / "summary.json").read_text())["accept_length"] >= 1
+
+
+def test_the_trainers_walk_gives_the_evaluators_scores(cluster, chats, tmp_path):
+    theirs = runs.job("train", tmp_path / "evaluator", chats, *SCORED)
+    ours = runs.job("train", tmp_path / "trainers", chats, *SCORED[:2], "cluster.trainers=2")
+    assert not (ours / "logs" / "evaluator-0.log").exists()
+    expected = tiny.read_lines(theirs / "eval" / "history.jsonl")
+    assert [score["step"] for score in expected] == [2, 4, 6]
+    assert tiny.read_lines(ours / "eval" / "history.jsonl") == [pytest.approx(score, rel=1e-3) for score in expected]

@@ -141,3 +141,21 @@ def test_a_full_disk_in_export_keeps_the_earlier_export(tmp_path):
     with pytest.raises(UserError, match=r"could not be written .* Free some disk space"), runs.writes_fail_past(20_000):
         runs.job("export", tmp_path, None, *NEEDS["export"])
     assert contents(tmp_path) == before
+
+
+def test_prepare_train_export_and_train_again_share_a_folder_but_a_warm_start_from_it_is_refused(
+    cluster, chats, tmp_path
+):
+    options = ("train.steps=2", "train.checkpoint_every=1")
+    runs.job("prepare", tmp_path, chats)
+    runs.job("train", tmp_path, chats, *options)
+    runs.job("export", tmp_path / "draft", None, f"checkpoint={tmp_path / 'checkpoints' / 'step-00000001'}")
+    runs.job("train", tmp_path, chats, *options)
+    with pytest.raises(UserError, match=r"train\.init_from is .* would write over"):
+        runs.job("train", tmp_path, chats, *options, f"train.init_from={tmp_path}")
+
+
+def test_a_glob_leaves_out_our_settings_too(chats, tmp_path):
+    shutil.copy(chats, tmp_path)
+    for _ in range(2):
+        assert runs.summary(runs.job("prepare", tmp_path / "out", tmp_path / "**" / "*"))["skipped"] == 0

@@ -54,3 +54,12 @@ def test_every_key_of_the_first_release_is_still_there_with_its_default():
 @pytest.mark.parametrize("file", ["docker/Dockerfile", "pyproject.toml", "constraints.txt"])
 def test_one_sglang_version_is_pinned_everywhere(file):
     assert re.findall(r"sglang(?:==|:v)([\d.]+)", (tiny.ROOT / file).read_text()) == [TESTED_VERSION]
+
+
+def test_a_recipes_answers_have_a_length_of_their_own_unless_one_is_given():
+    def limits(*overrides):
+        settings = runs.settings("experiment=qwen3_8b_dfly", *overrides, command="regenerate")
+        return settings.decode.max_new_tokens, settings.regenerate.max_new_tokens
+
+    assert limits() == (512, 4096)
+    assert limits("decode.max_new_tokens=9") == (9, None)

@@ -3,6 +3,7 @@
 import os
 import signal
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -94,7 +95,9 @@ def test_killing_and_stopping_the_whole_job(unbroken, chats, tmp_path, capsys):
         pause_at(job, folder, 62)
         children = runs.descendants(job)
         job.kill()
-    runs.wait_until(lambda: not any(map(runs.alive, children)), 60)
+    with suppress(AssertionError):
+        runs.wait_until(lambda: not any(map(runs.alive, children)), 60)
+    assert [child.cmdline() for child in children if runs.alive(child)] == []
     assert "Traceback" not in log.read_text()
 
     earlier, last = sorted((folder / "checkpoints").glob("step-*"))[-2:]

@@ -105,4 +105,23 @@ def test_one_switch_leaves_the_prompts_out_and_wandb_gets_every_score_in_one_run
     assert logged["held_out/step"] == logged["step"] == [1, 2, 3]
     starts = [next(record.run for record in part if record.HasField("run")) for part in wandb_parts(tmp_path)]
     assert [start.run_id for start in starts] == [(tmp_path / ".run-id").read_text()] * 2
-    assert starts[1].resume_mode
+    assert starts[1].resume
+
+
+def test_cfg_masks_values_of_any_shape_and_a_sweep_stores_none(chats, tmp_path, capsys):
+    (tmp_path / "target").mkdir()
+    options = "{api_keys: [leak-one], password: 'a,leak-two', headers: {Authorization: Bearer leak-three}}"
+    (tmp_path / "target" / "mine.yaml").write_text(f"options: {options}")
+    cli.run("train", [f"--config-dir={tmp_path}", "target=mine", "--cfg", "job"])
+    assert "leak-" not in capsys.readouterr().out
+    sweep = ("-m", "data.max_length=64,65", GIVEN, f"hydra.sweep.dir={tmp_path / 'sweep'}")
+    cli.run("prepare", runs.arguments("prepare", None, chats, *sweep))
+    files = [file for file in (tmp_path / "sweep").rglob("*") if file.is_file()]
+    assert tmp_path / "sweep" / "1" / "summary.json" in files
+    assert not any(SECRET.encode() in file.read_bytes() for file in files)
+
+
+def test_ordinary_text_is_no_secret():
+    values = {"regex": '{"key": "[a-z]+"}', "system": "Reply with one token: yes or no"}
+    assert masked(values) == values
+    assert runs.settings("data.template_options.system='*** Rules ***'").data.template_options

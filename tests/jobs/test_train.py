@@ -117,6 +117,7 @@ def test_scoring_and_the_cache_do_not_change_the_result_and_the_best_checkpoint_
     runs.assert_same_run(folder, runs.job("train", tmp_path / "plain", data, *shared))
     history = tiny.read_lines(folder / "eval" / "history.jsonl")
     assert [row["step"] for row in history] == [10, 20, 30]
+    assert history[-1]["accept_length"] == pytest.approx(runs.summary(folder)["accept_length"])  # as decoding gives
     best = max(history, key=lambda row: row["accept_length"])["step"]
     assert {path.name for path in (folder / "checkpoints").iterdir()} == {"best", f"step-{best:08d}", "step-00000030"}
     assert (folder / "checkpoints" / "best").resolve().name == f"step-{best:08d}"
@@ -126,7 +127,6 @@ def test_each_actor_has_a_log(full_run):
     assert {file.name for file in (full_run[0] / "logs").iterdir()} == {
         "capturer-0.log",
         "trainer-0.log",
-        "evaluator-0.log",
     }
 
 

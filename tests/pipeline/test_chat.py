@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.data.chat.answering import Question, answer, without_replies
+from pipeline.data.chat.answering import Dialogue, Question, without_replies
 from pipeline.data.chat.rendering import Template
 from pipeline.data.chat.template import ChatFormat
 from pipeline.data.reading.columns import Columns
@@ -216,7 +216,9 @@ def test_reasoning_that_the_prompt_opens_is_closed_even_if_there_is_none_but_not
     assert texts(chat("r1"), turns("one", "two")) == ["\n</think>\n\ntwo<stop>"]
     assert texts(chat("emptied"), turns("one", "two")) == ["</muse>two<stop>"]
     cut = {"role": "assistant", "reasoning_content": "hm", "truncated": True}
-    assert texts(chat("qwen3"), [*turns("one"), cut]) == ["<think>\nhm"]
+    assert (
+        texts(chat("qwen3"), [*turns("one"), cut]) == texts(chat("qwen3"), turns("one", "<think>hm")) == ["<think>\nhm"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -225,7 +227,9 @@ def test_reasoning_that_the_prompt_opens_is_closed_even_if_there_is_none_but_not
         ("two_ends", with_call(), "tool call that the chat template leaves out"),
         ("none", with_call(), "tool call that the chat template leaves out"),
         ("channels", with_call(tool_calls=CALL["tool_calls"] * 2), "tool call that the chat template leaves out"),
-        ("channels", with_call(content="Wait."), "text beside a tool call"),
+        ("channels", with_call(content="Wait."), "text before a tool call"),
+        ("only_with_calls", with_call(content="Wait."), "text before a tool call"),
+        ("faithful", with_call(truncated=True), "cut off in a tool call"),
         ("faithful", with_call(tool_calls=[{"name": "add", "arguments": '{"x'}]), "not a JSON object"),
         ("r1", [*turns("a"), {"role": "assistant", "content": "b</think>c", "reasoning": "d"}], "changes or leaves"),
     ],
@@ -285,15 +289,14 @@ def test_the_work_grows_with_the_turns_and_not_with_their_square(chat, monkeypat
 
 def regenerated(chat, record, outputs):
     """Return the record that these outputs make, and the prompts that they were asked for with."""
-    prompts = []
-
-    def generate(requests):
-        prompts.append(requests[0].input_ids)
-        return [Generation(chat.tokenizer.encode(outputs[len(prompts) - 1]), finished=True)]
-
     example = without_replies(recognise(Record("here", record), Columns(), need_response=False))
-    (result,) = answer([Question("key", example, None)], chat, generate, seed=0, max_prompt=1000)
-    return json.loads(json.dumps(result)), prompts
+    dialogue = Dialogue(Question("key", example, None), chat, seed=0, max_prompt=1000)
+    prompts = []
+    for output in outputs:
+        prompts.append(dialogue.request().input_ids)
+        dialogue.take(Generation(chat.tokenizer.encode(output), finished=True))
+    assert dialogue.is_over
+    return json.loads(json.dumps(dialogue.record)), prompts
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from pipeline.data.reading.batches import side_of
 from pipeline.data.reading.columns import Columns
 from pipeline.data.reading.content import SkipRecord
 from pipeline.data.reading.examples import Tokens, recognise
@@ -68,6 +69,17 @@ FORMS = {
     "bodies as text": {"request_body": json.dumps(REQUEST), "response_body": json.dumps(completion())},
     "in envelopes": {"request": {"body": REQUEST}, "response": {"status_code": 200, "body": completion()}},
     "messages and response": {**REQUEST, "response": completion()},
+    "response kept beside the chat": {**CLEAN, "response": completion()},
+    "a call in a message of its own": {
+        **CLEAN,
+        "messages": [
+            *HISTORY[:2],
+            {"role": "assistant", "reasoning": "Ask."},
+            {"role": "tool_call", "content": CALL},
+            HISTORY[3],
+            REPLY,
+        ],
+    },
     "merged": {**REQUEST, **completion()},
     "anthropic": {"request": ANTHROPIC_REQUEST, "response": ANTHROPIC_REPLY},
     "responses": {"request": RESPONSES_REQUEST, "response": {"object": "response", "error": None, "output": OUTPUT}},
@@ -125,6 +137,9 @@ def test_a_log_says_where_a_reply_was_cut_off_and_which_options_it_was_served_wi
 def test_a_data_sets_own_json_and_status_are_not_taken_for_an_apis():
     assert read({"prompt": "JSON?", "response": '{"error": "none"}'}).messages[1]["content"] == '{"error": "none"}'
     assert read({**CLEAN, "status": "failed"}) == read(CLEAN)
+    pair = {"input": "a", "output": "b"}
+    assert read({**pair, "params": {"prompt": "v2"}, "chosen": ["b"]}) == read(pair)
+    assert side_of(Record("here", {"custom_id": "r1", "instruction": "a", "response": "b"})) is None
 
 
 @pytest.mark.parametrize(
@@ -136,6 +151,8 @@ def test_a_data_sets_own_json_and_status_are_not_taken_for_an_apis():
         ({**REQUEST, "response": {"object": "error", "message": "Too long"}}, "request that failed"),
         ({**REQUEST, "error": "timeout"}, "request that failed"),
         ({"request": REQUEST, "response": completion(reason="content_filter")}, "request that failed"),
+        ({"request": REQUEST, "response": "upstream connect error"}, "not the body of a finished one"),
+        ({"request": REQUEST, "response": {"detail": "Not Found"}}, "not the body of a finished one"),
         (completion(), "response without its request"),
         ({"request": {"input": "And?", "previous_response_id": "r1"}}, "lacks its history"),
         ({"messages": [{"role": "user"}, REPLY]}, "user message without content"),

@@ -22,7 +22,7 @@ class Numbered:
 
 
 def plan(*parts, seed=0):
-    return Plan(parts, PlanOptions(seed, batch_size=4, anchors=3, proposals=3, row_tokens=30, row_blocks=7))
+    return Plan(parts, PlanOptions(seed, batch_size=4, anchors=3, proposals=3, max_tokens=30, max_blocks=7))
 
 
 def drawn(plan, steps):

@@ -140,6 +140,14 @@ def test_an_adapter_is_merged_once_and_computes_what_it_did(tmp_path):
         read_target(str(tmp_path / "lora"))
 
 
+@torch.no_grad()
+def test_a_change_to_a_tied_head_does_not_reach_the_embedding(tmp_path):
+    adapted = save_lora(tmp_path / "lora", save_family(tmp_path / "base", "llama"), modules=["lm_head"])
+    ids = np.arange(2, 30)
+    logits = TargetModel(read_target(str(tmp_path / "lora")), tiny.CPU, torch.float32).own_logits(ids)
+    assert_close(logits, adapted(torch.tensor(ids)[None]).logits[0], atol=1e-3, rtol=1e-3)
+
+
 @pytest.mark.parametrize("family", ["qwen3_5_text", "mistral3"])
 def test_copied_norms_mean_what_they_meant_in_the_target(family, tmp_path):
     target = read_target(str(save_family(tmp_path, family)))

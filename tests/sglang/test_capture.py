@@ -20,6 +20,7 @@ from actors.runtime.actor import Actor
 from actors.runtime.hardware import Hardware
 from actors.runtime.placement import ResourceRequest, reserve
 from actors.runtime.pool import Pool, Supervision
+from actors.stream import submit_capture
 from actors.target_worker import TargetWorker
 from pipeline.blocks import MicroBatch
 from pipeline.errors import UserError
@@ -56,7 +57,7 @@ def engine(target, actor_class=TargetWorker, tensor_parallel=1, warn=pytest.fail
 
 
 def assert_equals_transformers(pool, target, row):
-    call = pool.submit_storing(TargetWorker.capture, row)
+    call = submit_capture(pool, row)
     model = TargetModel(target, tiny.CPU, torch.float32)
     assert pool.result(call).finite
     solo = zip(*(model.capture(sample, TAPS) for sample in row.samples()), strict=True)
@@ -70,7 +71,7 @@ def test_chunked_prefill_and_an_engine_that_dies(cluster):
         assert_equals_transformers(pool, tiny.spec(), mixed_batch())
         (actor,) = runs.actors_of(psutil.Process(), "TargetWorker")
         descriptors = [os.readlink(file) for file in Path(f"/proc/{actor.pid}/fd").iterdir()]
-        assert not any("blockdraft-capture" in name for name in descriptors)
+        assert sum("blockdraft-capture" in name for name in descriptors) <= 4  # two buffers, each mapped once
         children = actor.children(recursive=True)
         next(child for child in children if "scheduler" in "".join(child.cmdline())).kill()
         assert_equals_transformers(pool, tiny.spec(), mixed_batch())
@@ -92,7 +93,7 @@ def test_qwen2_is_captured_and_a_short_capture_is_an_error(cluster, tmp_path):
     with engine(target, check_capture=False, disable_radix_cache=False) as pool:
         assert_equals_transformers(pool, target, row)
         with pytest.raises(UserError, match="hidden states of 1 tokens for a sample of 20"):
-            pool.result(pool.submit_storing(TargetWorker.capture, row))
+            pool.result(submit_capture(pool, row))
 
 
 class UnfixedWorker(TargetWorker):
@@ -108,7 +109,7 @@ def test_gemma_3s_taps_survive_norms_that_work_in_place_and_are_refused_if_they_
     with engine(target) as pool:
         assert_equals_transformers(pool, target, mixed_batch())
     with engine(target, UnfixedWorker) as pool, pytest.raises(UserError, match="tap of layer 0 is not that layer's"):
-        pool.result(pool.submit_storing(TargetWorker.capture, mixed_batch()))
+        pool.result(submit_capture(pool, mixed_batch()))
 
 
 def test_an_engine_that_cannot_start_gives_its_first_cause_once(cluster, chats, tmp_path, capsys):
@@ -132,8 +133,11 @@ def test_the_engine_sets_memory_aside_for_our_requests_and_its_log_holds_no_secr
 
 
 def test_train_gives_the_same_losses_and_measures_through_the_engine(cluster, chats, tmp_path):
-    theirs = runs.job("train", tmp_path / "transformers", chats, "eval.prompts=2")
-    ours = runs.job("train", tmp_path / "sglang", chats, "eval.prompts=2", *OVERRIDES)
+    theirs = runs.job("train", tmp_path / "transformers", chats, "eval.prompts=2", "eval.every=3")
+    ours = runs.job("train", tmp_path / "sglang", chats, "eval.prompts=2", "eval.every=3", *OVERRIDES)
+    scores = [[one["accept_length"] for one in tiny.read_lines(run / "eval/history.jsonl")] for run in (ours, theirs)]
+    assert len(scores[0]) == 2
+    assert scores[0] == pytest.approx(scores[1])
     runs.assert_same_run(ours, theirs, tolerance=1e-4)
     summary = json.loads((ours / "eval" / "summary.json").read_text())
     assert (summary["engine"], summary["identical_to_plain"]) == ("sglang", True)

@@ -1,18 +1,18 @@
 """The target in stock SGLang: for capture, for plain generation, and for serving a drafter."""
 
+import asyncio
 import os
 import tempfile
-import uuid
-from itertools import accumulate
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from actors.capture_buffer import UNWRITTEN, CaptureBuffer
 from actors.engines.protocol import Draft, EngineSetup
 from actors.engines.sglang.launch import check_installation, free_port, launch
-from actors.engines.sglang.plugin import OWNER, CaptureBuffer
+from actors.engines.sglang.plugin import OWNER, request_id
 from actors.engines.sglang.switches import capture_algorithm, check_can_tap
 from actors.runtime.environment import environment
 from actors.runtime.hardware import Hardware
@@ -40,6 +40,7 @@ class SGLangEngine:
         self._hardware = hardware
         self._engine: Any = None
         self._proposals = 0  # of the drafter being served
+        self._under_way: dict[asyncio.Task[Any], str] = {}
         self._purpose: Draft | str | None = None
 
     @staticmethod
@@ -51,34 +52,19 @@ class SGLangEngine:
         if drafter is not None:
             check_can_tap(target, drafter)
 
-    def capture(self, samples: list[Ints]) -> list[tuple[Tensor, Tensor]]:
+    def capture(self, samples: dict[int, Ints], buffer: CaptureBuffer) -> None:
         self._run_for_capture()
-        setup = self._setup
-        lengths = [len(sample) for sample in samples]
-        starts = accumulate(lengths[:-1], initial=0)
-        descriptor = os.memfd_create("blockdraft-capture")
         try:
-            buffer = CaptureBuffer(
-                descriptor,
-                tokens=sum(lengths),
-                taps=len(setup.taps),
-                hidden=setup.target.hidden_size,
-                dtype=self._hardware.dtype,
-            )
-            features, final_hidden, written = buffer.map(os.getpid())
             self._engine.generate(
-                input_ids=[sample.tolist() for sample in samples],
+                input_ids=[sample.tolist() for sample in samples.values()],
                 sampling_params={"max_new_tokens": 0},
-                rid=[buffer.request_id(start, uuid.uuid4().hex) for start in starts],
+                rid=[request_id(buffer, start) for start in samples],
                 return_hidden_states=False,
             )
         except ValueError as error:
             raise UserError(f"SGLang refused a sample ({first_line(error)}). Lower data.max_length.") from error
-        finally:
-            os.close(descriptor)
-        for of_sample in written.split(lengths):
-            _check_delivered(of_sample)
-        return list(zip(features.split(lengths), final_hidden.split(lengths), strict=True))
+        for start, sample in samples.items():
+            _check_delivered(buffer.status[start : start + len(sample)] != UNWRITTEN)
 
     def own_scores(self, input_ids: Ints) -> tuple[Tensor, Tensor]:
         self._run_for_capture()
@@ -116,24 +102,36 @@ class SGLangEngine:
             self._start(draft, arguments, drafter.config)
 
     def generate(self, requests: list[Request], options: DecodeOptions) -> list[Generation]:
+        done: dict[str, Generation] = {}
+        for number, request in enumerate(requests):
+            if len(self._under_way) == options.batch_size:
+                done |= self.collect()
+            self.submit(str(number), request, options)
+        while self._under_way:
+            done |= self.collect()
+        return [done[str(number)] for number in range(len(requests))]
+
+    def submit(self, key: str, request: Request, options: DecodeOptions) -> None:
         sampling = options.sampling
-        replies = []
-        shared = {
+        parameters = {
             "max_new_tokens": options.max_new_tokens,
             "temperature": sampling.temperature,
             "top_k": sampling.top_k or -1,
             "top_p": sampling.top_p,
             "stop_token_ids": list(self._setup.target.stop_ids),
+            **_grammar_parameters(request),
         }
-        for start in range(0, len(requests), options.batch_size):
-            batch = requests[start : start + options.batch_size]
-            prompts = [request.input_ids for request in batch]
-            parameters = [{**shared, **_grammar_parameters(request)} for request in batch]
-            try:
-                replies += self._engine.generate(input_ids=prompts, sampling_params=parameters)
-            except ValueError as error:
-                raise UserError(f"SGLang refused a request ({first_line(error)}). Check decode.*.") from error
-        return [_generation(reply, self._proposals) for reply in replies]
+        reply = self._engine.async_generate(input_ids=request.input_ids, sampling_params=parameters)
+        self._under_way[self._engine.loop.create_task(reply)] = key
+
+    def collect(self) -> dict[str, Generation]:
+        # The scheduler is a process of its own, and goes on while this loop rests.
+        waiting = asyncio.wait(self._under_way, return_when=asyncio.FIRST_COMPLETED)
+        done, _ = self._engine.loop.run_until_complete(waiting)
+        try:
+            return {self._under_way.pop(task): _generation(task.result(), self._proposals) for task in done}
+        except ValueError as error:
+            raise UserError(f"SGLang refused a request ({first_line(error)}). Check decode.*.") from error
 
     def close(self) -> None:
         if self._engine is not None:

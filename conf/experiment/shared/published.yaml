@@ -20,3 +20,4 @@ train:
   compile: true
 eval: {every: 500}
 decode: {max_new_tokens: 512}
+regenerate: {max_new_tokens: 4096, batch_size: 256}

@@ -1,7 +1,6 @@
 """Have the target write the replies of a conversation, turn by turn."""
 
 import json
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -102,21 +101,3 @@ class Dialogue:
         }
         if not is_cut:
             self._prompt = next_prompt(self._chat, answered, answered.messages[index], self._max_prompt)
-
-
-def answer(
-    questions: list[Question],
-    chat: ChatFormat,
-    generate: Callable[[list[Request]], list[Generation]],
-    seed: int,
-    max_prompt: int,
-) -> list[dict[str, Any]]:
-    """Return a record for each question."""
-    dialogues = [Dialogue(question, chat, seed, max_prompt) for question in questions]
-    waiting = dialogues
-    while waiting:
-        generations = generate([dialogue.request() for dialogue in waiting])
-        for dialogue, generation in zip(waiting, generations, strict=True):
-            dialogue.take(generation)
-        waiting = [dialogue for dialogue in waiting if not dialogue.is_over]
-    return [dialogue.record for dialogue in dialogues]

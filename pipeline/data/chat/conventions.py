@@ -139,7 +139,7 @@ def _call_opener(written: str, head: str, prompt_tail: str) -> str | None:
 def _written_reasoning(probe: _Probe, prompt_tail: str, head: str) -> Reasoning | None:
     """Try each way of giving the template reasoning. Some write it only before a call."""
     parts = [{"type": "thinking", "thinking": THOUGHT}, {"type": "text", "text": SAID}]
-    ways = [*({key: THOUGHT} for key in REASONING_KEYS), {"content": parts}]
+    ways: list[Message] = [*({key: THOUGHT} for key in REASONING_KEYS), {"content": parts}]
     for bare in (ANSWER, {**CALL, "content": SAID}):
         body = probe.tail(bare).removeprefix(head.rstrip()).lstrip()
         for way in ways:

@@ -38,6 +38,9 @@ class Replies:
     def write(self, message: Message, context: Context) -> Written:
         """Return the whole reply, or raise SkipRecord if the template cannot express it."""
         state = self._state(context.prompt)
+        if state is State.FREE and context.history[-1]["role"] == "tool":  # the turn goes on as its prompt began it
+            is_off = self._state(self.conventions.prompt_tail) is State.CLOSED
+            state = State.CLOSED if is_off else state
         message = self._with_reasoning_apart(message, context)
         bare = {key: value for key, value in message.items() if key != "reasoning_content"}
         given = message.get("reasoning_content", "")
@@ -48,7 +51,7 @@ class Replies:
         text = self._with_reasoning(bare, reasoning, context) if reasoning else self._without_reasoning(bare, context)
         self._check_whole(text, bare, context)
         if message.get("truncated"):
-            text = _up_to_its_last_words(text, bare, reasoning)
+            text = _up_to_its_last_words(text.removesuffix(self.conventions.ending), bare, reasoning)
         elif "tool_calls" in message:
             text += self.conventions.added_after_calls
         else:
@@ -79,9 +82,16 @@ class Replies:
     def _with_reasoning_apart(self, message: Message, context: Context) -> Message:
         """Move reasoning that stands in the content to its own key."""
         own = self._reasoning
-        if own is None or "reasoning_content" in message:
+        if own is None:
             return message
         content = message["content"]
+        if "reasoning_content" in message:
+            parts = own.split(content, is_open=False, is_cut=False)
+            is_repeated = parts is not None and parts[0] == message["reasoning_content"].strip()
+            return {**message, "content": parts[1]} if parts and is_repeated else message
+        for tags in (own, USUAL):
+            if content.lstrip().startswith(tags.opener.strip()) and tags.closing_tag not in content:
+                message = {**message, "truncated": True}  # it ends inside its reasoning
         state = self._state(context.prompt)
         if state is State.FREE and own.key is None and own.closing_tag in content:
             as_it_is = self._as_written(message, context)
@@ -155,8 +165,8 @@ class Replies:
             written = self.template.render([*context.history, marked], context.tools)
             if not all(mark in written for mark in marks):
                 raise SkipRecord("has a tool call that the chat template leaves out")
-            if content == SAID and SAID not in written:
-                raise SkipRecord("has text beside a tool call, which the chat template leaves out")
+            if content == SAID and SAID not in written.partition(marks[0])[0]:
+                raise SkipRecord("has text before a tool call, which the chat template leaves out or moves")
         for call in calls:
             arguments = call["function"]["arguments"]
             if isinstance(arguments, str) and not _holds(text, arguments):
@@ -173,7 +183,7 @@ def _holds(text: str, part: str) -> bool:
 def _up_to_its_last_words(text: str, bare: Message, reasoning: str) -> str:
     """Leave out what a template closes a reply with, for one that the length limit cut off."""
     if "tool_calls" in bare:
-        return text
+        raise SkipRecord("has a reply that was cut off in a tool call")
     words = bare["content"] or reasoning
     for last in (words, words.strip()):
         if last in text:

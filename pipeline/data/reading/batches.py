@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Literal
 
+from pipeline.data.reading.columns import MESSAGE_COLUMNS, PROMPT_COLUMNS
 from pipeline.data.reading.records import Record
 
 NO_REQUEST = (
@@ -22,7 +23,14 @@ def side_of(record: Record) -> Literal["request", "result"] | None:
     present = {name for name, item in value.items() if item is not None}
     is_request = bool(present & {"body", "params"})
     is_result = bool(present & {"response", "result", "error"})
-    if is_request == is_result or present & {"messages", "request", "prompt", "question"}:
+    if is_request == is_result or present & {
+        *MESSAGE_COLUMNS,
+        *PROMPT_COLUMNS,
+        "request",
+        "input",
+        "input_ids",
+        "text",
+    }:
         return None
     return "request" if is_request else "result"
 

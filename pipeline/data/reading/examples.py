@@ -164,7 +164,11 @@ class _Turns:
     def _chosen(self) -> list[Any] | None:
         """Return the preferred side of a preference pair: a reply, or a whole chat."""
         column = next((name for name in CHOSEN_COLUMNS if isinstance(self.fields.get(name), str | dict | list)), None)
-        return self._reply(column) if column else None
+        if column is None or (
+            isinstance(self.fields[column], list) and not _as_messages(self.fields[column], self.where)
+        ):
+            return None
+        return self._reply(column)
 
     def _reply_to_chat(self, chosen: list[Any] | None) -> list[Any]:
         column = self._pick("response", RESPONSE_COLUMNS)

@@ -28,7 +28,8 @@ def request_in(record: Fields, where: str) -> Fields | None:
 
 def as_chat(record: Fields, where: str, has_null_response: bool) -> Fields | None:
     """Return the columns of a plain chat, or None if the record is not an API's."""
-    request = None if record.keys() & {*MESSAGE_COLUMNS, *PROMPT_COLUMNS} else request_in(record, where)
+    is_plain = record.keys() & {*MESSAGE_COLUMNS, *PROMPT_COLUMNS, "text"} or isinstance(record.get("input"), str)
+    request = None if is_plain else request_in(record, where)
     envelope = next(filter(None, (_object(record.get(name), where) for name in RESPONSE_BODIES)), record)
     response = _body_in(envelope, where)
     reply = _reply_in(response)
@@ -41,6 +42,8 @@ def as_chat(record: Fields, where: str, has_null_response: bool) -> Fields | Non
     if has_null_response or has_failed:
         raise SkipRecord(FAILED)
 
+    if request is not None and reply is None and record.keys() & set(RESPONSE_BODIES):
+        _check_is_plain_reply(first_of(record, *RESPONSE_BODIES))
     request = request or record
     if request.get("previous_response_id"):
         raise SkipRecord("goes on from previous_response_id, and so lacks its history")
@@ -48,14 +51,25 @@ def as_chat(record: Fields, where: str, has_null_response: bool) -> Fields | Non
     if turns is None:
         raise SkipRecord("is a response without its request")
     if reply is not None and isinstance(turns[-1], dict) and turns[-1].get("role") == "assistant":
-        raise SkipRecord("is a request that begins the assistant's reply itself")
+        if turns[-1].get("content") != reply[0].get("content"):
+            raise SkipRecord("is a request that begins the assistant's reply itself")
+        turns = turns[:-1]  # the whole chat, with the response kept beside it
     chat = {name: value for name, value in {**record, **request}.items() if name not in ("input", *PROMPT_COLUMNS)}
     if reply is not None:
         chat = {name: value for name, value in chat.items() if name not in RESPONSE_BODIES}
     if "instructions" in request:
-        chat.setdefault("system", request["instructions"])
+        turns = [{"role": "system", "content": request["instructions"]}, *turns]
+    if isinstance(request.get("reasoning"), dict):
+        chat["reasoning_effort"] = chat.pop("reasoning").get("effort")
     extra = _object(request.get("extra_body"), where) or {}
     return {**extra, **chat, "messages": turns + (reply or [])}
+
+
+def _check_is_plain_reply(response: Any) -> None:
+    """Beside a logged request, anything but a response's body or messages is an error page or a stream."""
+    items = response if isinstance(response, list) else [response]
+    if not all(isinstance(item, dict) and "role" in item for item in items):
+        raise SkipRecord("has a response that is not the body of a finished one, such as an error text or a stream")
 
 
 def _has_input_items(record: Fields) -> bool:
@@ -102,6 +116,8 @@ def _reply_in(response: Fields) -> list[Any] | None:
         raise SkipRecord("is one chunk of a streamed response; log the whole response")
     if "text" in choice and "finish_reason" in choice:
         raise SkipRecord("is from the completions API, whose prompt has been through a template already")
+    if choice.get("finish_reason") == "error":
+        raise SkipRecord(FAILED)
     if "message" in choice:
         reply = [{"role": "assistant", **fields_of(choice["message"], "a message")}]
         reason = choice.get("finish_reason")

@@ -26,11 +26,24 @@ def read_messages(turns: Any, where: str) -> list[Message]:
     """Return messages that end with the assistant's. One that is yet to be answered has the content None."""
     if not isinstance(turns, list) or not turns:
         raise SkipRecord("has messages that are not a list")
-    messages = [message for turn in _with_roles(turns) for message in _messages_in(turn, where)]
+    messages = _with_calls_joined(message for turn in _with_roles(turns) for message in _messages_in(turn, where))
     opening = next((message["role"] for message in messages if message["role"] != "system"), None)
     if opening != "user":
         raise SkipRecord(f"opens with the {opening}" if opening else "has no user message")
     return messages if messages[-1]["role"] == "assistant" else [*messages, {"role": "assistant", "content": None}]
+
+
+def _with_calls_joined(messages: Iterator[Message]) -> list[Message]:
+    """Some formats store each call of a reply as a message of its own."""
+    result: list[Message] = []
+    for message in messages:
+        is_only_calls = "tool_calls" in message and not message["content"] and "reasoning_content" not in message
+        if is_only_calls and result and result[-1]["role"] == "assistant":
+            earlier = result.pop()
+            calls = earlier.get("tool_calls", []) + message["tool_calls"]
+            message = {**earlier, **message, "content": earlier["content"] or "", "tool_calls": calls}
+        result.append(message)
+    return result
 
 
 def _with_roles(turns: list[Any]) -> list[Fields]:
@@ -70,13 +83,14 @@ def _messages_in(turn: Fields, where: str) -> Iterator[Message]:
         raise SkipRecord(f"has the unknown role '{given_role[:20]}'")
     role = ROLES[given_role]
     content = first_of(turn, "content", "value")
-    names = {name: turn[name] for name in ("name", "tool_call_id") if name in turn}
+    names: Fields = {name: turn[name] for name in ("name", "tool_call_id") if name in turn}
     if given_role in CALLING_ROLES:
         yield _reply({**turn, "tool_calls": content}, [], names, where)
     elif role == "assistant":
         yield _reply(turn, _parts(content), names, where)
     else:
-        parts = _parts(content)
+        is_data = role == "tool" and isinstance(content, dict) and not content.keys() & {"type", "text"}
+        parts = _parts(as_json(content) if is_data else content)
         results = _take(parts, RESULT_PARTS)
         yield from map(_result, results)
         if role == "user" and not parts and not results:

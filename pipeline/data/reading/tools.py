@@ -46,7 +46,8 @@ def _call(value: Any, where: str) -> dict[str, Any]:
     function = fields_of(structured(call.get("function", call), where), "a tool call")
     if "name" not in function:
         raise SkipRecord("has a tool call without a name")
-    arguments = _without_nulls(structured(first_of(function, "arguments", "input", "parameters") or {}, where))
+    given = first_of(function, "arguments", "input", "parameters") or {}
+    arguments = structured(given, where) if isinstance(given, str) else _without_nulls(given)
     written = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
     identity = first_of(call, "call_id", "id")
     return written if identity is None else {"id": identity, **written}

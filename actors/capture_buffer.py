@@ -1,0 +1,65 @@
+"""Shared memory that an engine writes a micro-batch's hidden states into, and that they are stored from.
+
+It belongs to the target worker and has no name in any file system, so the kernel frees it however the processes end.
+SGLang imports this module in every process on a machine where blockdraft is installed. Keep its imports light.
+"""
+
+import mmap
+import os
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+UNWRITTEN, FINITE, NOT_FINITE = range(3)
+
+
+@dataclass(frozen=True)
+class BufferAddress:
+    """All that another process needs to map a buffer."""
+
+    owner: int  # a process id
+    descriptor: int
+    name: str  # since a descriptor's number is used again
+    tokens: int
+    taps: int
+    hidden: int
+    dtype: str
+
+
+class CaptureBuffer:
+    def __init__(self, address: BufferAddress) -> None:
+        self.address = address
+        dtype = getattr(torch, address.dtype)
+        state_bytes = address.tokens * address.hidden * dtype.itemsize
+        sizes = [state_bytes * address.taps, state_bytes, address.tokens]
+        with open(f"/proc/{address.owner}/fd/{address.descriptor}", "r+b") as file:
+            file.truncate(sum(sizes))
+            self._memory = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)
+        features, final_hidden, self.status = self._memory.split(sizes)  # the status is [T]
+        self.features = features.view(dtype).view(address.tokens, address.taps, address.hidden)
+        self.final_hidden = final_hidden.view(dtype).view(address.tokens, address.hidden)
+        self._is_pinned = False
+
+    @classmethod
+    def new(cls, tokens: int, taps: int, hidden: int, dtype: str) -> "CaptureBuffer":
+        descriptor = os.memfd_create("blockdraft-capture")
+        return cls(BufferAddress(os.getpid(), descriptor, os.urandom(4).hex(), tokens, taps, hidden, dtype))
+
+    def write(self, start: int, features: Tensor, final_hidden: Tensor) -> None:
+        """Copy states in from any device, and check them there. A NaN or an infinity carries through a sum."""
+        if features.is_cuda and not self._is_pinned:
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self._memory.data_ptr(), len(self._memory), 0))
+            self._is_pinned = True
+        place = slice(start, start + len(final_hidden))
+        total = features.sum() + final_hidden.sum()
+        self.features[place] = features.view_as(self.features[place])
+        self.final_hidden[place] = final_hidden
+        self.status[place] = FINITE if total.isfinite() else NOT_FINITE
+
+    def close(self) -> None:
+        if self._is_pinned:
+            torch.cuda.cudart().cudaHostUnregister(self._memory.data_ptr())
+            self._is_pinned = False
+        if self.address.owner == os.getpid():
+            os.close(self.address.descriptor)

@@ -1,0 +1,55 @@
+"""Plan each step once, in the background, for both the stream and the loop."""
+
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Self
+
+from pipeline.blocks import MicroBatch
+from pipeline.data.sampling.plan import Plan, deal
+
+Dealt = list[tuple[MicroBatch, int]]  # a step's micro-batches, each with its rank
+
+
+class StepsAhead:
+    def __init__(self, plan: Plan, steps: range, ranks: int) -> None:
+        self._plan = plan
+        self._ranks = ranks
+        self._thread = ThreadPoolExecutor(1)
+        self._planned = self._plan_each(steps)
+        self._for_loop: deque[Dealt] = deque()
+        self._for_stream: deque[tuple[MicroBatch, int]] = deque()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
+    def next_step(self) -> Dealt:
+        if not self._for_loop:
+            self._take_one()
+        return self._for_loop.popleft()
+
+    def micro_batches(self) -> Iterator[tuple[MicroBatch, int]]:
+        while self._for_stream or self._take_one():
+            yield self._for_stream.popleft()
+
+    def _take_one(self) -> bool:
+        dealt = next(self._planned, None)
+        if dealt is not None:
+            self._for_loop.append(dealt)
+            self._for_stream.extend(dealt)
+        return dealt is not None
+
+    def _plan_each(self, steps: range) -> Iterator[Dealt]:
+        following = self._thread.submit(self._deal, steps.start)
+        for step in steps:
+            dealt = following.result()
+            if step + 1 in steps:
+                following = self._thread.submit(self._deal, step + 1)
+            yield dealt
+
+    def _deal(self, step: int) -> Dealt:
+        batches = self._plan.micro_batches(step)
+        return list(zip(batches, deal(batches, self._ranks), strict=True))

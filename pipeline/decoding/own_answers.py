@@ -1,0 +1,26 @@
+"""The target's own answers, with their states, for the estimate to walk."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from pipeline.decoding.decoder import Decoder
+from pipeline.decoding.estimate import Answer
+from pipeline.decoding.requests import DecodeOptions, Request
+from pipeline.decoding.sampling import Sampling
+from pipeline.target.model import TargetModel
+
+
+def own_answers(
+    model: TargetModel, taps: tuple[int, ...], requests: list[Request], options: DecodeOptions
+) -> dict[str, list[Answer]]:
+    """Generate the target's "greedy" and "sampled" answers, without any grammar."""
+    answers: dict[str, list[Answer]] = {"greedy": [], "sampled": []}
+    requests = [replace(request, grammar=None) for request in requests]
+    decoder = Decoder(model)
+    for name, temperature in (("greedy", 0.0), ("sampled", 1.0)):
+        generations = decoder.decode(requests, replace(options, sampling=Sampling(temperature)))
+        for request, generation in zip(requests, generations, strict=True):
+            ids = np.array(request.input_ids + generation.output_ids)
+            answers[name].append(Answer(ids, len(request.input_ids), temperature > 0, *model.capture(ids, taps)))
+    return answers
