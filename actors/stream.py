@@ -59,8 +59,8 @@ class Stream:
             del call.refs[1:]  # or a traceback that holds the call would hold its states in the store
         self._ahead.clear()
 
-    def hand_over(self, train: Callable[[Ref, Receipt], Ref]) -> Receipt:
-        """Wait for the next capture, and pass it to `train`, which returns a trainer's call.
+    def hand_over(self, train: Callable[[Ref, Receipt], Ref]) -> tuple[Receipt, str]:
+        """Wait for the next capture, and pass it to `train`, which returns a trainer's call. Return its node too.
 
         The driver's reference to the states ends here, so the store can free them when that call ends.
         """
@@ -68,7 +68,7 @@ class Stream:
             self._wait(self._trainers.running(), starving=True)
         call = self._ahead.popleft()
         self._in_training.add(train(call.refs.pop(), call.result))
-        return call.result
+        return call.result, call.node
 
     def take_waits(self) -> Waits:
         """Return the waits since they were last taken."""

@@ -1,15 +1,12 @@
 """`blockdraft regenerate`: have the target write the replies, which are what the drafter has to predict."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from actors.runtime.pool import Call
-from actors.target_worker import TargetWorker
+from actors.answering import answer_all
 from jobs.cluster.layout import check_layout, check_target, open_layout
 from jobs.config.saving import save_config
 from jobs.config.schema import DecodeSettings, Settings
@@ -103,28 +100,12 @@ def _answer(
         layout.target_pool(target, options.batch_size, template_options=reader.chat.options, date=journal.date) as pool,
         Bar(count) as bar,
     ):
-        # Each engine holds as many questions again as it runs, so that one starts the moment that another ends.
-        window = min(2 * options.batch_size, math.ceil(count / len(pool)))
-        held: list[dict[str, Question]] = [{} for _ in range(len(pool))]
-        calls: dict[int, Call[dict[str, Any]]] = {}
         done = 0
-        while done < count:
-            for index, questions in enumerate(held):
-                if index not in calls:
-                    questions.update({question.key: question for question in islice(left, window - len(questions))})
-                    if questions:
-                        given = list(questions.values())
-                        calls[index] = pool.submit_to(
-                            index, TargetWorker.answer, given, options, settings.seed, reader.max_prompt
-                        )
-            require(calls, "The data changed while it was being answered. Run the same command again.")
-            pool.wait()
-            for index in [index for index, call in calls.items() if call.done]:
-                records = calls.pop(index).result
-                journal.add(records)
-                held[index] = {key: question for key, question in held[index].items() if key not in records}
-                done += len(records)
-                bar.update(done, "conversations answered")
+        for records in answer_all(pool, left, count, options, settings.seed, reader.max_prompt):
+            journal.add(records)
+            done += len(records)
+            bar.update(done, "conversations answered")
+    require(done == count, "The data changed while it was being answered. Run the same command again.")
 
 
 if __name__ == "__main__":

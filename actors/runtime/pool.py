@@ -42,6 +42,7 @@ class Call(Generic[R]):
     beginning: str | None = None
     movable: bool = False  # to another actor, if its own dies
     attempts: Attempts | None = None
+    node: str = ""  # of the actor that has it
     refs: list[Ref] = field(default_factory=list)
     done: bool = False
     result: R = field(init=False, repr=False, compare=False)
@@ -160,6 +161,7 @@ class Pool(Generic[A]):
     def _send(self, worker: _Worker, call: Call[R]) -> Call[R]:
         if call.beginning is not None:
             worker.actor.send(call.beginning, call.arguments, call.named)  # a failure shows in the call itself
+        call.node = worker.placement.node
         worker.calls.append(call)
         if len(worker.calls) == 1:
             self._make_oldest(worker)

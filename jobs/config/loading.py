@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import hydra
 from hydra.core.config_store import ConfigStore
@@ -150,7 +150,8 @@ def _store_base(values: Any) -> None:
 
 def _job(command: str, config: DictConfig, arguments: Arguments) -> Job:
     job = HydraConfig.get()
-    overrides = list(job.overrides.task)
+    # As they were typed. Reading them from the config would resolve their interpolations.
+    overrides = cast(list[str], OmegaConf.to_container(cast(Any, job.overrides.task)))
     settings, notes = _checked(config)
     chosen_folders = [override for override in arguments.overrides if key_of(override) in HYDRA_FOLDERS]
     hydras_folder = job.sweep.dir if arguments.sweeping else job.run.dir

@@ -111,9 +111,13 @@ class Loop:
         rate = learning_rate(step, self.steps, self.train.learning_rate, self.train.warmup)
 
         cached_samples = 0
+        local_tokens = 0
+        trainer_nodes = trainers.nodes
         for batch, rank in dealt:
-            receipt = stream.hand_over(partial(trainers.accumulate, rank, batch, objective, totals))
+            receipt, node = stream.hand_over(partial(trainers.accumulate, rank, batch, objective, totals))
             cached_samples += receipt.cached_samples
+            if node == trainer_nodes[rank]:
+                local_tokens += len(batch.input_ids)
         with self.stopper.held():
             results = trainers.apply(rate)
 
@@ -129,6 +133,8 @@ class Loop:
             "seconds": seconds,
             **asdict(stream.take_waits()),
             "cached_share": cached_samples / self.train.batch_size,
+            "nodes": len(set(trainer_nodes)),
+            "local_share": local_tokens / tokens,
         }
 
     def _record(self, metrics: Metrics, bar: Bar) -> None:

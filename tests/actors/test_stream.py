@@ -1,4 +1,5 @@
 import gc
+import os
 import time
 from contextlib import contextmanager
 
@@ -123,3 +124,33 @@ def test_an_error_midway_is_reported_and_leaves_the_store_empty(troubles, messag
     assert 20 < len(held) <= 25
     assert max(held) < WINDOW + 0.5
     assert_store_empties()
+
+
+class Mortal:
+    def __init__(self, hardware, folder):
+        self.folder = folder
+
+    def check(self):
+        while (self.folder / "dead").exists():
+            time.sleep(0.01)
+
+    def work(self, is_fatal):
+        if is_fatal and not (self.folder / "dead").exists():
+            (self.folder / "dead").touch()
+            os._exit(1)
+        return os.getpid()
+
+    def close(self):
+        pass
+
+
+@pytest.mark.system
+def test_the_living_take_a_dead_actors_work_while_it_restarts(cluster, tmp_path):
+    with (
+        reserve([ResourceRequest("capturers", 2, 0)], Hardware("cpu", "float32", 1), 20) as places,
+        Pool(places["capturers"], Supervision(120, 1, print), lambda place: Actor(place, Mortal, tmp_path)) as pool,
+    ):
+        pool.on_every_start(Mortal.check)  # which the replacement never gets through
+        first, second = (pool.result(call) for call in pool.on_each(Mortal.work, False))
+        calls = [pool.submit(Mortal.work, number == 0) for number in range(6)]
+        assert [pool.result(call) for call in calls] == [second] * 6 != [first] * 6

@@ -244,3 +244,15 @@ def test_the_mask_token_is_chosen_in_order_and_never_added():
     with pytest.raises(UserError, match=r"Set drafter\.mask_token_id"):
         choose_mask_token(tiny.spec(), tokenizer)
     assert len(tokenizer) == 48
+
+
+def test_the_engine_works_ahead_while_a_capture_waits_to_be_stored():
+    worker = capturer(tiny.spec())
+    batches = [tiny.whole_batch(np.arange(length) % 44, [0], 1) for length in (9, 300, 12)]
+    for batch in batches:
+        worker.begin_capture(batch)
+    for batch, under_way in zip(batches, (1, 1, 0), strict=True):
+        _, capture = worker.finish_capture()
+        assert len([result.result() for _, result in worker._capturing._begun]) == under_way
+        assert_close(capture.tensors(), list(tiny.target().capture(batch.input_ids, TAPS)))
+    worker.close()

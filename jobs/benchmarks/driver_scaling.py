@@ -1,0 +1,149 @@
+"""The real loop and stream, with actors that sleep in place of GPUs: `python -m jobs.benchmarks.driver_scaling [N]`."""
+
+import sys
+import tempfile
+import time
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+
+from actors.capture import Capture, Receipt
+from actors.runtime.actor import Actor
+from actors.runtime.cluster import connected
+from actors.runtime.hardware import Hardware
+from actors.runtime.placement import Placement, ResourceRequest, reserve
+from actors.runtime.pool import Pool, Supervision
+from actors.trainer import StepResult, Trainer
+from actors.trainer_group import TrainerGroup
+from jobs.config.loading import read_job
+from jobs.reporting.metrics import SCORE_FIELDS, STEP_FIELDS, StepLog
+from jobs.reporting.tracking import Tracker
+from jobs.training.held_out import Scores
+from jobs.training.loop import Loop
+from jobs.training.run import Prompts
+from jobs.training.stopping import Stopper
+from pipeline.blocks import Bools, Ints, MicroBatch
+from pipeline.data.sampling.plan import Part, Plan, PlanOptions
+from pipeline.training.checkpoint import Checkpoints, RunState
+
+# Estimates for the Qwen3-8B recipe on H100s.
+SECONDS_A_TOKEN = 1 / 35_000
+SECONDS_A_BLOCK = 0.152 / 1024
+UPDATE_SECONDS = 0.05
+STEPS = 6
+TIMEOUT = 900
+STATES = np.zeros((64, 1024), np.int16)  # large enough to go through the store
+
+
+class SleepingCapturer:
+    def __init__(self, hardware: Hardware) -> None:
+        self._thread = ThreadPoolExecutor(1)
+        self._begun: deque[Future[None]] = deque()
+
+    def begin_capture(self, batch: MicroBatch) -> None:
+        self._begun.append(self._thread.submit(time.sleep, len(batch.input_ids) * SECONDS_A_TOKEN))
+
+    def finish_capture(self) -> tuple[Receipt, Capture]:
+        self._begun.popleft().result()
+        return Receipt(finite=True, cached_samples=0), Capture(STATES, STATES)
+
+    def close(self) -> None:
+        """Do nothing: it holds no engine."""
+
+
+class SleepingTrainer(Trainer):
+    def join(self, *arguments: Any) -> None:  # type: ignore[override]
+        """Do nothing: there is no model."""
+
+    def accumulate(self, batch: MicroBatch, *arguments: Any) -> None:  # type: ignore[override]
+        time.sleep(len(batch.anchors) * SECONDS_A_BLOCK)
+
+    def apply(self, batches: int, learning_rate: float) -> StepResult:
+        time.sleep(UPDATE_SECONDS)
+        return StepResult(True, 1.0, {"loss": 1.0, **dict.fromkeys(("overlap", "survival", "valid"), np.ones(7))})
+
+    def begin_save(self, *arguments: Any) -> None:  # type: ignore[override]
+        """Do nothing: there are no weights."""
+
+    def is_saved(self, wait: bool) -> bool:
+        return True
+
+
+class Samples:
+    def __init__(self, shortest: int, longest: int) -> None:
+        self._lengths = np.random.default_rng(0).integers(shortest, longest, 10_000)
+
+    def __getitem__(self, number: int) -> tuple[Ints, Bools]:
+        length = self._lengths[number]
+        return np.zeros(length, np.int64), np.arange(length) > 100
+
+
+def measure(samples: Samples, capturers: Pool[Any], places: list[Placement], folder: Path) -> str:
+    settings = read_job("train", ["experiment=qwen3_8b_dfly", "wandb.mode=disabled", f"output_dir={folder}"]).settings
+    train = settings.train
+    options = PlanOptions(0, train.batch_size, train.anchors, 7, train.row_tokens, train.row_blocks)
+    plan = Plan([Part(samples, np.arange(10_000), 1)], options)
+    metrics = StepLog(folder / "metrics.jsonl", STEP_FIELDS)
+    checkpoints = Checkpoints(folder / "checkpoints")
+    blank: dict[str, Any] = {
+        "identity": {},
+        "drafter": {},
+        **dict.fromkeys(("step", "skipped_steps", "skipped_in_a_row"), 0),
+    }
+    blank |= dict.fromkeys(("run_id", "target_path", "target_type", "dtype", "drafter_kind"), "")
+    with Tracker(settings.wandb, folder, "", {}) as tracker:
+        loop = Loop(
+            plan=plan,
+            steps=STEPS,
+            schedule=settings.schedule,
+            train=train,
+            beginning=RunState(**blank),
+            folder=folder,
+            start_trainers=lambda: TrainerGroup(places, TIMEOUT, cast(Any, None), SleepingTrainer),
+            max_restarts=0,
+            capturers=capturers,
+            window=2 * (len(places) + len(capturers)),
+            checkpoints=checkpoints,
+            metrics=metrics,
+            tracker=tracker,
+            scores=Scores(Prompts({}, 0), 0, checkpoints, StepLog(folder / "history.jsonl", SCORE_FIELDS), tracker),
+            stopper=Stopper(),
+        )
+        start = time.process_time()
+        loop.run(None)
+        driver_seconds = time.process_time() - start
+
+    # The first step starts with a full window, and the last ends with an empty one.
+    steady = range(1, STEPS - 1)
+    seconds = sum(metrics.read()[step]["seconds"] for step in steady)
+    batches = [batch for step in steady for batch in plan.micro_batches(step)]
+    capturing = sum(len(batch.input_ids) for batch in batches) * SECONDS_A_TOKEN / len(capturers)
+    training = sum(len(batch.anchors) for batch in batches) * SECONDS_A_BLOCK / len(places)
+    training += len(steady) * UPDATE_SECONDS
+    milliseconds = 1e3 * driver_seconds / STEPS * len(steady) / len(batches)
+    busy = f"| {capturing / seconds:.0%} | {training / seconds:.0%}"
+    return f"{busy} | {len(batches) / seconds:.0f} | {milliseconds:.1f} ms |"
+
+
+def main(actors: int) -> None:
+    requests = [ResourceRequest("capturers", actors, 0), ResourceRequest("trainers", actors, 0)]
+    supervision = Supervision(TIMEOUT, 0, print)
+    with (
+        connected("local", store_gb=1),
+        reserve(requests, Hardware("cpu", "float32", 1), TIMEOUT) as places,
+        Pool(places["capturers"], supervision, lambda place: Actor(place, SleepingCapturer)) as capturers,
+    ):
+        for call in capturers.on_each(SleepingCapturer.close):
+            capturers.result(call)
+        print("| Tokens a sample | Capturers busy | Trainers busy | Micro-batches a second | Driver's time for each |")
+        for lengths in ((3000, 4096), (600, 2000)):
+            with tempfile.TemporaryDirectory() as scratch:
+                figures = measure(Samples(*lengths), capturers, places["trainers"], Path(scratch))
+            print(f"| {lengths[0]:,} to {lengths[1]:,} {figures}", flush=True)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if sys.argv[1:] else 16)

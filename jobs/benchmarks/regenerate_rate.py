@@ -1,0 +1,64 @@
+"""`regenerate`'s window beside giving the engine every prompt at once, and beside batches that wait for their last.
+
+python -m jobs.benchmarks.regenerate_rate target.engine=sglang [key=value...]
+"""
+
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from actors.answering import answer_all
+from actors.target_worker import TargetWorker
+from jobs.cluster.layout import open_layout
+from jobs.config.loading import read_job
+from jobs.inputs.prompts import PromptReader, decode_options
+from jobs.inputs.sources import data_sources, outputs_but_answers
+from jobs.inputs.target import open_target
+from pipeline.data.chat.answering import Question
+from pipeline.data.reading.tally import Tally
+from pipeline.decoding.requests import Request
+
+REPEATS = 2
+
+
+def main(overrides: list[str], folder: Path) -> None:
+    settings = read_job("comparison", overrides).settings
+    target = open_target(settings.target)
+    reader = PromptReader(settings.data, settings.decode, target, settings.seed)
+    (source,) = data_sources(settings.data, "prompts.jsonl", outputs_but_answers())
+    prompts = list(reader.prompts(source, Tally(), every_turn=True))
+    requests = [Request(prompt.input_ids, grammar=prompt.grammar) for prompt in prompts]
+    questions = [Question(str(number), prompt.example, prompt.grammar) for number, prompt in enumerate(prompts)]
+    options = decode_options(settings.decode)
+    size = options.batch_size
+    with open_layout(settings.cluster, settings.target, folder) as layout, layout.target_pool(target, size) as pool:
+
+        def generate(some: list[Request]) -> list[int]:
+            call = pool.submit(TargetWorker.generate, some, replace(options, batch_size=len(some)), None)
+            return [len(generation.output_ids) for generation in pool.result(call)[0]]
+
+        ways = {
+            "All prompts at once": lambda: generate(requests),
+            "`regenerate`": lambda: list(
+                answer_all(pool, iter(questions), len(questions), options, 0, reader.max_prompt)
+            ),
+            "In batches": lambda: [generate(requests[start : start + size]) for start in range(0, len(requests), size)],
+        }
+        lengths = generate(requests)  # which warms the engine up
+        print(f"{len(lengths)} answers. Their lengths' quartiles: {np.percentile(lengths, [0, 25, 50, 75, 100])}")
+        seconds = dict.fromkeys(ways, 0.0)
+        for name, way in list(ways.items()) * REPEATS:
+            start = time.perf_counter()
+            way()
+            seconds[name] += (time.perf_counter() - start) / REPEATS
+    for name, own in seconds.items():
+        print(f"| {name} | {own:.1f} s | {own / seconds['All prompts at once']:.2f} |")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(sys.argv[1:], Path(scratch))
