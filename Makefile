@@ -29,7 +29,7 @@ demo-data: install
 	cp outputs/demo-data/data.jsonl conf/corpus/answers.jsonl
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-system: install
 	$(BIN)/pytest -m system

@@ -25,6 +25,7 @@ SHAPE = {
 }
 ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"] * 3, "sliding_window": 6}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 128}
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 FAMILIES = {
     "llama": {
@@ -32,14 +33,7 @@ FAMILIES = {
         "rope_parameters": {**LLAMA3, "rope_theta": 500.0, "original_max_position_embeddings": 32},
     },
     "qwen2": {"tie_word_embeddings": True},
-    "qwen3": {
-        "rope_parameters": {
-            "rope_type": "yarn",
-            "rope_theta": 500.0,
-            "factor": 4.0,
-            "original_max_position_embeddings": 128,
-        }
-    },
+    "qwen3": {"rope_parameters": YARN},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     "mistral": {"sliding_window": 6},
     "gemma2": {
@@ -67,22 +61,27 @@ FAMILIES = {
     },
     "nemotron_h": {
         "hybrid_override_pattern": "M*-M*E",
-        **{"mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 8, "n_groups": 2, "chunk_size": 16},
+        **{"mamba_num_heads": 8, "mamba_head_dim": 8, "ssm_state_size": 8, "n_groups": 8, "chunk_size": 16},
         **{**EXPERTS, "n_routed_experts": 4, "moe_shared_expert_intermediate_size": 16},
     },
     "gpt_oss": {**ALTERNATING, "num_local_experts": 4, "num_experts_per_tok": 2, "max_position_embeddings": 131072},
     "deepseek_v3": {
         **{"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 8},
         **{**EXPERTS, "n_routed_experts": 4, "n_group": 1, "topk_group": 1, "num_key_value_heads": 4},
+        "rope_parameters": {**YARN, "mscale": 1.0, "mscale_all_dim": 1.0},
+        "moe_layer_freq": 1,
     },
     "lfm2": {"layer_types": ["conv", "full_attention"] * 3, "block_multiple_of": 8},
     "phi": {},  # its head has a bias
     "gpt2": {},  # none of its tensors has the usual name
 }
-VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+VISION = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
 PICTURES = {**VISION, "image_size": 28, "patch_size": 14}
 WRAPPERS = {  # the type of the text model, and the rest of the config
-    "gemma3": ("gemma3_text", {"vision_config": PICTURES, "mm_tokens_per_image": 4, "image_token_index": 63}),
+    "gemma3": (
+        "gemma3_text",
+        {"vision_config": {**PICTURES, "vision_use_head": False}, "mm_tokens_per_image": 4, "image_token_index": 63},
+    ),
     "mistral3": ("mistral", {"vision_config": {**PICTURES, "model_type": "pixtral"}, "image_token_index": 63}),
 }
 
@@ -97,9 +96,23 @@ def save_family(folder, model_type, spread=0.2, **changes):
     config = AutoConfig.for_model(model_type, **values)
     model = tiny.randomise(auto_class(config).from_config(config), spread=spread)
     model.save_pretrained(folder, max_shard_size="60KB")
+    if model_type == "gemma3":
+        _name_the_tower_as_published(folder)
     for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
         shutil.copy(tiny.TARGET / name, folder)
     return folder
+
+
+def _name_the_tower_as_published(folder):
+    """SGLang reads only those names."""
+    for file in [*folder.glob("*.safetensors"), folder / "model.safetensors.index.json"]:
+        if file.suffix == ".json":
+            file.write_text(file.read_text().replace("vision_tower.", "vision_tower.vision_model."))
+            continue
+        weights = {
+            n.replace("vision_tower.", "vision_tower.vision_model."): w.clone() for n, w in load_file(file).items()
+        }
+        save_file(weights, file, metadata={"format": "pt"})
 
 
 def edit_config(folder, **changes):

@@ -97,6 +97,7 @@ def _check_outputs(folder: Path, command: str, checkpoints: list[Path]) -> None:
     require(
         (folder.name, command) not in (("eval", "eval"), ("eval", "prepare"), ("draft", "export"))
         or not _has_written(run, "train")
+        or (command == "eval" and (not outputs.present(folder) or command in _read_record(folder)))  # the run has none
         or (command == "export" and any(checkpoint.is_relative_to(run) for checkpoint in checkpoints)),
         f"{folder} belongs to the training run in {run}. Choose another output_dir.",
     )

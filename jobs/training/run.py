@@ -1,7 +1,7 @@
 """Everything about a training run that is settled, and checked, before Ray starts."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jobs.cluster.layout import check_target
@@ -89,6 +89,8 @@ def plan_run(settings: Settings, began: RunState | None = None) -> Run:
     reader = PromptReader(data, settings.decode, target, settings.seed, config.proposals, began.date if began else None)
     given_sets = reader.request_sets(given_sources, count, is_data=False) if count else {}
 
+    if data_rules == 1:  # the run began before some of its records were known to be unusable
+        data = replace(data, max_skipped=1)
     prepared = prepare_sources(data, target, sources, reader.chat.date)
     hold_out = hold_out_prompts if data_rules > 1 else hold_out_records
     split = hold_out(prepared, 0 if given_sources else count)

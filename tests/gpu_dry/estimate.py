@@ -9,9 +9,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from jobs.config.loading import read_settings
 from pipeline.attention import flex
-from tests import tiny
+from tests import runs, tiny
 from tests.gpu_dry.cards import H100, lowering, pretending
 from tests.gpu_dry.trace import fullest_micro_batch, meta_as_gpu, recipe_model, trace_step
 
@@ -54,7 +53,7 @@ def attention_flops(config, batch):
 
 
 def main(overrides):
-    settings = read_settings(["experiment=qwen3_8b_dfly", *overrides])
+    settings = runs.settings("experiment=qwen3_8b_dfly", *overrides)
     batch = fullest_micro_batch(settings)
     with meta_as_gpu():
         model = recipe_model(settings)

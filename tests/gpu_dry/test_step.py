@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from actors.engines.sglang.engine import SHARED_GPU_OPTIONS
-from jobs.config.loading import read_settings
 from pipeline.drafters import dfly
-from tests import tiny
+from tests import runs, tiny
 from tests.gpu_dry.trace import fullest_micro_batch, meta_as_gpu, micro_batch, recipe_model, trace_step
 
 pytestmark = pytest.mark.gpu_dry
@@ -18,7 +17,7 @@ ENGINE_WORKSPACE = 4 * GB
 
 
 def recipe(kind, *overrides):
-    return read_settings(["experiment=qwen3_8b_dfly", f"drafter={kind}", *overrides])
+    return runs.settings("experiment=qwen3_8b_dfly", f"drafter={kind}", *overrides)
 
 
 def memory_needed(model, trace, settings):

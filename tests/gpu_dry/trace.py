@@ -207,7 +207,7 @@ def meta_as_gpu():
 
 def recipe_model(settings):
     """Build the recipe's drafter for Qwen3-8B, as a trainer does. Call it under `meta_as_gpu`."""
-    options = dict(settings.drafter)
+    options = settings.drafter.given()
     config = derive_config(options.pop("kind"), replace(tiny.spec(), **QWEN3_8B), **options)
     with META:
         drafter = drafter_types()[type(config)](config)

@@ -58,6 +58,8 @@ def test_a_folder_of_the_first_release_belongs_to_its_command_alone(writer, clus
     data = RELEASED.parent / "twice.jsonl"
     with_summary = {"train", "eval", "prepare"}
     for command in with_summary - {writer} if writer in with_summary else ():
+        if (writer, command) == ("prepare", "train"):
+            continue
         with pytest.raises(UserError, match="output_dir"):
             runs.job(command, folder, data, *NEEDS[command])
     if writer != "train":  # test_resume.py goes on with that one

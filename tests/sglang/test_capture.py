@@ -71,7 +71,7 @@ def test_chunked_prefill_and_an_engine_that_dies(cluster):
         assert_equals_transformers(pool, tiny.spec(), mixed_batch())
         (actor,) = runs.actors_of(psutil.Process(), "TargetWorker")
         descriptors = [os.readlink(file) for file in Path(f"/proc/{actor.pid}/fd").iterdir()]
-        assert sum("blockdraft-capture" in name for name in descriptors) <= 4  # two buffers, each mapped once
+        assert sum("blockdraft-capture" in name for name in descriptors) <= 6  # three buffers with their mappings
         children = actor.children(recursive=True)
         next(child for child in children if "scheduler" in "".join(child.cmdline())).kill()
         assert_equals_transformers(pool, tiny.spec(), mixed_batch())
@@ -113,9 +113,11 @@ def test_gemma_3s_taps_survive_norms_that_work_in_place_and_are_refused_if_they_
 
 
 def test_an_engine_that_cannot_start_gives_its_first_cause_once(cluster, chats, tmp_path, capsys):
-    # The weights do not fit the config, which shows in the scheduler's process.
-    target = edit_config(save_family(tmp_path / "target", "llama"), intermediate_size=96)
-    with pytest.raises(UserError, match=r"SGLang could not start \(\w+Error.*capturer-0\.log") as error:
+    # SGLang's Llama knows no other activation, which shows in the scheduler's process.
+    target = edit_config(save_family(tmp_path / "target", "llama"), hidden_act="relu")
+    with pytest.raises(
+        UserError, match=r"SGLang could not start \(ValueError: Unsupported activation.*capturer-0\.log"
+    ) as error:
         runs.job("train", tmp_path / "run", chats, f"target.path={target}", *OVERRIDES)
     assert "\n" not in str(error.value)
     assert "Restarting" not in capsys.readouterr().err

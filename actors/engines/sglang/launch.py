@@ -3,12 +3,14 @@
 import importlib.metadata
 import os
 import socket
+import threading
 import traceback
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import psutil
+from tqdm import tqdm
 
 from actors.runtime.logs import Log
 from pipeline.errors import StartFailed, UserError, first_line, require
@@ -65,6 +67,8 @@ def _raise_child_failure(signal_number: int, frame: object) -> None:
 
 def launch(arguments: dict[str, Any], log: Log) -> Any:
     offset = log.size()
+    # SGLang makes this process's locks named files. One for progress bars would stay in /dev/shm after a kill.
+    tqdm.set_lock(threading.RLock())
     try:
         import sglang
 
