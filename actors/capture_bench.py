@@ -1,5 +1,7 @@
 """What a micro-batch costs the host on its way from an engine to the store, beside a plain copy of its bytes."""
 
+import mmap
+import resource
 import time
 from collections import deque
 from typing import Any, cast
@@ -21,6 +23,7 @@ from pipeline.blocks import Ints, MicroBatch
 
 IN_FLIGHT = 2
 SAMPLES = 4
+MOST_PASSES = 10
 
 
 class _ReadyStates:
@@ -52,6 +55,9 @@ class Capturer:
         """Count every thread, so that work does not vanish by overlapping."""
         return time.process_time()
 
+    def page_faults(self) -> int:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
     def copy_seconds(self, count: int) -> float:
         return time_copies(blank_states(self._tokens), count)
 
@@ -70,8 +76,9 @@ def measure_capture(tokens: int, count: int = 24) -> dict[str, Any]:
         ) as pool,
     ):
         check_store(batch_bytes, IN_FLIGHT, placements["capturers"])
-        # The first pass touches the pages of the buffers and of the store. The second is timed.
-        for _ in range(2):
+        # Ray frees in bursts, so it takes a while to touch all the pages that a long run then uses again and again.
+        for _ in range(MOST_PASSES):
+            faults_before = pool.result(pool.submit(Capturer.page_faults))
             processor_start = pool.result(pool.submit(Capturer.processor_seconds))
             start = time.perf_counter()
             calls: deque[Call[Receipt]] = deque()
@@ -82,6 +89,9 @@ def measure_capture(tokens: int, count: int = 24) -> dict[str, Any]:
                     calls.append(submit_capture(pool, batch))
             seconds = time.perf_counter() - start
             processor_seconds = pool.result(pool.submit(Capturer.processor_seconds)) - processor_start
+            fresh_bytes = (pool.result(pool.submit(Capturer.page_faults)) - faults_before) * mmap.PAGESIZE
+            if fresh_bytes < batch_bytes / 4:
+                break
         copy_seconds = pool.result(pool.submit(Capturer.copy_seconds, count))
     return {
         "batch_bytes": batch_bytes,

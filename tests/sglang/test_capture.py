@@ -56,12 +56,12 @@ def engine(target, actor_class=TargetWorker, tensor_parallel=1, warn=pytest.fail
         yield pool
 
 
-def assert_equals_transformers(pool, target, row):
+def assert_equals_transformers(pool, target, row, tolerance=1e-4):
     call = submit_capture(pool, row)
     model = TargetModel(target, tiny.CPU, torch.float32)
     assert pool.result(call).finite
     solo = zip(*(model.capture(sample, TAPS) for sample in row.samples()), strict=True)
-    assert_close(ray.get(call.refs[1]).tensors(), [torch.cat(parts) for parts in solo], atol=1e-4, rtol=1e-4)
+    assert_close(ray.get(call.refs[1]).tensors(), [torch.cat(parts) for parts in solo], atol=tolerance, rtol=1e-4)
 
 
 def test_chunked_prefill_and_an_engine_that_dies(cluster):
@@ -94,6 +94,16 @@ def test_qwen2_is_captured_and_a_short_capture_is_an_error(cluster, tmp_path):
         assert_equals_transformers(pool, target, row)
         with pytest.raises(UserError, match="hidden states of 1 tokens for a sample of 20"):
             pool.result(submit_capture(pool, row))
+
+
+DEEPSEEK = {"intermediate_size": 64, "moe_intermediate_size": 64, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+
+
+@pytest.mark.parametrize(("family", "changes"), [("gpt_oss", {}), ("deepseek_v3", DEEPSEEK)])
+def test_sinks_and_latent_attention_give_the_same_taps_in_tritons_interpreter(family, changes, cluster, tmp_path):
+    target = read_target(str(save_family(tmp_path, family, **changes)))
+    with engine(target, attention_backend="triton") as pool:
+        assert_equals_transformers(pool, target, tiny.whole_batch(range(2, 30), [0], 1), tolerance=5e-3)
 
 
 class UnfixedWorker(TargetWorker):

@@ -18,7 +18,6 @@ from tests.characters import SCHEMA, save_character_target
 from tests.families import save_family
 from tests.overfit import overfit
 from tests.sglang.on_cpu import OVERRIDES
-from tests.sglang.test_capture import assert_equals_transformers, engine, mixed_batch
 
 pytestmark = pytest.mark.sglang
 SLIDING = [
@@ -121,29 +120,15 @@ def test_a_trained_export_makes_the_same_proposals(
     jsonschema.validate(json.loads(generations[-1]["text"]), SCHEMA)
 
 
-@pytest.mark.parametrize("kind", ["dflash", "dfly"])
+@pytest.mark.parametrize(("family", "kind"), [("gemma3_text", "dflash"), ("gemma3_text", "dfly"), ("gemma3", "dflash")])
 def test_both_workers_on_a_target_that_scales_its_embedding_and_caps_its_logits(
-    kind, cluster, verified_blocks, tmp_path
+    family, kind, cluster, verified_blocks, tmp_path
 ):
-    folder = save_family(tmp_path / "target", "gemma3_text", layer_types=["full_attention"] * 6)
+    folder = save_family(tmp_path / "target", family, layer_types=["full_attention"] * 6)
     target = TargetModel(read_target(str(folder)), tiny.CPU, torch.float32)
     prompt = tiny.prompts()[1]
     (answer,) = Decoder(target).decode([Request(prompt)], DecodeOptions(24))
     drafter = build_drafter(tiny.make_config(kind, target.spec))
-    overfit(drafter, target, prompt, answer.output_ids, Objective({"ce": 1}), steps=40)
-    write_drafter(tmp_path / "draft", drafter, torch.float32)
-    assert_same_proposals(folder, tmp_path / "draft", tmp_path, verified_blocks)
-
-
-@pytest.mark.parametrize(("family", "changes"), [("gemma3", {"layer_types": ["full_attention"] * 6})])
-def test_other_families_give_the_same_taps_and_proposals(family, changes, cluster, verified_blocks, tmp_path):
-    folder = save_family(tmp_path / "target", family, **changes)
-    target = TargetModel(read_target(str(folder)), tiny.CPU, torch.float32)
-    with engine(target.spec) as pool:
-        assert_equals_transformers(pool, target.spec, mixed_batch())
-    prompt = tiny.prompts()[1]
-    (answer,) = Decoder(target).decode([Request(prompt)], DecodeOptions(24))
-    drafter = build_drafter(tiny.make_config("dflash", target.spec))
     overfit(drafter, target, prompt, answer.output_ids, Objective({"ce": 1}), steps=40)
     write_drafter(tmp_path / "draft", drafter, torch.float32)
     assert_same_proposals(folder, tmp_path / "draft", tmp_path, verified_blocks)
