@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 UNWRITTEN, FINITE, NOT_FINITE = range(3)
+CACHED_TOKENS = 16  # on a CPU, as many are summed while the copy has them in the cache
 
 
 @dataclass(frozen=True)
@@ -51,11 +52,15 @@ class CaptureBuffer:
         if features.is_cuda and not self._is_pinned:
             torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self._memory.data_ptr(), len(self._memory), 0))
             self._is_pinned = True
-        place = slice(start, start + len(final_hidden))
-        total = features.sum() + final_hidden.sum()
-        self.features[place] = features.view_as(self.features[place])
-        self.final_hidden[place] = final_hidden
-        self.status[place] = FINITE if total.isfinite() else NOT_FINITE
+        tokens = len(final_hidden)
+        place = slice(start, start + tokens)
+        step = tokens if features.is_cuda else CACHED_TOKENS
+        sums = []
+        for states, stored in ((features, self.features[place]), (final_hidden, self.final_hidden[place])):
+            for piece, destination in zip(states.split(step), stored.split(step), strict=True):
+                destination.copy_(piece.view_as(destination))
+                sums.append(piece.sum())
+        self.status[place] = FINITE if torch.stack(sums).isfinite().all() else NOT_FINITE
 
     def close(self) -> None:
         if self._is_pinned:

@@ -19,6 +19,7 @@ from actors.runtime.pool import Pool, Supervision
 from actors.trainer import StepResult, Trainer
 from actors.trainer_group import TrainerGroup
 from jobs.config.loading import read_job
+from jobs.config.values import values_of
 from jobs.reporting.metrics import SCORE_FIELDS, STEP_FIELDS, StepLog
 from jobs.reporting.tracking import Tracker
 from jobs.training.held_out import Scores
@@ -94,7 +95,7 @@ def measure(samples: Samples, capturers: Pool[Any], places: list[Placement], fol
         **dict.fromkeys(("step", "skipped_steps", "skipped_in_a_row"), 0),
     }
     blank |= dict.fromkeys(("run_id", "target_path", "target_type", "dtype", "drafter_kind"), "")
-    with Tracker(settings.wandb, folder, "", {}) as tracker:
+    with Tracker(settings.wandb, folder, "", values_of(settings)) as tracker:
         loop = Loop(
             plan=plan,
             steps=STEPS,
