@@ -7,6 +7,7 @@ on. The driver passes references along and never fetches the states.
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
@@ -47,7 +48,7 @@ class Stream:
         self._trainers = trainers
         self._window = window
         self._ahead: deque[Call[Receipt]] = deque()
-        self._in_training: set[Ref] = set()
+        self._in_training: list[Future[None]] = []
         self._waits = Waits()
         trainers.while_waiting = self._wait
 
@@ -56,18 +57,15 @@ class Stream:
 
     def __exit__(self, *error: object) -> None:
         for call in self._ahead:
-            del call.refs[1:]  # or a traceback that holds the call would hold its states in the store
+            call.take_stored()  # or a traceback that holds the call would hold its states in the store
         self._ahead.clear()
 
-    def hand_over(self, train: Callable[[Ref, Receipt], Ref]) -> tuple[Receipt, str]:
-        """Wait for the next capture, and pass it to `train`, which returns a trainer's call. Return its node too.
-
-        The driver's reference to the states ends here, so the store can free them when that call ends.
-        """
+    def hand_over(self, train: Callable[[Ref, Receipt], Future[None]]) -> tuple[Receipt, str]:
+        """Wait for the next capture, and pass it to `train`, which returns a trainer's call. Return its node too."""
         while not (self._ahead and self._ahead[0].done):
             self._wait(self._trainers.running(), starving=True)
         call = self._ahead.popleft()
-        self._in_training.add(train(call.refs.pop(), call.result))
+        self._in_training.append(train(call.take_stored(), call.result))
         return call.result, call.node
 
     def take_waits(self) -> Waits:
@@ -76,7 +74,7 @@ class Stream:
         self._waits = Waits()
         return waits
 
-    def _wait(self, running: list[Ref], starving: bool = False) -> None:
+    def _wait(self, running: list[Future[Any]], starving: bool = False) -> None:
         """Fill the window, then wait a short while for a capture or one of the trainers' `running` calls to end."""
         window_is_full = self._fill_window()
         trainers_idle = self._trainers.idle_share()
@@ -91,7 +89,7 @@ class Stream:
 
     def _fill_window(self) -> bool:
         """Return whether it is full, as it is until the micro-batches run out."""
-        self._in_training &= self._trainers.unfinished()
+        self._in_training = [call for call in self._in_training if not call.done()]
         while len(self._ahead) + len(self._in_training) < self._window:
             dealt = next(self._batches, None)
             if dealt is None:

@@ -1,9 +1,8 @@
 """The trainers, as the driver sees them."""
 
 import secrets
+from concurrent.futures import Future
 from pathlib import Path
-
-import ray
 
 from actors.capture import Receipt
 from actors.runtime.actor import Actor, Ref
@@ -48,17 +47,16 @@ class TrainerGroup(Group[Trainer]):
 
     def accumulate(
         self, rank: int, batch: MicroBatch, objective: Objective, totals: Denominators, capture: Ref, receipt: Receipt
-    ) -> Ref:
+    ) -> Future[None]:
         """Have one rank add a micro-batch's gradient, without waiting for it."""
         self._handed_over[rank] += 1
         return self.send(rank, Trainer.accumulate, batch, capture, receipt.finite, objective, totals)
 
     def apply(self, learning_rate: float) -> list[StepResult]:
         """Sum the gradients over the ranks, and update the weights."""
-        refs = [self.send(rank, Trainer.apply, count, learning_rate) for rank, count in enumerate(self._handed_over)]
+        calls = [self.send(rank, Trainer.apply, count, learning_rate) for rank, count in enumerate(self._handed_over)]
         self._handed_over = [0] * len(self)
-        self.finish()
-        return ray.get(refs)
+        return self.results(calls)
 
     def begin_save(self, checkpoints: Checkpoints, state: RunState) -> None:
         self.on_each(Trainer.begin_save, checkpoints, state)

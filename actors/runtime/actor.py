@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import ray
@@ -15,6 +16,7 @@ from actors.runtime.placement import Placement
 
 A = TypeVar("A", covariant=True)
 P = ParamSpec("P")
+R = TypeVar("R")
 Ref = Any  # a reference into Ray's object store
 
 
@@ -26,17 +28,21 @@ class Actor(Generic[A]):
         self._log = placement.hardware.log
         self._log_start = self._log.size()
         self._handle = start_process(placement, kind, (placement.hardware, *arguments), named)
+        self._storing_methods: dict[str, Any] = {}
 
-    def call(self, method: Callable[Concatenate[A, P], object], *arguments: P.args, **named: P.kwargs) -> Ref:
-        (result,) = self.send(method.__name__, arguments, named)
-        return result
+    def call(self, method: Callable[Concatenate[A, P], R], *arguments: P.args, **named: P.kwargs) -> Future[R]:
+        """Ray completes the future by itself, which costs far less than asking about every call at every turn."""
+        return self.send(method.__name__, arguments, named).future()
 
-    def send(self, method: str, arguments: tuple[Any, ...], named: dict[str, Any], returns: int = 1) -> list[Ref]:
+    def send(self, method: str, arguments: tuple[Any, ...], named: dict[str, Any]) -> Ref:
         """Make a call that was checked where it was written down, as a pool's are."""
-        remote = getattr(self._handle, method)
-        if returns == 1:
-            return [remote.remote(*arguments, **named)]
-        return remote.options(num_returns=returns).remote(*arguments, **named)
+        return getattr(self._handle, method).remote(*arguments, **named)
+
+    def send_storing(self, method: str) -> tuple[Ref, Ref]:
+        """Call a method that has two results, so that one can be fetched without the other."""
+        if method not in self._storing_methods:
+            self._storing_methods[method] = getattr(self._handle, method).options(num_returns=2)
+        return self._storing_methods[method].remote()
 
     def logged_cause(self) -> str | None:
         return self._log.first_cause(self._log_start)
@@ -58,6 +64,7 @@ def start_process(placement: Placement, kind: Any, arguments: tuple[Any, ...], n
         variables[WORKER_PROCESS_SETUP_HOOK_ENV_VAR] = "blockdraft._set_up_worker"
     remote = ray.remote(
         num_cpus=0,
+        enable_task_events=False,  # or every call of every micro-batch is reported to the GCS
         num_gpus=placement.gpus,
         scheduling_strategy=PlacementGroupSchedulingStrategy(placement.group, placement.bundle),
         runtime_env={"env_vars": variables},
@@ -67,8 +74,3 @@ def start_process(placement: Placement, kind: Any, arguments: tuple[Any, ...], n
 
 def end_process(handle: Any) -> None:
     ray.kill(handle)
-
-
-def ended(refs: list[Ref]) -> list[Ref]:
-    """Return those of the calls that have ended, without waiting."""
-    return ray.wait(refs, num_returns=len(refs), timeout=0, fetch_local=False)[0] if refs else []

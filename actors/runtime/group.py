@@ -3,12 +3,12 @@
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Concatenate, Generic, ParamSpec, Self, TypeVar
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
-import ray
 from ray.exceptions import RayError
 
-from actors.runtime.actor import Actor, Ref, ended
+from actors.runtime.actor import Actor
 from actors.runtime.faults import Fault, describe
 
 POLL_SECONDS = 0.1
@@ -19,17 +19,17 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def _sleep(running: list[Ref]) -> None:
-    ray.wait(running, timeout=POLL_SECONDS)
+def _sleep(running: list[Future[Any]]) -> None:
+    wait(running, POLL_SECONDS, FIRST_COMPLETED)
 
 
 class Group(Generic[A]):
     def __init__(self, actors: list[Actor[A]], timeout: float) -> None:
         # Passes the time while the ranks work. It is given their running calls, and returns soon.
-        self.while_waiting: Callable[[list[Ref]], None] = _sleep
+        self.while_waiting: Callable[[list[Future[Any]]], None] = _sleep
         self.timeout = timeout
         self._actors = actors
-        self._calls: list[deque[Ref]] = [deque() for _ in actors]
+        self._calls: list[deque[Future[Any]]] = [deque() for _ in actors]
         self._last_progress = time.monotonic()
 
     def __len__(self) -> int:
@@ -47,25 +47,26 @@ class Group(Generic[A]):
         return [actor.node for actor in self._actors]
 
     def send(
-        self, rank: int, method: Callable[Concatenate[A, P], object], *arguments: P.args, **named: P.kwargs
-    ) -> Ref:
+        self, rank: int, method: Callable[Concatenate[A, P], R], *arguments: P.args, **named: P.kwargs
+    ) -> Future[R]:
         """Call one rank, without waiting."""
         if not any(self._calls):
             self._last_progress = time.monotonic()
-        ref = self._actors[rank].call(method, *arguments, **named)
-        self._calls[rank].append(ref)
-        return ref
+        call = self._actors[rank].call(method, *arguments, **named)
+        self._calls[rank].append(call)
+        return call
 
     def on_each(self, method: Callable[Concatenate[A, P], R], *arguments: P.args, **named: P.kwargs) -> list[R]:
         """Call every rank, and wait for all that they have been given."""
-        refs = [self.send(rank, method, *arguments, **named) for rank in range(len(self))]
-        self.finish()
-        return ray.get(refs)
+        return self.results([self.send(rank, method, *arguments, **named) for rank in range(len(self))])
 
     def on_first(self, method: Callable[Concatenate[A, P], R], *arguments: P.args, **named: P.kwargs) -> R:
-        ref = self.send(0, method, *arguments, **named)
+        (result,) = self.results([self.send(0, method, *arguments, **named)])
+        return result
+
+    def results(self, calls: list[Future[R]]) -> list[R]:
         self.finish()
-        return ray.get(ref)
+        return [call.result() for call in calls]
 
     def finish(self) -> None:
         running = self.running()
@@ -73,13 +74,12 @@ class Group(Generic[A]):
             self.while_waiting(running)
             running = self.running()
 
-    def running(self) -> list[Ref]:
+    def running(self) -> list[Future[Any]]:
         """Return each rank's oldest unfinished call. Raise if any call has failed, or none has ended for too long."""
-        done = set(ended([ref for calls in self._calls for ref in calls]))
         for rank, calls in enumerate(self._calls):
-            while calls and calls[0] in done:
+            while calls and calls[0].done():
                 try:
-                    ray.get(calls[0])
+                    calls[0].result()
                 except RayError as error:
                     raise describe(error, f"trainer {rank}", MEMORY_CURE, logged=None) from error
                 calls.popleft()
@@ -88,9 +88,6 @@ class Group(Generic[A]):
         if running and time.monotonic() - self._last_progress > self.timeout:
             raise Fault(f"the trainers gave no answer within cluster.timeout={self.timeout:g} seconds")
         return running
-
-    def unfinished(self) -> set[Ref]:
-        return {ref for calls in self._calls for ref in calls}
 
     def idle_share(self) -> float:
         return sum(not calls for calls in self._calls) / len(self)

@@ -3,13 +3,14 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 import ray
 from ray.exceptions import RayError
 
-from actors.runtime.actor import Actor, Ref, ended
+from actors.runtime.actor import Actor, Ref
 from actors.runtime.faults import Attempts, Fault, describe
 from actors.runtime.placement import Placement
 
@@ -43,9 +44,15 @@ class Call(Generic[R]):
     movable: bool = False  # to another actor, if its own dies
     attempts: Attempts | None = None
     node: str = ""  # of the actor that has it
-    refs: list[Ref] = field(default_factory=list)
+    stored: Ref | None = None  # that second result
     done: bool = False
     result: R = field(init=False, repr=False, compare=False)
+
+    def take_stored(self) -> Ref:
+        """Give up the reference, so that the store can free the result once its reader is done."""
+        stored = self.stored
+        self.stored = None
+        return stored
 
 
 @dataclass
@@ -54,6 +61,7 @@ class _Worker:
     actor: Actor[Any]
     attempts: Attempts
     calls: deque[Call[Any]] = field(default_factory=deque)  # only the oldest has been made
+    answer: Future[Any] = field(default_factory=Future)  # to that one
     since: float = 0.0  # when it was made
     is_restarting: bool = False
 
@@ -76,13 +84,13 @@ class Pool(Generic[A]):
         return self
 
     def __exit__(self, *error: object) -> None:
-        closing = [worker.actor.send("close", (), {})[0] for worker in self._workers if not worker.calls]
+        closing = [worker.actor.send("close", (), {}) for worker in self._workers if not worker.calls]
         if closing:
             ray.wait(closing, num_returns=len(closing), timeout=CLOSE_SECONDS)
         for worker in self._workers:
             worker.actor.end()
             for call in worker.calls:
-                call.refs.clear()
+                call.stored = None
 
     @property
     def nodes(self) -> list[str]:
@@ -104,7 +112,7 @@ class Pool(Generic[A]):
         argument: T,
         node: str | None = None,
     ) -> Call[R]:
-        """Have an actor, on `node` if possible, work ahead. Its second result is the last of the call's `refs`."""
+        """Have an actor, on `node` if possible, work ahead. Its second result is the call's `stored`."""
         call: Call[R] = Call(finish.__name__, (argument,), beginning=begin.__name__, movable=True)
         return self._send(self._least_busy(node), call)
 
@@ -137,18 +145,16 @@ class Pool(Generic[A]):
     def idle_share(self) -> float:
         return sum(not worker.calls for worker in self._workers) / len(self)
 
-    def wait(self, others: Iterable[Ref] = (), seconds: float = POLL_SECONDS) -> None:
+    def wait(self, others: Iterable[Future[Any]] = (), seconds: float = POLL_SECONDS) -> None:
         """Return when a call or one of the `others` ends, or after a short while."""
         self._supervision.check()
-        busy = {worker.calls[0].refs[0]: worker for worker in self._workers if worker.calls}
-        refs = [*busy, *others]
-        if refs:
-            ray.wait(refs, timeout=seconds, fetch_local=False)
-        for ref in ended(list(busy)):
-            self._collect(busy[ref])
+        busy = [worker for worker in self._workers if worker.calls]
+        wait([*(worker.answer for worker in busy), *others], seconds, FIRST_COMPLETED)
         timeout = self._supervision.timeout
-        for worker in self._workers:
-            if worker.calls and time.monotonic() - worker.since > timeout:
+        for worker in busy:
+            if worker.answer.done():
+                self._collect(worker)
+            elif time.monotonic() - worker.since > timeout:
                 self._replace(worker, Fault(f"{WHO} gave no answer within cluster.timeout={timeout:g} seconds"))
 
     def _least_busy(self, node: str | None = None) -> _Worker:
@@ -170,15 +176,16 @@ class Pool(Generic[A]):
     def _make_oldest(self, worker: _Worker) -> None:
         call = worker.calls[0]
         if call.beginning is None:
-            call.refs = worker.actor.send(call.method, call.arguments, call.named)
+            answer = worker.actor.send(call.method, call.arguments, call.named)
         else:
-            call.refs = worker.actor.send(call.method, (), {}, returns=2)
+            answer, call.stored = worker.actor.send_storing(call.method)
+        worker.answer = answer.future()
         worker.since = time.monotonic()
 
     def _collect(self, worker: _Worker) -> None:
         call = worker.calls[0]
         try:
-            call.result = ray.get(call.refs[0], timeout=self._supervision.timeout)
+            call.result = worker.answer.result()
         except RayError as error:
             fault = describe(error, WHO, MEMORY_CURE, worker.actor.logged_cause(), worker.attempts.restarting)
             self._replace(worker, fault)

@@ -20,7 +20,7 @@ from actors.trainer import StepResult, Trainer
 from actors.trainer_group import TrainerGroup
 from jobs.config.loading import read_job
 from jobs.config.values import values_of
-from jobs.reporting.metrics import SCORE_FIELDS, STEP_FIELDS, StepLog
+from jobs.reporting.metrics import SCORE_FIELDS, STEP_FIELDS, Metrics, StepLog
 from jobs.reporting.tracking import Tracker
 from jobs.training.held_out import Scores
 from jobs.training.loop import Loop
@@ -82,12 +82,19 @@ class Samples:
         return np.zeros(length, np.int64), np.arange(length) > 100
 
 
+class TimedLog(StepLog):
+    """Notes the time, and the CPU time of all of the driver's threads, at the end of each step."""
+
+    def add(self, entry: Metrics) -> None:
+        super().add({**entry, "wall_seconds": time.perf_counter(), "driver_seconds": time.process_time()})
+
+
 def measure(samples: Samples, capturers: Pool[Any], places: list[Placement], folder: Path) -> str:
     settings = read_job("train", ["experiment=qwen3_8b_dfly", "wandb.mode=disabled", f"output_dir={folder}"]).settings
     train = settings.train
     options = PlanOptions(0, train.batch_size, train.anchors, 7, train.row_tokens, train.row_blocks)
     plan = Plan([Part(samples, np.arange(10_000), 1)], options)
-    metrics = StepLog(folder / "metrics.jsonl", STEP_FIELDS)
+    metrics = TimedLog(folder / "metrics.jsonl", STEP_FIELDS)
     checkpoints = Checkpoints(folder / "checkpoints")
     blank: dict[str, Any] = {
         "identity": {},
@@ -113,18 +120,17 @@ def measure(samples: Samples, capturers: Pool[Any], places: list[Placement], fol
             scores=Scores(Prompts({}, 0), 0, checkpoints, StepLog(folder / "history.jsonl", SCORE_FIELDS), tracker),
             stopper=Stopper(),
         )
-        start = time.process_time()
         loop.run(None)
-        driver_seconds = time.process_time() - start
 
     # The first step starts with a full window, and the last ends with an empty one.
     steady = range(1, STEPS - 1)
-    seconds = sum(metrics.read()[step]["seconds"] for step in steady)
+    before, *_, last, _ = metrics.read()
+    seconds = last["wall_seconds"] - before["wall_seconds"]
     batches = [batch for step in steady for batch in plan.micro_batches(step)]
     capturing = sum(len(batch.input_ids) for batch in batches) * SECONDS_A_TOKEN / len(capturers)
     training = sum(len(batch.anchors) for batch in batches) * SECONDS_A_BLOCK / len(places)
     training += len(steady) * UPDATE_SECONDS
-    milliseconds = 1e3 * driver_seconds / STEPS * len(steady) / len(batches)
+    milliseconds = 1e3 * (last["driver_seconds"] - before["driver_seconds"]) / len(batches)
     busy = f"| {capturing / seconds:.0%} | {training / seconds:.0%}"
     return f"{busy} | {len(batches) / seconds:.0f} | {milliseconds:.1f} ms |"
 

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from typing import cast
 
 import numpy as np
-import ray
 
 from actors.runtime.pool import Pool
 from actors.stream import submit_capture
@@ -63,10 +62,10 @@ class Walk:
         calls = [
             submit_capture(self._capturers, one.batch, node) for one, node in zip(answers, trainers.nodes, strict=False)
         ]
-        refs = []
+        scores = []
         for rank, (answer, call) in enumerate(zip(answers, calls, strict=True)):
             self._capturers.result(call)
             ids = answer.batch.input_ids
-            refs.append(trainers.send(rank, Trainer.score, ids, answer.prompt_length, answer.sampled, call.refs.pop()))
-        trainers.finish()
-        return ray.get(refs)
+            capture = call.take_stored()
+            scores.append(trainers.send(rank, Trainer.score, ids, answer.prompt_length, answer.sampled, capture))
+        return trainers.results(scores)

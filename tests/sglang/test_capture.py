@@ -61,7 +61,7 @@ def assert_equals_transformers(pool, target, row, tolerance=1e-4):
     model = TargetModel(target, tiny.CPU, torch.float32)
     assert pool.result(call).finite
     solo = zip(*(model.capture(sample, TAPS) for sample in row.samples()), strict=True)
-    assert_close(ray.get(call.refs[1]).tensors(), [torch.cat(parts) for parts in solo], atol=tolerance, rtol=1e-4)
+    assert_close(ray.get(call.stored).tensors(), [torch.cat(parts) for parts in solo], atol=tolerance, rtol=1e-4)
 
 
 def test_chunked_prefill_and_an_engine_that_dies(cluster):
