@@ -16,6 +16,8 @@ from pipeline.decoding.target_cache import TargetCache, choose_cache
 from pipeline.drafters.backbone import Drafter
 from pipeline.target.model import TargetModel
 
+PREFILL_TOKENS = 2048
+
 
 class Decoder:
     def __init__(self, target: TargetModel) -> None:
@@ -40,15 +42,27 @@ class Decoder:
         generations = []
         while waiting or batch.sequences:
             if waiting and len(batch.sequences) < lanes:
-                request = waiting.popleft()
-                matcher = self._grammars.matcher(request.grammar) if request.grammar else None
-                sequence = Sequence(request, options, self._target.spec.stop_ids, matcher, proposals)
-                generations.append(sequence.generation)
-                batch.admit(sequence, request.input_ids)
+                admitted = _take_equally_long(waiting, lanes - len(batch.sequences))
+                sequences = [self._sequence(request, options, proposals) for request in admitted]
+                generations += [sequence.generation for sequence in sequences]
+                batch.admit(sequences, [request.input_ids for request in admitted])
             else:
                 batch.run_round()
             batch.drop_finished()
         return generations
+
+    def _sequence(self, request: Request, options: DecodeOptions, proposals: int) -> Sequence:
+        matcher = self._grammars.matcher(request.grammar) if request.grammar else None
+        return Sequence(request, options, self._target.spec.stop_ids, matcher, proposals)
+
+
+def _take_equally_long(waiting: deque[Request], most: int) -> list[Request]:
+    """Take the next request, and those behind it that can share its pass without padding."""
+    taken = [waiting.popleft()]
+    length = len(taken[0].input_ids)
+    while waiting and len(taken) < min(most, PREFILL_TOKENS // length) and len(waiting[0].input_ids) == length:
+        taken.append(waiting.popleft())
+    return taken
 
 
 class _Batch:
@@ -64,10 +78,11 @@ class _Batch:
         self._target_cache = target_cache
         self._draft_cache = draft_cache
 
-    def admit(self, sequence: Sequence, prompt: list[int]) -> None:
-        final_hidden = self._extend(torch.tensor([prompt], device=self._device), len(self.sequences), [0])
-        sequence.begin(self._target.vocabulary.teacher_logits(final_hidden[:, -1])[0])
-        self.sequences.append(sequence)
+    def admit(self, sequences: list[Sequence], prompts: list[list[int]]) -> None:
+        final_hidden = self._extend(torch.tensor(prompts, device=self._device), len(self.sequences), [0] * len(prompts))
+        for sequence, row in zip(sequences, self._target.vocabulary.teacher_logits(final_hidden[:, -1]), strict=True):
+            sequence.begin(row)
+        self.sequences += sequences
 
     def run_round(self) -> None:
         anchors = [sequence.anchor for sequence in self.sequences]

@@ -110,6 +110,7 @@ def test_fifty_batches_stay_within_the_window_and_a_hung_actor_is_replaced(clust
     assert_store_empties()
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("troubles", "message"),
     [

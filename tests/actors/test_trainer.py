@@ -1,6 +1,8 @@
 import sys
 from datetime import timedelta
 
+import pytest
+
 from actors.runtime.actor import Actor
 from actors.runtime.group import Group
 from actors.runtime.hardware import Hardware
@@ -21,6 +23,7 @@ class Inspected(Trainer):
         return {name for name in sys.modules if name.startswith(("transformers.models", "hydra", "datasets"))}
 
 
+@pytest.mark.system
 def test_the_timeout_reaches_deepspeeds_group_and_a_trainer_loads_no_model_code(cluster, tmp_path):
     setup = TrainerSetup(Initialisation(tiny.make_config(), tiny.spec(), 0), (0.9, 0.95), 0.0, 1.0)
     with (

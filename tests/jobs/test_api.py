@@ -62,6 +62,7 @@ def test_the_commands_train_in_such_a_project(entry, project, chats):
     assert runs.summary(project / "outputs" / "train")["steps"] == 2
 
 
+@pytest.mark.system
 def test_a_call_joins_the_callers_cluster_and_leaves_it_connected(cluster, chats, tmp_path):
     def ray_jobs():
         return len(ray._private.state.jobs())

@@ -24,6 +24,7 @@ class FailsLater(Evaluator):
         return super().score(checkpoint)
 
 
+@pytest.mark.system
 def test_an_evaluator_that_cannot_load_the_target_stops_the_run_before_it_trains(cluster, chats, tmp_path, monkeypatch):
     monkeypatch.setattr(driver, "Evaluator", CannotLoad)
     with pytest.raises(UserError, match=r"cannot be scored.* out of memory .*eval\.every=0"):
@@ -31,6 +32,7 @@ def test_an_evaluator_that_cannot_load_the_target_stops_the_run_before_it_trains
     assert runs.steps_logged(tmp_path) == 0
 
 
+@pytest.mark.system
 def test_a_later_failure_warns_and_training_goes_on(cluster, chats, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(driver, "Evaluator", FailsLater)
     runs.job("train", tmp_path, chats, *SCORED)

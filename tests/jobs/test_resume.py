@@ -193,7 +193,7 @@ def test_a_released_run_whose_masks_are_now_corrected_goes_on_and_says_so_once(c
         assert capsys.readouterr().err.count("corrects") == expected
         assert runs.summary(folder)["steps"] == 6
     with pytest.raises(UserError, match=r"data\.path"):
-        runs.job("train", folder, data, "train.steps=null", "data.limit=20")
+        runs.job("train", folder, data, "train.steps=null", "data.limit=10")
 
 
 def test_a_run_keeps_the_date_that_its_template_writes(cluster, chats, tmp_path, monkeypatch):

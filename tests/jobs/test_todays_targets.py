@@ -19,7 +19,7 @@ def test_it_trains_and_then_decodes_as_the_target_does(kind, cluster, tmp_path):
     common = (f"target.path={folder}", "decode.max_new_tokens=12")
     answers = runs.job("regenerate", tmp_path / "answers", prompts, *common) / "data.jsonl"
     options = ("train.steps=12", "train.batch_size=3", "train.row_tokens=200", "train.learning_rate=0.02")
-    options += ("eval.prompts=3", "decode.timed_prompts=0")
+    options += ("eval.prompts=3", "decode.timed_prompts=0", "data.max_skipped=0.5")  # one may stop at once
     run = runs.job("train", tmp_path / "run", answers, *common, *options)
     assert runs.summary(run / "eval")["identical_to_plain"]
     rounds = [one for line in tiny.read_lines(run / "eval" / "generations.jsonl") for one in line["rounds"]]

@@ -31,6 +31,7 @@ def test_each_way_is_timed_and_weighed_by_itself():
     assert costs["light"]["extra_bytes"] < 2e7 < 9e7 < costs["heavy"]["extra_bytes"]
 
 
+@pytest.mark.system
 def test_the_command_writes_the_ratios_and_the_figures_behind_them(cluster, tmp_path):
     runs.job("bench", tmp_path, None, "bench.shape=tiny", "bench.tokens=64", "bench.parts=[head,step,stream]")
     report = json.loads((tmp_path / "bench.json").read_text())

@@ -70,6 +70,7 @@ def test_bf16_tv_gradient_is_within_a_percent_of_float64():
     assert tv_gradient_error(TorchPasses) < 0.01
 
 
+@pytest.mark.gpu_dry
 def test_recomputing_and_compiling_change_no_gradient():
     batch = tiny.random_batch()
     objective = Objective({"lk_hybrid": 1})

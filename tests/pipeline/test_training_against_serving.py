@@ -57,14 +57,11 @@ def test_a_training_block_equals_a_decoding_step(kind, options):
     batch = MicroBatch.join([tiny.whole_batch(range(7), [2], 3), tiny.whole_batch(ids, [anchor], 3)])
     trained = tiny.block_logits(drafter, batch, torch.cat([features[:7], features]))[1]
 
-    target_cache = KVCache(1, 32)
+    target_cache = tiny.decoder().make_cache(1, 32)
     draft_cache = KVCache(1, 32)
     for start, tokens in ((0, ids[:8]), (8, [*ids[8:10], 40, 41]), (10, [*ids[10:12], 42, 43])):  # with rejected tails
-        where = (0, np.array([start]), len(tokens), tiny.CPU)
-        states, _ = tiny.target().extend(
-            torch.tensor(tokens)[None], CacheStep(target_cache, *where), drafter.config.taps
-        )
-        drafter.remember(states, CacheStep(draft_cache, *where))
+        states, _ = target_cache.extend(torch.tensor(tokens)[None], 0, [start], drafter.config.taps)
+        drafter.remember(states, CacheStep(draft_cache, 0, np.array([start]), len(tokens), tiny.CPU))
     step = CacheStep(draft_cache, 0, np.array([anchor]), drafter.config.block_size, tiny.CPU)
     hidden = drafter.draft(torch.tensor(ids[anchor : anchor + 1]), step, shared)[0]
     served = drafter.head_input(hidden, torch.tensor(ids[anchor : anchor + 3]), shared).logits(shared)
