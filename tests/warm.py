@@ -8,6 +8,7 @@ from collections import defaultdict
 from contextlib import contextmanager
 from unittest import mock
 
+import psutil
 import ray
 from ray.exceptions import RayError
 
@@ -23,6 +24,8 @@ BUSY_SECONDS = 3
 def forget(instance):
     import torch.distributed
 
+    running = [child for child in psutil.Process().children() if "sglang::" in "".join(child.cmdline())]
+    assert not running, "an engine that was not closed has to end with its actor"
     vars(instance).clear()
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()

@@ -15,6 +15,7 @@ OPTIONS = {
     "max_total_tokens": 8192,
     "mem_fraction_static": 0.5,
     "disable_cuda_graph": True,
+    "sleep_on_idle": True,  # or its scheduler takes a whole core to wait
 }
 OVERRIDES = ["target.engine=sglang", *(f"target.options.{name}={value}" for name, value in OPTIONS.items())]
 

@@ -69,7 +69,7 @@ def test_chunked_prefill_and_an_engine_that_dies(cluster):
     shared_memory = set(os.listdir("/dev/shm"))
     with engine(tiny.spec(), warn=warnings.append, chunked_prefill_size=8) as pool:
         assert_equals_transformers(pool, tiny.spec(), mixed_batch())
-        (actor,) = runs.actors_of(psutil.Process(), "TargetWorker")
+        (actor,) = [one for one in runs.actors_of(psutil.Process(), "TargetWorker") if one.children()]
         descriptors = [os.readlink(file) for file in Path(f"/proc/{actor.pid}/fd").iterdir()]
         assert sum("blockdraft-capture" in name for name in descriptors) <= 6  # three buffers with their mappings
         children = actor.children(recursive=True)
