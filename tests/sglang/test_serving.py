@@ -126,8 +126,8 @@ def test_both_workers_on_a_target_that_scales_its_embedding_and_caps_its_logits(
 ):
     folder = save_family(tmp_path / "target", family, layer_types=["full_attention"] * 6)
     target = TargetModel(read_target(str(folder)), tiny.CPU, torch.float32)
-    prompt = tiny.prompts()[1]
-    (answer,) = Decoder(target).decode([Request(prompt)], DecodeOptions(24))
+    answers = Decoder(target).decode([Request(prompt) for prompt in tiny.prompts()], DecodeOptions(24))
+    prompt, answer = max(zip(tiny.prompts(), answers, strict=True), key=lambda pair: len(pair[1].output_ids))
     drafter = build_drafter(tiny.make_config(kind, target.spec))
     overfit(drafter, target, prompt, answer.output_ids, Objective({"ce": 1}), steps=40)
     write_drafter(tmp_path / "draft", drafter, torch.float32)
