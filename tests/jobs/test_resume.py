@@ -212,3 +212,15 @@ def test_a_run_keeps_the_date_that_its_template_writes(cluster, chats, tmp_path,
 def test_a_run_keeps_the_sizes_that_were_derived_when_it_began(unbroken, chats, tmp_path, monkeypatch):
     monkeypatch.setattr(derive, "_width", lambda target: 200)
     runs.assert_same_run(runs.job("train", stopped_copy(unbroken, tmp_path / "run"), chats, *OPTIONS), unbroken)
+
+
+def test_files_of_the_second_formats_are_gone_on_with(cluster, tmp_path, capsys):
+    stored = RELEASED.parent / "2"
+    shutil.copytree(stored / "step-00000004", tmp_path / "run" / "checkpoints" / "step-00000004")
+    run = runs.job("train", tmp_path / "run", RELEASED / "chats.jsonl", "drafter.layers=1")
+    expected = [[step["loss"]] for step in tiny.read_lines(stored / "metrics.jsonl")[4:]]
+    torch.testing.assert_close(runs.metrics(run, "loss"), expected, atol=1e-5, rtol=1e-5)
+
+    shutil.copy(stored / "journal.jsonl", tmp_path / ".journal.jsonl")
+    runs.job("regenerate", tmp_path, RELEASED / "chats.jsonl", "data.limit=4")
+    assert "Resuming: 3 of 4" in capsys.readouterr().out
