@@ -1,6 +1,8 @@
 """`regenerate`'s window beside giving the engine every prompt at once, and beside batches that wait for their last.
 
 python -m jobs.benchmarks.regenerate_rate target.engine=sglang [key=value...]
+
+The data must be prompts of one turn.
 """
 
 import sys
@@ -41,22 +43,25 @@ def main(overrides: list[str], folder: Path) -> None:
             call = pool.submit(TargetWorker.generate, some, replace(options, batch_size=len(some)), None)
             return [len(generation.output_ids) for generation in pool.result(call)[0]]
 
-        ways = {
-            "All prompts at once": lambda: generate(requests),
-            "`regenerate`": lambda: list(
-                answer_all(pool, iter(questions), len(questions), options, 0, reader.max_prompt)
-            ),
-            "In batches": lambda: [generate(requests[start : start + size]) for start in range(0, len(requests), size)],
-        }
+        def regenerate() -> list[int]:
+            finished = answer_all(pool, iter(questions), len(questions), options, 0, reader.max_prompt)
+            return [len(record["messages"][-1]["token_ids"]) for records in finished for record in records.values()]
+
+        def in_batches() -> list[int]:
+            return [length for start in range(0, len(requests), size) for length in generate(requests[start:][:size])]
+
+        ways = {"All prompts at once": lambda: generate(requests), "`regenerate`": regenerate, "In batches": in_batches}
         lengths = generate(requests)  # which warms the engine up
         print(f"{len(lengths)} answers. Their lengths' quartiles: {np.percentile(lengths, [0, 25, 50, 75, 100])}")
         seconds = dict.fromkeys(ways, 0.0)
+        tokens = dict.fromkeys(ways, 0)  # sampled answers differ from run to run
         for name, way in list(ways.items()) * REPEATS:
             start = time.perf_counter()
-            way()
-            seconds[name] += (time.perf_counter() - start) / REPEATS
-    for name, own in seconds.items():
-        print(f"| {name} | {own:.1f} s | {own / seconds['All prompts at once']:.2f} |")
+            tokens[name] += sum(way())
+            seconds[name] += time.perf_counter() - start
+    rates = {name: tokens[name] / seconds[name] for name in ways}
+    for name, rate in rates.items():
+        print(f"| {name} | {rate:.0f} | {rate / rates['All prompts at once']:.2f} |")
 
 
 if __name__ == "__main__":

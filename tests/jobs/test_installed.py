@@ -63,7 +63,8 @@ def train_from_an_empty_folder(tmp_path, *command):
     assert (empty / "outputs/train/draft/model.safetensors").exists()
     assert "Accepted length: " in result.stdout
     assert "sglang.launch_server" in result.stdout
-    assert result.stderr == ""
+    (warning,) = result.stderr.splitlines()
+    assert "shares 2 of its 2 prompts" in warning  # to the tiny tokenizer, all of the corpus's words are one
     return empty
 
 

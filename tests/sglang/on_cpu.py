@@ -1,6 +1,10 @@
-"""Run a blockdraft command with SGLang on a plain CPU: `python -m tests.sglang.on_cpu eval draft=...`."""
+"""Run a blockdraft command with SGLang on a plain CPU: `python -m tests.sglang.on_cpu eval draft=...`.
+
+In place of a command, it takes a benchmark's module, such as jobs.benchmarks.regenerate_rate.
+"""
 
 import os
+import runpy
 import sys
 from pathlib import Path
 
@@ -24,4 +28,7 @@ if __name__ == "__main__":
 
     os.environ.update(ENVIRONMENT)
     sys.argv[2:2] = OVERRIDES
-    main()
+    if sys.argv[1].startswith("jobs."):
+        runpy.run_module(sys.argv.pop(1), run_name="__main__")
+    else:
+        main()
