@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-__all__ = ["Result", "UserError", "bench", "eval", "export", "prepare", "regenerate", "train"]
+__all__ = ["Result", "UserError", "bench", "build", "eval", "export", "plan", "prepare", "regenerate", "train"]
 __version__ = "0.1.0"
 
 _ROOT = Path(__file__).resolve().parent
@@ -40,6 +40,16 @@ class UserError(Exception):
 class Result:
     output_dir: Path
     summary: dict[str, Any]
+
+
+def build(settings: _Settings = None, *, config_dir: _Folder = None) -> Result:
+    """Go from a model and prompts to a measured drafter in `output_dir/draft`."""
+    return _call("build", settings, config_dir)
+
+
+def plan(settings: _Settings = None, *, config_dir: _Folder = None) -> Result:
+    """Choose settings for the target and the GPUs, and estimate memory and hours."""
+    return _call("plan", settings, config_dir)
 
 
 def train(settings: _Settings = None, *, config_dir: _Folder = None) -> Result:
@@ -63,7 +73,7 @@ def regenerate(settings: _Settings = None, *, config_dir: _Folder = None) -> Res
 
 
 def export(settings: _Settings = None, *, config_dir: _Folder = None) -> Result:
-    """Turn `checkpoint` into a folder that an engine serves."""
+    """Turn `checkpoint` or `draft` into a folder that an engine serves."""
     return _call("export", settings, config_dir)
 
 

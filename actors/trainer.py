@@ -36,6 +36,7 @@ class TrainerSetup:
     clip: float
     activation_checkpointing: bool = False
     compile: bool = False
+    frequent_tokens: Ints | None = None
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class Trainer:
         self._adam = torch.optim.AdamW(aligned, lr=0.0, betas=setup.betas, weight_decay=setup.weight_decay, fused=True)
         self._drafter = drafter
         self._vocabulary = load_vocabulary(setup.initialisation.target, self._device, self._dtype)
-        model = MicroBatchLoss(drafter, self._vocabulary)
+        model = MicroBatchLoss(drafter, self._vocabulary, frequent_tokens=setup.frequent_tokens)
         self._engine, *_ = deepspeed.initialize(model=model, optimizer=self._adam, config=self._deepspeed_config())
         if self._dtype == torch.bfloat16:
             _sum_gradients_without_casting(self._engine.optimizer)
@@ -106,10 +107,16 @@ class Trainer:
         self._writer = CheckpointWriter(self._parameters if self._rank == 0 else {})
 
     def accumulate(
-        self, batch: MicroBatch, capture: Capture, finite: bool, objective: Objective, totals: Denominators
+        self,
+        batch: MicroBatch,
+        capture: Capture,
+        finite: bool,
+        objective: Objective,
+        totals: Denominators,
+        whole_head: bool = True,
     ) -> None:
         if finite:
-            loss, figures = self._engine(batch, *self._upload(capture), objective, totals)
+            loss, figures = self._engine(batch, *self._upload(capture), objective, totals, whole_head)
             self._engine.backward(loss * self._ranks, scale_wrt_gas=False)  # DeepSpeed averages over ranks
             self._sums = {name: self._sums.get(name, 0) + value for name, value in figures.items()}
         else:

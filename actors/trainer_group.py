@@ -46,11 +46,18 @@ class TrainerGroup(Group[Trainer]):
         self.on_each(Trainer.join, rendezvous, self.timeout, checkpoint)
 
     def accumulate(
-        self, rank: int, batch: MicroBatch, objective: Objective, totals: Denominators, capture: Ref, receipt: Receipt
+        self,
+        rank: int,
+        batch: MicroBatch,
+        objective: Objective,
+        totals: Denominators,
+        whole_head: bool,
+        capture: Ref,
+        receipt: Receipt,
     ) -> Future[None]:
         """Have one rank add a micro-batch's gradient, without waiting for it."""
         self._handed_over[rank] += 1
-        return self.send(rank, Trainer.accumulate, batch, capture, receipt.finite, objective, totals)
+        return self.send(rank, Trainer.accumulate, batch, capture, receipt.finite, objective, totals, whole_head)
 
     def apply(self, learning_rate: float) -> list[StepResult]:
         """Sum the gradients over the ranks, and update the weights."""

@@ -21,6 +21,7 @@ from pipeline.drafters.config import DrafterConfig
 from pipeline.errors import UserError, require
 from pipeline.hub import portable_name
 from pipeline.serving.folder import drafter_folder, read_drafter
+from pipeline.serving.pair import Pair
 
 
 def run(settings: Settings, folder: Path) -> dict[str, Any]:
@@ -32,17 +33,27 @@ def run(settings: Settings, folder: Path) -> dict[str, Any]:
     stored = drafter_folder(name, "draft")
     draft = Draft(portable_name(name, stored), settings.drafter.proposals)
     target = target_of_drafter(settings.target, stored)
-    config = read_drafter(draft.path, target, proposals=draft.proposals).config
+    drafter = read_drafter(draft.path, target, proposals=draft.proposals)
+    config = drafter.config
+    pair = Pair.of_target(config, target, drafter.draft_vocabulary)
+    del drafter
     _check_unchanged(settings.drafter, config)
     check_target(settings.target, target, config)
-    check_decode_settings(settings.decode, settings.target.engine, config)
+    check_decode_settings(settings.decode, settings.target.engine, pair)
     reader = PromptReader(settings.data, settings.decode, target, settings.seed, config.proposals)
-    measurement = Measurement(target.path, draft, reader.request_sets(sources), settings.target.engine, settings.decode)
+    measurement = Measurement(
+        target_path=target.path,
+        draft=draft,
+        sets=reader.request_sets(sources),
+        engine=settings.target.engine,
+        decode=settings.decode,
+        drafter_share=len(config.layer_types) / target.depth,
+    )
 
     save_config(settings, folder, "eval")
     with (
         open_layout(settings.cluster, settings.target, folder) as layout,
-        layout.target_pool(target, settings.decode.batch_size) as pool,
+        layout.target_pool(target, settings.decode.most_requests) as pool,
     ):
         summary = evaluate(measurement, pool, reader, folder)
     show_measurement(summary)

@@ -1,74 +1,74 @@
-"""`blockdraft export`: turn a checkpoint into a folder that an engine serves."""
+"""`blockdraft export`: turn a checkpoint or a drafter into a folder that engines serve, and upload it if asked."""
 
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from jobs.config.saving import save_config
-from jobs.config.schema import Settings
-from jobs.folders.paths import existing_path
-from jobs.inputs.target import is_gone
+import torch
+
+from jobs.config.saving import read_saved, save_config, saved_file
+from jobs.config.schema import DataSettings, Settings
+from jobs.config.values import validate, values_of
+from jobs.exporting.hub import check_push, push
+from jobs.exporting.sources import Original, open_original
+from jobs.exporting.vocabulary import check_draft_vocabulary, keep_frequent_tokens
+from jobs.inputs.sources import data_sources, outputs_but_answers, prepare_sources
 from jobs.launch.cli import main
 from jobs.reporting.closing import show_serving
-from jobs.reporting.console import warn
+from pipeline.data.chat.template import today
 from pipeline.errors import UserError, require
+from pipeline.files import object_in
+from pipeline.serving.card import write_model_card
 from pipeline.serving.commands import serve_commands
-from pipeline.serving.export import export
-from pipeline.target.fingerprint import target_fingerprint
+from pipeline.serving.folder import weights_digest, write_drafter
 from pipeline.target.spec import read_target
-from pipeline.training.checkpoint import STATE, Checkpoint, Checkpoints, DamagedCheckpoint, RunState, open_checkpoint
 
 
 def run(settings: Settings, folder: Path) -> dict[str, Any]:
-    if settings.checkpoint is None:
-        raise UserError(
-            "export needs a checkpoint. Set checkpoint to a run's output_dir, or a folder in its checkpoints/."
-        )
-    found = _find(Path(existing_path(settings.checkpoint)).expanduser())
-    state = _with_present_target(found.state, settings.target.path, settings.target.trust_remote_code)
+    original = open_original(settings, folder)
+    check_push(settings.export)
+    drafter = original.drafter
+    if settings.export.draft_vocabulary is not None:
+        _shrink(original, settings.export.draft_vocabulary, settings)
+    pair = replace(original.pair, draft_vocabulary=drafter.draft_vocabulary)
+
     save_config(settings, folder, "export")
-    card = export(Checkpoint(found.folder, state), folder)
-    show_serving(state, card)
+    write_drafter(folder, drafter, getattr(torch, original.dtype), pair.target_path)
+    measured = _measurement_of(folder, original.run)
+    show_serving(pair, write_model_card(pair, folder, measured))
     return {
-        "step": state.step,
-        "drafter": state.drafter_kind,
-        "target": state.target_path,
-        "commands": serve_commands(state, folder),
+        "step": pair.step,
+        "drafter": pair.config.kind,
+        "target": pair.target_path,
+        "commands": serve_commands(pair, folder),
+        "url": push(settings.export, pair, folder, measured),
     }
 
 
-def _find(path: Path) -> Checkpoint:
-    """Open a checkpoint, or the latest one in a run's folder or its checkpoints/."""
-    if (path / STATE).exists():
-        try:
-            return open_checkpoint(path)
-        except DamagedCheckpoint as error:
-            raise UserError(f"{error} Export another.") from error
-    root = path / "checkpoints" if (path / "checkpoints").is_dir() else path
-    found = Checkpoints(root).latest(warn)
-    if found is None:
-        raise UserError(
-            f"checkpoint: there is none in {path}. Give a run's output_dir, or a folder in its checkpoints/."
-        )
-    return found
-
-
-def _with_present_target(state: RunState, given: str | None, trust_remote_code: bool) -> RunState:
-    """Let the launch commands name the target where it is now."""
-    if given is None or given == state.target_path:
-        if is_gone(state.target_path):
-            warn(
-                f"The target is no longer in {state.target_path}, which the launch commands name. "
-                "Export again with target.path set to its new place."
-            )
-        return state
-    target = read_target(given, trust_remote_code)
+def _shrink(original: Original, size: int, settings: Settings) -> None:
     require(
-        target_fingerprint(target).startswith(state.identity["target.path"]),
-        f"target.path is {given}, whose weights or config differ from those of {state.target_path}, which the drafter "
-        "was trained for. Give that target's present place, or leave target.path out.",
+        original.drafter.draft_vocabulary is None,
+        "draft has a smaller vocabulary already. Export from its checkpoint, or leave export.draft_vocabulary unset.",
     )
-    return replace(state, target_path=target.path)
+    target = read_target(original.pair.target_path, settings.target.trust_remote_code)
+    check_draft_vocabulary(size, original.pair.config, target)
+    data = settings.data if settings.data.path else _data_of(original.run, settings)
+    prepared = prepare_sources(data, target, data_sources(data, "answers.jsonl", outputs_but_answers()), today())
+    keep_frequent_tokens(original.drafter, size, target, prepared)
+
+
+def _data_of(run: Path, settings: Settings) -> DataSettings:
+    file = saved_file(run, "train")
+    if file is None:
+        raise UserError("export.draft_vocabulary counts the tokens of the target's answers. Set data.path to those.")
+    return validate({**values_of(settings), "data": read_saved(file).get("data", {})}).data
+
+
+def _measurement_of(exported: Path, run: Path) -> dict[str, Any] | None:
+    """Return what the run measured, if that was these very weights."""
+    file = run / "eval" / "summary.json"
+    summary = object_in(file.read_bytes()) if file.is_file() else {}
+    return summary if summary.get("weights_sha256") == weights_digest(exported) else None
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from actors.answering import answer_all
 from jobs.cluster.layout import check_layout, check_target, open_layout
 from jobs.config.saving import save_config
 from jobs.config.schema import DecodeSettings, Settings
-from jobs.folders.outputs import JOURNAL
+from jobs.folders.outputs import ANSWERS, JOURNAL
 from jobs.inputs.prompts import PromptReader, decode_options
 from jobs.inputs.sources import data_sources, outputs_but_answers, warn_of_test_sets
 from jobs.inputs.target import open_target
@@ -48,7 +48,7 @@ def run(settings: Settings, folder: Path) -> dict[str, Any]:
         left = (question for question in _questions(reader, sources) if question.key not in journal)
         _answer(settings, target, reader, left, count, journal)
 
-    result = folder / "data.jsonl"
+    result = folder / ANSWERS
     truncated = journal.write_out(keys, result)
     say(f"{len(keys)} records are in {result}")
     if truncated:

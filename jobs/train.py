@@ -1,5 +1,6 @@
 """`blockdraft train`: train a drafter, export it, and measure it by real decoding."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from jobs.training.stopping import StopRequested
 from pipeline.training.checkpoint import Checkpoints
 
 
-def run(settings: Settings, folder: Path) -> dict[str, Any]:
+def run(settings: Settings, folder: Path, on_phase: Callable[[str], None] = lambda phase: None) -> dict[str, Any]:
     check_layout(settings.cluster, settings.target, training=True)
     checkpoints = Checkpoints(folder / "checkpoints")
     checkpoint = checkpoints.latest(warn)
@@ -26,7 +27,7 @@ def run(settings: Settings, folder: Path) -> dict[str, Any]:
     save_config(settings, folder, "train")
     say(f"Writing to {folder}")
     try:
-        return Driver(settings, planned, folder, checkpoints).finish_run(checkpoint)
+        return Driver(settings, planned, folder, checkpoints, on_phase).finish_run(checkpoint)
     except StopRequested:
         saved = checkpoints.steps()
         progress = f"Saved up to step {saved[-1]}" if saved else "No step was finished"

@@ -24,13 +24,23 @@ def local_folder(name: str, key: str, with_code: bool = False, also: tuple[str, 
     return folder.resolve()
 
 
+def described_folder(name: str, key: str, files: tuple[str, ...]) -> Path:
+    """Likewise, with no more than a model's config and these files."""
+    folder = Path(name).expanduser()
+    if folder.exists() or not looks_like_hub_id(name):
+        return local_folder(name, key)
+    folder = _download(name, key, ("config.json", ADAPTER_CONFIG, *files), with_weights=False)
+    require(_has_config(folder), f"{key}: {name} has no config.json. Give a causal language model.")
+    return folder
+
+
 def portable_name(name: str, folder: Path) -> str:
     """Return what other nodes should open: a local folder's absolute path, or the Hub id for them to fetch."""
     return str(folder) if Path(name).expanduser().exists() else name
 
 
 @cache
-def _download(name: str, key: str, patterns: tuple[str, ...]) -> Path:
+def _download(name: str, key: str, patterns: tuple[str, ...], with_weights: bool = True) -> Path:
     from huggingface_hub import snapshot_download
 
     # A complete copy in the cache is used as it is: a run needs no network, and its target cannot change under it.
@@ -38,7 +48,7 @@ def _download(name: str, key: str, patterns: tuple[str, ...]) -> Path:
         cached = Path(
             snapshot_download(name, allow_patterns=list(patterns), ignore_patterns="*/*", local_files_only=True)
         )
-        if _is_complete(cached):
+        if _is_complete(cached) or (not with_weights and _has_config(cached)):
             return cached
     except OSError:
         pass

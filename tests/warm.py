@@ -3,6 +3,7 @@
 They are real Ray actors of the real classes. Each job gets a new instance, and a new process group, in an old process.
 """
 
+import re
 import sys
 from collections import defaultdict
 from contextlib import contextmanager
@@ -24,7 +25,7 @@ BUSY_SECONDS = 3
 def forget(instance):
     import torch.distributed
 
-    running = [child for child in psutil.Process().children() if "sglang::" in "".join(child.cmdline())]
+    running = [child for child in psutil.Process().children() if re.search("sglang::|VLLM::", "".join(child.cmdline()))]
     assert not running, "an engine that was not closed has to end with its actor"
     vars(instance).clear()
     if torch.distributed.is_initialized():

@@ -10,6 +10,7 @@ from actors.runtime.hardware import Hardware
 from pipeline.blocks import Ints
 from pipeline.decoding.requests import DecodeOptions, Generation, Request
 from pipeline.drafters.config import DrafterConfig
+from pipeline.serving.pair import Pair
 from pipeline.target.spec import TargetSpec
 
 
@@ -46,6 +47,10 @@ class Engine(Protocol):
     @staticmethod
     def check_target(target: TargetSpec, drafter: DrafterConfig | None) -> None:
         """Refuse, without loading anything, a target that the engine cannot run, or cannot tap for this drafter."""
+
+    @staticmethod
+    def refusal(pair: Pair) -> str | None:
+        """Say why the engine cannot decode with this drafter as it was trained, if it cannot."""
 
     def capture(self, samples: dict[int, Ints], buffer: CaptureBuffer) -> None:
         """Write each sample's states into the buffer, from the token that is its key on."""

@@ -15,6 +15,7 @@ from pipeline.decoding.requests import DecodeOptions, Generation, Request
 from pipeline.drafters.backbone import Drafter
 from pipeline.drafters.config import DrafterConfig
 from pipeline.serving.folder import read_drafter
+from pipeline.serving.pair import Pair
 from pipeline.target.model import TargetModel, check_loadable
 from pipeline.target.spec import TargetSpec
 
@@ -37,6 +38,10 @@ class TransformersEngine:
     @staticmethod
     def check_target(target: TargetSpec, drafter: DrafterConfig | None) -> None:
         check_loadable(target)
+
+    @staticmethod
+    def refusal(pair: Pair) -> str | None:
+        return None
 
     @cached_property
     def _decoder(self) -> Decoder:

@@ -22,6 +22,7 @@ LOOPBACK_ONLY = {
     "RAY_USAGE_STATS_REPORT_URL": "disabled://",  # or Ray reports that it does not report
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or it finds its own address through a public DNS server
     "SGLANG_HOST_IP": "127.0.0.1",
+    "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }

@@ -10,6 +10,10 @@ from pathlib import Path
 RAISED = re.compile(r"Traceback \(most recent call last\):\n(?:[ \t].*\n)+(\S.*)")
 # What an engine prints as it goes down, about semaphores that are already unlinked.
 CLEAN_UP_NOISE = "FileNotFoundError: [Errno 2] No such file or directory"
+# What vLLM's processes put before each line.
+LINE_PREFIX = re.compile(
+    r"^(\x1b\[[\d;]*m)?\([\w ]+ pid=\d+\)(\x1b\[[\d;]*m)? (ERROR [\d: -]+\[[^\]]*\] )?", re.MULTILINE
+)
 LONGEST_CAUSE = 400
 
 
@@ -49,7 +53,7 @@ class Log:
         if self.file is None or not self.size():
             return None
         text = self.file.read_bytes()[offset:].decode(errors="replace")
-        causes = [line for line in RAISED.findall(text) if line != CLEAN_UP_NOISE]
+        causes = [line for line in RAISED.findall(LINE_PREFIX.sub("", text)) if line != CLEAN_UP_NOISE]
         return causes[0][:LONGEST_CAUSE].rstrip(".") if causes else None
 
     def hide_secrets(self) -> None:

@@ -78,6 +78,18 @@ def cluster_gpus() -> int:
     return int(max(sum(node.get("GPU", 0) for node in nodes) for nodes in (_nodes().values(), _autoscaled_nodes())))
 
 
+def present_gpus() -> int:
+    return int(sum(node.get("GPU", 0) for node in _nodes().values()))
+
+
+def gpu_nodes() -> list[Resources]:
+    """Return the nodes with GPUs that the cluster has, or else those that it can get."""
+    present, possible = (
+        [node for node in nodes if node.get("GPU")] for nodes in (_nodes().values(), _autoscaled_nodes())
+    )
+    return present or possible
+
+
 def free_places(gpus_each: int, resource: str | None) -> int:
     """Count how many actors of this size the free GPUs have room for."""
     free = cluster_state.available_resources_per_node()

@@ -93,6 +93,10 @@ class Pool(Generic[A]):
                 call.stored = None
 
     @property
+    def placements(self) -> list[Placement]:
+        return [worker.placement for worker in self._workers]
+
+    @property
     def nodes(self) -> list[str]:
         return [worker.placement.node for worker in self._workers]
 

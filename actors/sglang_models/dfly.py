@@ -12,7 +12,7 @@ from sglang.srt.mem_cache.memory_pool import KVWriteLoc
 from sglang.srt.models import dspark
 from torch import Tensor, nn
 
-from pipeline.drafters.dfly import DFlyConfig, HiddenCorrection, mix_taps
+from pipeline.drafters.dfly import CorrectionOfLogits, DFlyConfig, HiddenCorrection, mix_taps
 
 
 class CorrectionAsBias(dspark.BaseDSparkMarkovHead):
@@ -21,6 +21,7 @@ class CorrectionAsBias(dspark.BaseDSparkMarkovHead):
         self.vocab_size = config.vocab_size
         self.correction = HiddenCorrection(config) if config.enable_hidden_correction else None
         self.target_modules: dict[str, Any] = {}  # a dict, so that they do not become our submodules
+        self._of_logits: CorrectionOfLogits | None = None
 
     def step_logits_dtype(self, base_dtype: torch.dtype) -> torch.dtype:
         return base_dtype
@@ -28,9 +29,13 @@ class CorrectionAsBias(dspark.BaseDSparkMarkovHead):
     def step_bias(self, prev_tokens: Tensor, *, hidden_states: Tensor, state: Any) -> tuple[Tensor, Any]:
         if self.correction is None:
             return hidden_states.new_zeros(len(hidden_states), self.vocab_size), state
+        if self._of_logits is None:  # at the warm-up, which precedes the capture of any CUDA graph
+            self._of_logits = CorrectionOfLogits(self.correction, self._through_head)
+        return self._of_logits(hidden_states, self.target_modules["embedding"](prev_tokens)), state
+
+    def _through_head(self, states: Tensor) -> Tensor:
         head = self.target_modules["head"]
-        change = self.correction.change(hidden_states, self.target_modules["embedding"](prev_tokens))
-        return dspark.gather_and_crop_vocab(dspark.project_through_lm_head(change, head), head), state
+        return dspark.gather_and_crop_vocab(dspark.project_through_lm_head(states, head), head)
 
 
 class Qwen3DFlyModel(dspark.DSparkDraftModel):

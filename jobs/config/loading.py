@@ -23,7 +23,9 @@ from jobs.config.overrides import key_of
 from jobs.config.saving import read_saved, saved_file
 from jobs.config.schema import DEFAULT_SCHEDULE, Settings
 from jobs.config.secrets import HIDDEN_VALUE, remember_secrets, scrubbed
-from jobs.config.values import GROUPS, Values, close_key, default_values, flatten, no_such_setting, validate
+from jobs.config.sweeps import in_one_group, varied_values
+from jobs.config.values import GROUPS, Values, close_key, default_values, flatten, no_such_setting, set_value, validate
+from jobs.folders.outputs import has_begun
 from jobs.folders.paths import lasting_path
 from pipeline.errors import UserError, first_line, require
 from pipeline.training.checkpoint import Checkpoints
@@ -31,6 +33,8 @@ from pipeline.training.checkpoint import Checkpoints
 BASE = "blockdraft_defaults"  # the first entry of conf/config.yaml's defaults list
 # Left to itself, Hydra would make a folder for each job, with the secrets in it, and take over the logging.
 HYDRA_SETTINGS = ("hydra.output_subdir=null", "hydra/job_logging=none", "hydra/hydra_logging=none")
+PLANNING = ("plan", "build")
+NOT_GIVEN = "<not given>"
 HYDRA_FOLDERS = ("hydra.run.dir", "hydra.sweep.dir")
 
 
@@ -40,6 +44,8 @@ class Job:
     folder: Path
     label: str | None  # in a sweep: its number and overrides
     warnings: list[str]
+    varied: dict[str, str]  # in a sweep: its values of the keys that differ between jobs
+    given: frozenset[str]  # for a command that plans: the keys that the user has set, by whatever means
 
 
 def read_job(command: str, arguments: Sequence[str]) -> Job:
@@ -89,7 +95,7 @@ def _run_hydra(command: str, arguments: Arguments, task: Callable[[Job], None]) 
         given = {key_of(override) for override in overrides}
         ours = [*HYDRA_SETTINGS, *(f"{key}='{scratch}'" for key in HYDRA_FOLDERS)]
         ours = [override for override in ours if key_of(override) not in given]
-        overrides = [*overrides, *(_unset_for_regenerate(given) if command == "regenerate" else [])]
+        overrides = [*overrides, *(_unset_for_regenerate(given) if command in ("regenerate", *PLANNING) else [])]
         with _command_line([*ours, *overrides, *arguments.flags]):
             main()
     if errors:
@@ -175,16 +181,42 @@ def _job(command: str, config: DictConfig, arguments: Arguments) -> Job:
             raise UserError(f"{error} The settings that were not given come from {file}.") from error
         finally:
             _store_base(_defaults(command))
-    return Job(settings, folder, label, notes)
+    varied = {}
+    if arguments.sweeping:
+        varied = varied_values(arguments.overrides, overrides)
+        settings = in_one_group(settings, folder.parent, varied)
+    given_keys = _given_keys(command, arguments.config_name, overrides) if command in PLANNING else frozenset()
+    return Job(settings, folder, label, notes, varied, given_keys)
+
+
+def _given_keys(command: str, config_name: str, overrides: list[str]) -> frozenset[str]:
+    """Compose again on defaults that are all marked, so that a value which equals its default still counts."""
+    marked: Values = {}
+    for key, value in flatten(default_values()):
+        set_value(marked, key, value if value == {} else NOT_GIVEN)
+    _store_base(marked)
+    try:
+        values: Any = OmegaConf.to_container(hydra.compose(config_name, overrides))
+    finally:
+        _store_base(_defaults(command))
+    keys = {key for key, value in flatten(values) if value not in (NOT_GIVEN, {})}
+    if values.get("schedule") == _default_schedule():
+        keys = {key for key in keys if not key.startswith("schedule.")}
+    return frozenset(keys)
+
+
+def _default_schedule() -> Any:
+    return OmegaConf.to_container(OmegaConf.load(CONF / "schedule" / f"{DEFAULT_SCHEDULE}.yaml"))
 
 
 def _file_to_resume_from(command: str, folder: Path, overrides: list[str]) -> Path | None:
     """Find the saved settings, unless the run got nowhere and the overrides describe a new one."""
-    if command != "train":
+    if command not in ("train", "build"):
         return None
     describes_a_run = any(key_of(override).split(".")[0] in ("target", "data", "experiment") for override in overrides)
     names_the_folder = "output_dir" in map(key_of, overrides)
-    if (describes_a_run or not names_the_folder) and not Checkpoints(folder / "checkpoints").steps():
+    got_somewhere = Checkpoints(folder / "checkpoints").steps() if command == "train" else has_begun(folder)
+    if (describes_a_run or not names_the_folder) and not got_somewhere:
         return None
     return saved_file(folder, command)
 
@@ -239,7 +271,7 @@ def _checked(config: DictConfig) -> tuple[Settings, list[str]]:
         if not re.search(rf"\$\{{[^}}]*\b{re.escape(str(name))}\b", OmegaConf.to_yaml(config)):
             notes.append(_unused(str(name), variable, sections))
     if "schedule" not in values:  # a primary config of the user's own
-        values["schedule"] = OmegaConf.to_container(OmegaConf.load(CONF / "schedule" / f"{DEFAULT_SCHEDULE}.yaml"))
+        values["schedule"] = _default_schedule()
     return validate(values), notes
 
 

@@ -14,7 +14,7 @@ OPEN = ("schedule", "drafter", "target.options", "data.template_options")
 # Values that are the user's own text, where commas, brackets and spaces are not Hydra's grammar.
 TEXT = (
     *INPUTS,
-    *("output_dir", "data.cache_dir", "cache.dir", "wandb.name", "decode.regex", "data.revision"),
+    *("output_dir", "data.cache_dir", "cache.dir", "wandb.name", "wandb.group", "decode.regex", "data.revision"),
     *("data.columns.messages", "data.columns.prompt", "data.columns.response"),
 )
 MAY_BE_LISTS = ("data.path", "eval.path")

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from jobs.config.schema import Settings
 from jobs.config.secrets import from_environment, masked
-from jobs.config.values import INPUTS, Values, values_of
+from jobs.config.values import INPUTS, Values, flatten, is_given, set_value, values_of
 from jobs.folders.paths import anchored, lasting_path
 from pipeline.errors import UserError, first_line, require
 from pipeline.files import replacing
@@ -25,10 +26,28 @@ def save_config(settings: Settings, folder: Path, command: str) -> None:
         raise UserError(
             f"{folder} holds a config.yaml and a config.{command}.yaml of yours. Choose another output_dir."
         )
-    values = _with_absolute_paths({**values_of(settings), "output_dir": str(folder)})
+    _write(file, _header(command), _with_absolute_paths({**values_of(settings), "output_dir": str(folder)}))
+
+
+def save_recipe(settings: Settings, keys: Collection[str], file: Path) -> None:
+    """Write these keys alone. The file works as a primary config, and as a choice of the group `experiment`."""
+    values = _with_absolute_paths(values_of(settings))
+    recipe: Values = {}
+    for key, value in flatten(values):
+        # A schedule or a mapping of options is kept whole, as its parts have no defaults to fall back on.
+        is_wanted = key in keys or (key.startswith("schedule.") and is_given("schedule", keys))
+        if is_wanted and key != "output_dir" and not key.startswith(("target.options.", "data.template_options.")):
+            set_value(recipe, key, value)
+    for section, name in (("target", "options"), ("data", "template_options")):
+        if values[section][name]:
+            set_value(recipe, f"{section}.{name}", values[section][name])
+    _write(file, "# @package _global_\n# Written by blockdraft plan.\n", recipe)
+
+
+def _write(file: Path, header: str, values: Values) -> None:
     text = OmegaConf.to_yaml(OmegaConf.create(masked(_escaped(values), from_environment)))
     with replacing(file) as partial:
-        partial.write_text(_header(command) + text, encoding="utf-8")
+        partial.write_text(header + text, encoding="utf-8")
 
 
 def saved_file(folder: Path, command: str) -> Path | None:

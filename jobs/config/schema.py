@@ -11,16 +11,24 @@ from actors.engines.registry import ENGINES
 from pipeline.data.reading.columns import Columns
 from pipeline.drafters.config import MOST_LAYERS
 from pipeline.errors import require
+from pipeline.hub import looks_like_hub_id
 from pipeline.options import option
 from pipeline.training.schedule import Schedule
 
 DEMO_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_SCHEDULE = "lk_then_e2e"
+LONGEST_TAG = 64  # W&B's limit
 
 
 def _known_engine(name: str) -> str:
     if name not in ENGINES:
         raise ValueError(f"It should be {' or '.join(ENGINES)}")
+    return name
+
+
+def _hub_id(name: str) -> str:
+    if not looks_like_hub_id(name):
+        raise ValueError("It should be a Hub id, as OWNER/NAME")
     return name
 
 
@@ -64,7 +72,7 @@ class TargetSettings:
         DEMO_TARGET, "A folder or Hub id. For `eval` and `export`, the default is the one that the drafter names"
     )
     engine: Annotated[str, AfterValidator(_known_engine)] = option(
-        "transformers", f"What runs the target: {' or '.join(f'`{name}`' for name in ENGINES)}"
+        "transformers", f"What runs the target: {', '.join(f'`{name}`' for name in ENGINES)}"
     )
     trust_remote_code: bool = option(False, "Run code that ships with the model")
     tensor_parallel: Processes = option(1, "GPUs for each serving engine")
@@ -150,7 +158,13 @@ class TrainSettings:
     batch_size: Annotated[int, Field(ge=1, le=10**6)] = option(4, "Samples in a step, over all ranks")
     anchors: Count = option(16, "Blocks in a sample, at most")
     learning_rate: Positive = option(1e-3, "The peak rate")
-    warmup: Share = option(0.04, "The share of the steps before cosine decay starts")
+    warmup: Share = option(0.04, "The share of the steps in which the rate rises")
+    rate_schedule: Literal["stages", "cosine"] = option(
+        "stages", "`stages` follows each stage's `rate` and `cooldown`. `cosine` is one decay over the whole run"
+    )
+    head_coverage: Annotated[float, Field(gt=0, le=1)] | None = option(
+        0.995, "Until the last stage, train only on the tokens that make up this share of the answers. `null`: on all"
+    )
     betas: tuple[Beta, Beta] = option((0.9, 0.95), "AdamW's")
     weight_decay: NotNegative = option(0.0, "AdamW's")
     clip: Annotated[float, Field(gt=0)] = option(1.0, "The limit on the gradient's norm")
@@ -201,6 +215,40 @@ class DecodeSettings:
     every_turn: bool = option(False, "Measure a chat's later unanswered turns too, as `mt_bench` always does")
     baseline: bool = option(True, "Decode without the drafter too, to compare output and speed")
     timed_prompts: CountOrZero = option(2, "Prompts that are also timed one at a time")
+    concurrency: list[Processes] | None = option(
+        None, "Also time both ways at each of these numbers of running requests, such as `[1,8,32]`"
+    )
+
+    def __post_init__(self) -> None:
+        require(
+            self.baseline or not self.concurrency,
+            "decode.concurrency compares with plain decoding, and decode.baseline is false. Unset one of them.",
+        )
+
+    @property
+    def most_requests(self) -> int:
+        return max([self.batch_size, *(self.concurrency or ())])
+
+
+@dataclass(frozen=True)
+class ExportSettings:
+    draft_vocabulary: Count | None = option(
+        None, "Propose only this many tokens: those that the answers in the data use most. Unset: all"
+    )
+    push_to: Annotated[str, AfterValidator(_hub_id)] | None = option(None, "Upload the drafter to this Hub id")
+    private: bool = option(True, "Whether a new repository there is private")
+    license: Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9.-]*$")] | None = option(
+        None, "For the uploaded card, as the Hub spells it. Unset: the target's"
+    )
+
+
+@dataclass(frozen=True)
+class PlanSettings:
+    gpus: Annotated[int, Field(ge=0, le=4096)] | None = option(None, "How many to plan for. Unset: those at hand")
+    gpu: Literal["h100", "h200", "b200", "a100", "l40s", "rtx4090"] | None = option(
+        None, "`h100`, `h200`, `b200`, `a100`, `l40s` or `rtx4090`. Unset: the kind at hand, or else `h100`"
+    )
+    serve_with: Literal["sglang", "vllm", "llamacpp"] = option("sglang", "Or `vllm`, or `llamacpp`")
 
 
 @dataclass(frozen=True)
@@ -243,6 +291,10 @@ class WandbSettings:
     project: str = option("blockdraft", "The project")
     entity: str | None = option(None, "The team. Unset: your default")
     name: str | None = option(None, "The run's name. Unset: its folder's")
+    group: str | None = option(None, "The run's group. Unset: none, or one for all the runs of a sweep")
+    tags: list[Annotated[str, Field(min_length=1, max_length=LONGEST_TAG)]] | None = option(
+        None, "The run's tags. A sweep adds the values that it varies"
+    )
 
     def __post_init__(self) -> None:
         require(
@@ -274,9 +326,10 @@ class BenchSettings:
 class Settings:
     output_dir: PathText | None = option(None, "Where the command writes. Unset: `outputs/COMMAND`")
     seed: CountOrZero = option(
-        0, "Of the first weights, the order of samples, the anchors, and our decoder. SGLang's sampling is not seeded"
+        0,
+        "Of the first weights, the order of samples, the anchors, and our decoder. Engines' sampling is not seeded",
     )
-    draft: PathText | None = option(None, "For `eval`: a drafter's folder or Hub id")
+    draft: PathText | None = option(None, "For `eval` and `export`: a drafter's folder or Hub id")
     checkpoint: PathText | None = option(None, "For `export`: a checkpoint's folder, or a run's folder for its latest")
     target: TargetSettings = field(default_factory=TargetSettings)
     drafter: Annotated[DrafterSettings, BeforeValidator(_gather_own_options)] = field(default_factory=DrafterSettings)
@@ -287,6 +340,8 @@ class Settings:
     eval: EvalSettings = field(default_factory=EvalSettings)
     decode: DecodeSettings = field(default_factory=DecodeSettings)
     regenerate: RegenerateSettings = field(default_factory=RegenerateSettings)
+    export: ExportSettings = field(default_factory=ExportSettings)
+    plan: PlanSettings = field(default_factory=PlanSettings)
     cluster: ClusterSettings = field(default_factory=ClusterSettings)
     wandb: WandbSettings = field(default_factory=WandbSettings)
     report: ReportSettings = field(default_factory=ReportSettings)

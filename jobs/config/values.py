@@ -3,7 +3,7 @@
 import difflib
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import MISSING, asdict, fields
 from typing import Any
 
@@ -97,3 +97,22 @@ def explain(error: ValidationError, prefix: str = "") -> str:
         return f"{key} is {problem['input']!r}, but it is a section. Set the keys under it, as {key}.KEY=VALUE."
     reason = problem["msg"].replace("Input should", "It should").removeprefix("Value error, ")
     return f"{key} is {problem['input']!r}. {reason}."
+
+
+def is_given(key: str, given: Collection[str]) -> bool:
+    return any(name == key or name.startswith(f"{key}.") for name in given)
+
+
+def with_values(settings: Settings, changes: Values) -> Settings:
+    """Return the settings with these dotted keys changed."""
+    values = values_of(settings)
+    for key, value in changes.items():
+        set_value(values, key, value)
+    return validate(values)
+
+
+def set_value(values: Values, key: str, value: Any) -> None:
+    *sections, name = key.split(".")
+    for section in sections:
+        values = values.setdefault(section, {})
+    values[name] = value

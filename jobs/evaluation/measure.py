@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import asdict, dataclass, replace
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,14 @@ from jobs.config.schema import DecodeSettings
 from jobs.inputs.prompts import PromptReader, decode_options
 from jobs.reporting.console import Bar
 from pipeline.decoding.requests import DecodeOptions, Generation, Request
+from pipeline.decoding.speed import break_even, on_full_batches, speedups_by_proposals, tokens_per_second
 from pipeline.decoding.statistics import acceptance
-from pipeline.drafters.config import DrafterConfig
 from pipeline.errors import require
 from pipeline.files import replacing, write_json
+from pipeline.serving.pair import Pair
 
 WARM_UP_TOKENS = 4
+FEWEST_TIMED = 4
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,9 @@ class Measurement:
     sets: dict[str, list[Request]]
     engine: str
     decode: DecodeSettings
+    drafter_share: float  # the drafter's layers over the target's
     prompts_trained_on: int | None = None  # None where the training data is not at hand
+    weights_sha256: str | None = None  # of a run's own export
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,10 @@ class _Pass:
         return _Pass(self.generations + other.generations, batch_size, self.seconds + other.seconds)
 
 
-def check_decode_settings(decode: DecodeSettings, engine: str, config: DrafterConfig) -> None:
+def check_decode_settings(decode: DecodeSettings, engine: str, pair: Pair) -> None:
+    config = pair.config
+    reason = ENGINES[engine].refusal(pair)
+    require(not reason, f"{engine} cannot measure this drafter. {reason} Set target.engine=transformers.")
     is_server = ENGINES[engine].is_server
     require(
         not is_server or not (decode.confidence_threshold or decode.mask_drafter),
@@ -77,22 +85,31 @@ def evaluate(measurement: Measurement, pool: Pool[TargetWorker], reader: PromptR
     requests = [one.request for one in asked]
     timed = requests[: decode.timed_prompts]
     single_speed = _single_speed(pool, timed, options, measurement.draft)
+    loaded = _under_load(pool, requests, decode, measurement.draft)
     plain = plain_single_speed = None
+    speed = []
     if decode.baseline:
         _warm_up(pool, requests[0], options, None)
         plain = _decode_all(pool, requests, options, None)
         plain_single_speed = _single_speed(pool, timed, options, None)
+        plain_loaded = _under_load(pool, requests, decode, None)
+        speed = [{"concurrency": load, **_speeds(loaded[load], plain_loaded[load])} for load in loaded]
+        if timed and not decode.concurrency:
+            speed = [{"concurrency": 1, **_speeds(single_speed, plain_single_speed)}]
 
     identical = None
     if plain is not None and options.sampling.greedy:
         pairs = zip(ours.generations, plain.generations, strict=True)
         identical = sum(one.output_ids == other.output_ids for one, other in pairs)
+    accepted = acceptance([generation.accepted_counts for generation in ours.generations])
     summary = {
-        **acceptance([generation.accepted_counts for generation in ours.generations]),
+        **accepted,
         "prompts_trained_on": measurement.prompts_trained_on,
         "target": measurement.target_path,
         "draft": measurement.draft.path,
+        "weights_sha256": measurement.weights_sha256,
         "engine": measurement.engine,
+        "dtype": pool.placements[0].hardware.dtype,
         "temperature": decode.temperature,
         "identical_prompts": identical,
         "identical_to_plain": None if identical is None else identical == len(requests),
@@ -101,6 +118,8 @@ def evaluate(measurement: Measurement, pool: Pool[TargetWorker], reader: PromptR
             "batch_size": ours.batch_size,
             **_speeds(ours.speed, plain.speed if plain else None),
         },
+        "speed": [{**one, **_best_proposals(accepted, one["speedup"], measurement.drafter_share)} for one in speed],
+        "break_even_concurrency": break_even({one["concurrency"]: one["speedup"] for one in speed}),
         "sets": {name: _set_figures(name, asked, ours.generations) for name in measurement.sets},
     }
     folder.mkdir(parents=True, exist_ok=True)
@@ -113,7 +132,8 @@ def evaluate(measurement: Measurement, pool: Pool[TargetWorker], reader: PromptR
                 "input_ids": one.request.input_ids,
                 "text": reader.chat.text(generation.output_ids),
             }
-            lines.write(json.dumps({**record, **asdict(generation)}) + "\n")
+            record |= {name: value for name, value in asdict(generation).items() if name not in ("started", "ended")}
+            lines.write(json.dumps(record) + "\n")
     write_json(folder / "summary.json", summary)
     return summary
 
@@ -179,6 +199,27 @@ def _single_speed(
     return _Pass(generations, 1, seconds).speed
 
 
-def _speeds(ours: float | None, plain: float | None) -> dict[str, float | None]:
+def _under_load(
+    pool: Pool[TargetWorker], requests: list[Request], decode: DecodeSettings, draft: Draft | None
+) -> dict[int, float]:
+    """Return one engine's tokens a second at each concurrency. Prompts repeat where there are too few."""
+    speeds = {}
+    for concurrency in sorted(set(decode.concurrency or ())):
+        options = replace(decode_options(decode), batch_size=concurrency)
+        brief = replace(options, max_new_tokens=min(WARM_UP_TOKENS, options.max_new_tokens))
+        asked = list(islice(cycle(requests), max(2 * concurrency, FEWEST_TIMED)))
+        pool.result(pool.submit_to(0, TargetWorker.generate, asked[-concurrency:], brief, draft))
+        generations, _ = pool.result(pool.submit_to(0, TargetWorker.generate, asked, options, draft))
+        speeds[concurrency] = tokens_per_second(on_full_batches(generations, concurrency), concurrency)
+    return speeds
+
+
+def _best_proposals(accepted: dict[str, Any], speedup: float, drafter_share: float) -> dict[str, float]:
+    estimates = speedups_by_proposals(accepted["acceptance_by_position"], speedup, drafter_share)
+    best = max(estimates)
+    return {"best_proposals": estimates.index(best) + 1, "speedup_with_best": best}
+
+
+def _speeds(ours: float | None, plain: float | None) -> dict[str, Any]:
     speedup = ours / plain if ours and plain else None
     return {"tokens_per_second": ours, "plain_tokens_per_second": plain, "speedup": speedup}

@@ -13,6 +13,9 @@ from pipeline.serving.folder import is_our_export
 
 RUN_ID = ".run-id"
 JOURNAL = ".journal.jsonl"
+ANSWERS = "data.jsonl"
+PLAN = "plan.json"
+RECIPE = "recipe.yaml"
 LONGEST_SUMMARY = 2**24  # bytes
 
 
@@ -57,7 +60,14 @@ def _has_journal(folder: Path) -> bool:
     return _start_of(folder / JOURNAL, 64).startswith(b'{"format": ')
 
 
+def has_begun(folder: Path) -> bool:
+    """Tell whether a build in this folder has got past its plan."""
+    return _has_journal(folder)
+
+
 OUTPUTS = {
+    "build": Outputs(replaced=(), growing=(), recognise=lambda folder: False),  # each phase owns what it writes
+    "plan": Outputs(replaced=(PLAN, RECIPE), growing=(), recognise=lambda folder: False),
     "train": Outputs(
         replaced=(
             *("draft/config.json", "draft/model.safetensors"),
@@ -82,7 +92,7 @@ OUTPUTS = {
         recognise=lambda folder: _has_keys(folder / "summary.json", "fingerprint", "supervised_tokens"),
         recent=("preview.jsonl",),
     ),
-    "regenerate": Outputs(replaced=("data.jsonl",), growing=(JOURNAL,), recognise=_has_journal, shared=("logs",)),
+    "regenerate": Outputs(replaced=(ANSWERS,), growing=(JOURNAL,), recognise=_has_journal, shared=("logs",)),
     "export": Outputs(replaced=("config.json", "model.safetensors"), growing=("README.md",), recognise=is_our_export),
     "bench": Outputs(
         replaced=("bench.json",),

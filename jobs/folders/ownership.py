@@ -5,7 +5,7 @@
 
 import fcntl
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -18,23 +18,29 @@ RECORD = ".blockdraft.json"
 LOCK = ".lock"
 FORMAT_VERSION = 1
 Digests = dict[str, str | None]  # by file. None while a job may be writing it, and so after a kill.
+_held: set[Path] = set()  # by this process, where the phases of a build run inside its own hold
 
 
 @contextmanager
 def owned(folder: Path, command: str, inputs: dict[str, list[str]]) -> Iterator[None]:
     """Hold the folder for one job, or refuse it. `inputs` are the paths that the job reads, by setting."""
-    paths = {key: [real_path(existing_path(name)) for name in names] for key, names in inputs.items()}
     is_new = not folder.exists()
-    with _locked(folder):
+    with nullcontext() if folder in _held else _locked(folder):
         try:
-            _check_inputs(folder, command, paths)
-            _check_outputs(folder, command, paths.get("checkpoint", []))
+            check_free(folder, command, inputs)
             with _recorded(folder, command):
                 yield
         finally:
             if is_new and [file.name for file in folder.glob("*")] == [LOCK]:  # a mistake was caught before any work
                 (folder / LOCK).unlink()
                 folder.rmdir()
+
+
+def check_free(folder: Path, command: str, inputs: dict[str, list[str]]) -> None:
+    """Refuse a folder in which the command would write over an input, or over what it did not write."""
+    paths = {key: [real_path(existing_path(name)) for name in names] for key, names in inputs.items()}
+    _check_inputs(folder, command, paths)
+    _check_outputs(folder, command, paths.get("checkpoint", []))
 
 
 def writer_of(file: Path) -> tuple[Path, str] | None:
@@ -64,7 +70,11 @@ def _locked(folder: Path) -> Iterator[None]:
             raise UserError(f"Another job is running in {folder}. Stop it, or choose another output_dir.") from None
         except OSError:
             pass  # some network file systems have no locks
-        yield
+        _held.add(folder)
+        try:
+            yield
+        finally:
+            _held.remove(folder)
 
 
 def _check_inputs(folder: Path, command: str, inputs: dict[str, list[Path]]) -> None:
@@ -147,6 +157,9 @@ def _write_record(folder: Path, commands: dict[str, Digests]) -> None:
 @contextmanager
 def _recorded(folder: Path, command: str) -> Iterator[None]:
     outputs = OUTPUTS[command]
+    if not outputs.replaced:
+        yield
+        return
     commands = _read_record(folder)
     _write_record(folder, {**commands, command: dict.fromkeys(outputs.replaced)})
     try:

@@ -13,6 +13,7 @@ from jobs.launch.commands import COMMANDS
 from jobs.launch.quiet import quieten
 from jobs.reporting.console import complain, say, warn
 from jobs.reporting.outcome import report_failure, report_success
+from jobs.reporting.sweep import Finished, show_sweep
 from pipeline.errors import UserError, require
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ USAGE = "\n".join(
     [
         "Usage: blockdraft COMMAND key=value...\n",
         *(f"  {name:<12}{command.purpose}" for name, command in COMMANDS.items()),
-        "\nFor example: blockdraft train target.path=my-model data.path=chats.jsonl",
+        "\nFor example: blockdraft build target.path=my-model data.path=prompts.jsonl",
         "Add --help to a command to see its settings.",
     ]
 )
@@ -68,18 +69,22 @@ def run(command: str, arguments: Sequence[str]) -> None:
     from jobs.config.loading import for_each_job, read_job
     from jobs.config.reference import help_text
 
+    swept: list[Finished] = []
     try:
         if any(argument in HELP for argument in arguments):
             job = read_job(command, [argument for argument in arguments if argument not in HELP])
             say(f"blockdraft {command}: {COMMANDS[command].purpose}\n")
             say(help_text(job.settings, ("output_dir", *COMMANDS[command].keys)) + "\n" + HYDRAS_FLAGS)
         else:
-            for_each_job(command, arguments, lambda job: _run_job(command, job))
+            for_each_job(command, arguments, lambda job: _run_job(command, job, swept))
     except OSError as error:
         raise UserError(f"{error}. Check the path, its permissions and the disk.") from error
+    finally:
+        if swept:
+            show_sweep(swept)
 
 
-def _run_job(command: str, job: "Job") -> None:
+def _run_job(command: str, job: "Job", swept: list[Finished]) -> None:
     from jobs.config.values import input_paths
     from jobs.folders.ownership import owned
 
@@ -87,11 +92,16 @@ def _run_job(command: str, job: "Job") -> None:
         say(f"\n{job.label}")
     for warning in job.warnings:
         warn(warning)
+    given = [job.given] if COMMANDS[command].plans else []
+    summary = None
     try:
         with owned(job.folder, command, input_paths(job.settings)):
-            summary = importlib.import_module(f"jobs.{command}").run(job.settings, job.folder)
+            summary = importlib.import_module(f"jobs.{command}").run(job.settings, job.folder, *given)
     except UserError as error:
         if job.label:  # the sweep goes on, and ends with its first error
             warn(f"The job in {job.folder} failed. {error}")
         raise
+    finally:
+        if job.label:
+            swept.append(Finished(job.folder, job.varied, summary))
     report_success(job.folder, summary)

@@ -6,6 +6,10 @@ _READING = ("data.path", "data.config", "data.split", "data.revision", "data.lim
 _PROMPTS = (*_READING, "data.template_options", "data.max_skipped")
 _SAMPLING = ("decode.max_new_tokens", "decode.temperature", "decode.top_", "decode.batch_size")
 _GRAMMARS = ("decode.json_schema", "decode.regex", "decode.ebnf")
+_TRAINING = (
+    *("seed", "target.", "drafter.", "data.", "schedule.", "train.", "cache."),
+    *("eval.", "decode.", "export.", "cluster.", "wandb.", "report."),
+)
 _CAPTURERS = (
     *("cluster.address", "cluster.device", "cluster.dtype", "cluster.capturer", "cluster.threads"),
     *("cluster.store_gb", "cluster.wait_seconds", "cluster.timeout", "cluster.max_restarts"),
@@ -16,16 +20,19 @@ _CAPTURERS = (
 class Command:
     purpose: str
     keys: tuple[str, ...]  # how the keys that it reads begin
+    plans: bool = False  # its `run` then also takes the keys that the user has set
 
 
 COMMANDS = {
-    "train": Command(
-        "train a drafter, export it and measure it",
-        (
-            *("seed", "target.", "drafter.", "data.", "schedule.", "train.", "cache."),
-            *("eval.", "decode.", "cluster.", "wandb.", "report."),
-        ),
+    "build": Command(
+        "go from a model and prompts to a measured drafter", ("plan.", "regenerate.", *_TRAINING), plans=True
     ),
+    "plan": Command(
+        "choose settings for your model and GPUs, and estimate memory and hours",
+        ("plan.", "regenerate.", *_TRAINING),
+        plans=True,
+    ),
+    "train": Command("train a drafter, export it and measure it", _TRAINING),
     "eval": Command(
         "measure a drafter by real speculative decoding",
         ("seed", "draft", "target.", "drafter.proposals", *_PROMPTS, "decode.", *_CAPTURERS),
@@ -41,7 +48,10 @@ COMMANDS = {
         "have the target answer prompts",
         ("seed", "target.", *_PROMPTS, *_SAMPLING, *_GRAMMARS, "regenerate.", *_CAPTURERS),
     ),
-    "export": Command("turn a checkpoint into a servable folder", ("checkpoint", "target.path")),
+    "export": Command(
+        "turn a checkpoint or a drafter into a servable folder, and upload it",
+        ("checkpoint", "draft", "target.path", "data.path", "export."),
+    ),
     "bench": Command(
         "time the training step against a dense baseline",
         ("bench.", "cluster.device", "cluster.address", "cluster.store_gb"),

@@ -1,12 +1,14 @@
 """What a command says when it is done."""
 
+import textwrap
 from pathlib import Path
 from typing import Any
 
+from jobs.reporting.advice import load_advice
 from jobs.reporting.console import say, warn
 from pipeline.serving.card import CARD
-from pipeline.serving.commands import serve_commands
-from pipeline.training.checkpoint import RunState
+from pipeline.serving.commands import refusals, serve_commands
+from pipeline.serving.pair import Pair
 
 
 def show_measurement(summary: dict[str, Any]) -> None:
@@ -29,15 +31,22 @@ def show_measurement(summary: dict[str, Any]) -> None:
                 f"Speed {how}: {speed['tokens_per_second']:.0f} tokens/s, {speed['speedup']:.2f} times "
                 f"plain decoding ({summary['engine']} engine)"
             )
+    if len(summary["speed"]) > 1:
+        loads = ", ".join(f"{one['speedup']:.2f} at {one['concurrency']}" for one in summary["speed"])
+        say(f"Speed-up by the number of running requests: {loads}")
+    if summary["speed"]:
+        say(load_advice(summary))
 
 
-def show_serving(state: RunState, card: Path) -> None:
+def show_serving(pair: Pair, card: Path) -> None:
     folder = card.parent
     if card.name != CARD:
         warn(f"{folder / CARD} was edited, so it is kept. The new model card is {card.name}.")
     say(f"The drafter is in {folder}")
-    for engine, command in serve_commands(state, folder).items():
-        say(f"Serve it with {engine}:\n  {command}")
+    for engine, command in serve_commands(pair, folder).items():
+        say(f"Serve it with {engine}:\n{textwrap.indent(command, '  ')}")
+    for engine, reason in refusals(pair).items():
+        say(f"Not with {engine}. {reason}")
 
 
 def _length(figures: dict[str, Any]) -> str:

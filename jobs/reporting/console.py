@@ -5,8 +5,10 @@ import time
 from collections import deque
 from datetime import timedelta
 
+from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.table import Column, Table
 from rich.text import Text
 
 from jobs.config.secrets import scrubbed
@@ -14,6 +16,7 @@ from jobs.config.secrets import scrubbed
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 LOG_SECONDS = 10
+LOG_WIDTH = 200
 
 
 def printable(text: str) -> str:
@@ -24,6 +27,13 @@ def printable(text: str) -> str:
 
 def say(message: str | Text) -> None:
     console.print(printable(message) if isinstance(message, str) else message)
+
+
+def show_table(heads: list[str], rows: list[list[str]]) -> None:
+    table = Table(*(Column(Text(printable(head)), overflow="fold") for head in heads), box=box.SIMPLE_HEAD)
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    (console if console.is_terminal else Console(width=LOG_WIDTH)).print(table)
 
 
 def warn(message: str) -> None:

@@ -12,16 +12,18 @@ import jinja2
 import numpy as np
 
 from jobs.config.values import Values, flatten
+from jobs.reporting.advice import difference_advice, load_advice, training_advice
 from jobs.reporting.metrics import Metrics
 from pipeline.files import replacing
-from pipeline.serving.commands import serve_commands
+from pipeline.serving.commands import refusals, serve_commands
+from pipeline.serving.pair import Pair
 from pipeline.training.checkpoint import RunState
 
 WIDTH = 400  # of a chart's plotting area
 HEIGHT = 150
 POINTS = 120
 SAMPLES = 4
-SCORES = {"decoded": "accept_length", "expected, greedy": "expected_greedy", "expected, sampled": "expected_sampled"}
+SCORES = {"expected, greedy": "expected_greedy", "expected, sampled": "expected_sampled"}
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,12 @@ def _chart(title: str, log: list[Metrics], series: dict[str, str], steps: int) -
     return Chart(title, {name: [placed(*point) for point in points] for name, points in lines.items()}, ticks)
 
 
+def _loss_chart(log: list[Metrics], steps: int) -> Chart | None:
+    """Give each stage a line of its own, as their losses are different quantities."""
+    by_stage = [{**metrics, f"loss in {metrics['stage']}": metrics["loss"]} for metrics in log]
+    return _chart("Loss", by_stage, {metrics["stage"]: f"loss in {metrics['stage']}" for metrics in log}, steps)
+
+
 def token_roles(generation: dict[str, Any]) -> list[str]:
     """Label each token: an `accepted` proposal, the target's token that `corrected` one, or the `target`'s own."""
     roles = ["target"]
@@ -90,6 +98,7 @@ def read_samples(generations: Path, tokenizer: Any) -> list[dict[str, Any]]:
 def write_report(
     folder: Path,
     state: RunState,
+    pair: Pair,
     *,
     settings: Values,
     metrics: list[Metrics],
@@ -103,9 +112,9 @@ def write_report(
     steps = state.step
     expected = "Expected accepted length on training blocks, at temperature 1"
     charts = [
-        _chart("Loss", metrics, {"": "loss"}, steps),
-        _chart(expected, metrics, {"": "expected_accept_length"}, steps),
         _chart(f"Accepted length on {scored_on}", scores, SCORES, steps),
+        _loss_chart(metrics, steps),
+        _chart(expected, metrics, {"": "expected_accept_length"}, steps),
         _chart("Learning rate", metrics, {"": "learning_rate"}, steps),
         _chart("Tokens a second", metrics, {"": "tokens_per_second"}, steps),
     ]
@@ -128,7 +137,11 @@ def write_report(
         measured=measured,
         spent=spent,
         samples=samples,
-        commands=serve_commands(state, folder / "draft"),
+        commands=serve_commands(pair, folder / "draft"),
+        refusals=refusals(pair),
+        load_advice=load_advice(measured) if measured else None,
+        difference_advice=difference_advice(measured) if measured else None,
+        training_advice=training_advice(scores, steps * settings["train"]["batch_size"] / spent["train_samples"]),
         settings=[(key, json.dumps(value, ensure_ascii=False)) for key, value in flatten(settings)],
     )
     with replacing(folder / "report.html") as file:

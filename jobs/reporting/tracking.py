@@ -88,6 +88,7 @@ class Tracker:
             for name in ("accept_length", "speedup", "prompts_trained_on"):
                 if summary[name]:
                     panels[f"result/{name}"] = summary[name]
+            panels |= {f"result/speedup_at_{one['concurrency']}": one["speedup"] for one in summary["speed"]}
         self._send("log", panels)
 
     def _start(self, chosen: WandbSettings, folder: Path, run_id: str, config: Values) -> Any:
@@ -107,6 +108,8 @@ class Tracker:
                 project=chosen.project,
                 entity=chosen.entity,
                 name=chosen.name or folder.name,
+                group=chosen.group,
+                tags=chosen.tags,
                 id=run_id,
                 resume="allow",
                 mode=chosen.mode,

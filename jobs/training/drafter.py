@@ -14,7 +14,7 @@ from pipeline.drafters.derive import SHARED_WITH_TARGET, choose_mask_token, deri
 from pipeline.drafters.registry import config_type, drafter_types
 from pipeline.errors import UserError, require
 from pipeline.hub import portable_name
-from pipeline.serving.folder import drafter_folder, read_drafter
+from pipeline.serving.folder import drafter_folder, read_drafter, read_drafter_config
 from pipeline.target.spec import TargetSpec
 from pipeline.training.initialisation import Initialisation, warm_config
 from pipeline.training.schedule import Schedule
@@ -37,7 +37,13 @@ def choose_initialisation(
     else:
         name = existing_path(train.init_from)
         source = portable_name(name, drafter_folder(name, "train.init_from"))
-        stored = read_drafter(source, target, "train.init_from", chosen.proposals).config
+        inherited = read_drafter(source, target, "train.init_from", chosen.proposals)
+        require(
+            inherited.draft_vocabulary is None,
+            "train.init_from has a smaller vocabulary, and training needs the whole. "
+            "Export its checkpoint again without export.draft_vocabulary.",
+        )
+        stored = inherited.config
         kind = chosen.kind or stored.kind
         config = warm_config(stored, kind, target, _checked_options(chosen, kind))
         why_this_mask = "as in train.init_from"
@@ -53,6 +59,16 @@ def choose_initialisation(
             "disagree on what such a layer sees to its right, so some will serve it differently from how it trains."
         )
     return Initialisation(config, target, seed, init_from=source, copy_target_layers=train.copy_target_layers)
+
+
+def config_from_sizes(chosen: DrafterSettings, train: TrainSettings, target: TargetSpec) -> DrafterConfig:
+    """Return the config as far as it is known without a tokenizer or any weights. Its mask token is arbitrary."""
+    if train.init_from is None:
+        return _new_config(replace(chosen, mask_token_id=chosen.mask_token_id or 0), target)[0]
+    folder = drafter_folder(existing_path(train.init_from), "train.init_from")
+    stored = read_drafter_config(folder, target, "train.init_from", chosen.proposals)
+    kind = chosen.kind or stored.kind
+    return warm_config(stored, kind, target, _checked_options(chosen, kind))
 
 
 def _with_sizes_of(earlier: DrafterConfig, config: DrafterConfig, chosen: DrafterSettings) -> DrafterConfig:

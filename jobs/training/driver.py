@@ -1,5 +1,6 @@
 """One job of a run: start its actors, train, and then export, measure and report."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -20,6 +21,8 @@ from jobs.config.schema import Settings
 from jobs.config.secrets import masked
 from jobs.config.values import values_of
 from jobs.evaluation.measure import Measurement, evaluate
+from jobs.exporting.hub import push
+from jobs.exporting.vocabulary import keep_frequent_tokens
 from jobs.folders.paths import lasting_path
 from jobs.inputs.prompts import decode_options
 from jobs.reporting.closing import show_measurement, show_serving
@@ -31,18 +34,23 @@ from jobs.training.held_out import Scores
 from jobs.training.loop import Loop
 from jobs.training.resume import lasting_run_id, rewind_logs
 from jobs.training.run import Run
+from jobs.training.sizing import warn_of_idle_gpus
 from jobs.training.stopping import Stopper
 from jobs.training.walk import Walk
 from pipeline.data.prepared import MASK_RULES
 from pipeline.files import cache_home, write_json
 from pipeline.serving.card import write_model_card
-from pipeline.serving.export import export
+from pipeline.serving.folder import drafter_with, weights_digest, write_drafter
+from pipeline.serving.pair import Pair
 from pipeline.target.fingerprint import target_fingerprint
 from pipeline.training.checkpoint import Checkpoint, Checkpoints, RunState
 
 
 class Driver:
-    def __init__(self, settings: Settings, run: Run, folder: Path, checkpoints: Checkpoints) -> None:
+    def __init__(
+        self, settings: Settings, run: Run, folder: Path, checkpoints: Checkpoints, on_phase: Callable[[str], None]
+    ) -> None:
+        self._on_phase = on_phase
         self._settings = settings
         self._run = run
         self._folder = folder
@@ -63,6 +71,7 @@ class Driver:
         rewind_logs(self._metrics, self._history, step)
         with ExitStack() as stack:
             layout = self._open_layout(stack, checkpoint)
+            warn_of_idle_gpus(layout)
             stack.enter_context(self._stopper.listening())
             window = self._stream_window(layout)
             capturers = stack.enter_context(self._start_capturers(layout))
@@ -92,22 +101,26 @@ class Driver:
                 stopper=self._stopper,
             )
             final = loop.run(checkpoint)
-            card = export(final, self._folder / "draft")
+            self._on_phase("export")
+            pair = Pair.of_run(final.state, settings.export.draft_vocabulary)
+            card = self._export(final, pair)
             scores.submit(final)
             scores.collect(wait=True)
             self._checkpoints.prune(self._run.steps, settings.train.keep_checkpoints)
 
+            self._on_phase("evaluate")
             measured = self._measure(capturers)
             if measured is not None:
-                card = write_model_card(final.state, self._folder / "draft", measured)
+                card = write_model_card(pair, self._folder / "draft", measured)
             summary = self._summarise(final.state, measured, on_gpus=layout.hardware.device == "cuda")
-            report = self._report(final.state, summary, measured)
+            report = self._report(final.state, pair, summary, measured)
             tracker.result(measured, report)
 
         say(f"\n{summary['verdict']}\nThe report is {report}")
         if measured is not None:
             show_measurement(measured)
-        show_serving(final.state, card)
+        show_serving(pair, card)
+        push(settings.export, pair, card.parent, measured)
         return summary
 
     def _open_layout(self, stack: ExitStack, checkpoint: Checkpoint | None) -> Layout:
@@ -146,7 +159,7 @@ class Driver:
             cache = CacheSetup(folder, int(chosen.budget_gb * 1e9), target_fingerprint(self._target))
         capturers = layout.target_pool(
             self._target,
-            self._settings.decode.batch_size,
+            self._settings.decode.most_requests,
             drafter=self._config,
             capture_requests=self._run.plan.most_samples(),
             cache=cache,
@@ -172,6 +185,7 @@ class Driver:
             clip=train.clip,
             activation_checkpointing=train.activation_checkpointing,
             compile=train.compile,
+            frequent_tokens=self._run.frequent_tokens,
         )
         return TrainerGroup(layout.trainers, layout.supervision.timeout, setup)
 
@@ -196,6 +210,14 @@ class Driver:
             kept_steps=self._run.kept_steps,
         )
 
+    def _export(self, final: Checkpoint, pair: Pair) -> Path:
+        folder = self._folder / "draft"
+        drafter = drafter_with(self._config, final.weights())
+        if pair.draft_vocabulary is not None:
+            keep_frequent_tokens(drafter, pair.draft_vocabulary, self._target, self._run.prepared)
+        write_drafter(folder, drafter, getattr(torch, final.state.dtype), pair.target_path)
+        return write_model_card(pair, folder)
+
     def _measure(self, capturers: Pool[TargetWorker]) -> dict[str, Any] | None:
         prompts = self._run.prompts
         if not prompts.sets:
@@ -206,7 +228,9 @@ class Driver:
             sets=prompts.sets,
             engine=self._settings.target.engine,
             decode=self._settings.decode,
+            drafter_share=len(self._config.layer_types) / self._target.depth,
             prompts_trained_on=prompts.trained_on,
+            weights_sha256=weights_digest(self._folder / "draft"),
         )
         return evaluate(measurement, capturers, self._run.reader, self._folder / "eval")
 
@@ -217,18 +241,21 @@ class Driver:
             "train_samples": self._run.plan.epoch_samples,
             **time_spent(self._metrics.read(), on_gpus),
             "accept_length": measured["accept_length"] if measured else None,
+            "accept_length_interval": measured["accept_length_interval"] if measured else None,
             "prompts_trained_on": measured["prompts_trained_on"] if measured else None,
+            "speed": measured["speed"] if measured else [],
         }
         write_json(self._folder / "summary.json", summary)
         return summary
 
-    def _report(self, state: RunState, summary: dict[str, Any], measured: dict[str, Any] | None) -> Path:
+    def _report(self, state: RunState, pair: Pair, summary: dict[str, Any], measured: dict[str, Any] | None) -> Path:
         samples = []
         if measured is not None and self._settings.report.prompts:
             samples = read_samples(self._folder / "eval" / "generations.jsonl", self._run.reader.chat.tokenizer)
         return write_report(
             self._folder,
             state,
+            pair,
             settings=self._shown_settings,
             metrics=self._metrics.read(),
             scores=self._history.read(),

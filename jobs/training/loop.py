@@ -105,16 +105,20 @@ class Loop:
     def _step(self, step: int, dealt: Dealt, trainers: TrainerGroup, stream: Stream) -> Metrics:
         """Train the 0-based `step`."""
         started = time.monotonic()
-        stage, objective = self.schedule.stage_at(step, self.steps)
+        span = self.schedule.span_at(step, self.steps)
+        objective = span.stage
+        # The last stage teaches the drafter about the rare tokens, and cross-entropy needs every label.
+        whole_head = span.steps.stop == self.steps or bool(objective.terms.get("ce"))
         valid_counts = np.concatenate([batch.valid_counts for batch, _ in dealt])
         totals = objective.denominators(valid_counts, self.plan.options.proposals)
-        rate = learning_rate(step, self.steps, self.train.learning_rate, self.train.warmup)
+        by_stage = self.schedule if self.train.rate_schedule == "stages" else None
+        rate = learning_rate(step, self.steps, self.train.learning_rate, self.train.warmup, by_stage)
 
         cached_samples = 0
         local_tokens = 0
         trainer_nodes = trainers.nodes
         for batch, rank in dealt:
-            receipt, node = stream.hand_over(partial(trainers.accumulate, rank, batch, objective, totals))
+            receipt, node = stream.hand_over(partial(trainers.accumulate, rank, batch, objective, totals, whole_head))
             cached_samples += receipt.cached_samples
             if node == trainer_nodes[rank]:
                 local_tokens += len(batch.input_ids)
@@ -125,7 +129,7 @@ class Loop:
         tokens = sum(len(batch.input_ids) for batch, _ in dealt)
         return {
             "step": step + 1,
-            "stage": stage,
+            "stage": span.name,
             **loss_metrics(results),
             "learning_rate": rate,
             "tokens": tokens,

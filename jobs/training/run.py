@@ -7,18 +7,25 @@ from typing import Any
 from jobs.cluster.layout import check_target
 from jobs.config.schema import Settings
 from jobs.evaluation.measure import check_decode_settings
+from jobs.exporting.hub import check_push
+from jobs.exporting.vocabulary import check_draft_vocabulary
 from jobs.inputs.prompts import PromptReader
 from jobs.inputs.sources import CORPUS, data_sources, eval_sources, outputs_but_answers, prepare_sources
 from jobs.inputs.target import open_target
 from jobs.reporting.console import say, warn
 from jobs.training.drafter import check_own_terms, choose_initialisation
 from jobs.training.resume import run_identity, steps_to_keep
-from pipeline.data.prepared import Prepared
+from jobs.training.sizing import warn_of_small_settings
+from pipeline.blocks import Ints
+from pipeline.data.prepared import Prepared, supervised_counts
 from pipeline.data.sampling.plan import Part, Plan, PlanOptions
 from pipeline.data.sampling.split import Split, count_trained_on, hold_out_prompts, hold_out_records, record_prompt
 from pipeline.decoding.requests import Request
 from pipeline.errors import require
+from pipeline.serving.pair import Pair
+from pipeline.target.spec import TargetSpec
 from pipeline.training.checkpoint import RunState
+from pipeline.training.frequent_head import frequent_tokens
 from pipeline.training.initialisation import Initialisation
 
 DATA_RULES = 2  # 1 read every file of a folder, and held records out by their number
@@ -52,6 +59,8 @@ class Prompts:
 @dataclass(frozen=True)
 class Run:
     initialisation: Initialisation
+    prepared: list[Prepared]
+    frequent_tokens: Ints | None
     plan: Plan
     steps: int
     longest_sample: int
@@ -60,6 +69,22 @@ class Run:
     identity: dict[str, Any]
     data_rules: int
     kept_steps: int | None
+
+
+def checked_initialisation(settings: Settings, target: TargetSpec, began: RunState | None = None) -> Initialisation:
+    """Choose the drafter, and refuse all that can be known to fail without the data."""
+    initialisation = choose_initialisation(
+        settings.drafter, settings.train, target, settings.seed, began.config if began else None
+    )
+    config = initialisation.config
+    check_target(settings.target, target, config)
+    check_own_terms(settings.schedule)
+    check_draft_vocabulary(settings.export.draft_vocabulary, config, target)
+    if settings.eval.prompts:
+        pair = Pair.of_target(config, target, settings.export.draft_vocabulary)
+        check_decode_settings(settings.decode, settings.target.engine, pair)
+    check_push(settings.export)
+    return initialisation
 
 
 def plan_run(settings: Settings, began: RunState | None = None) -> Run:
@@ -79,13 +104,9 @@ def plan_run(settings: Settings, began: RunState | None = None) -> Run:
     given_sources = eval_sources(eval_path, data.encoding) if eval_path else []
 
     target = open_target(settings.target)
-    initialisation = choose_initialisation(
-        settings.drafter, train, target, settings.seed, began.config if began else None
-    )
+    initialisation = checked_initialisation(settings, target, began)
     config = initialisation.config
-    check_target(settings.target, target, config)
-    check_own_terms(settings.schedule)
-    check_decode_settings(settings.decode, settings.target.engine, config)
+    warn_of_small_settings(train, config, target)
     reader = PromptReader(data, settings.decode, target, settings.seed, config.proposals, began.date if began else None)
     given_sets = reader.request_sets(given_sources, count, is_data=False) if count else {}
 
@@ -114,6 +135,8 @@ def plan_run(settings: Settings, began: RunState | None = None) -> Run:
     say(f"Plan: {steps:,} steps of {train.batch_size} samples, out of {plan.epoch_samples:,} samples to train on.")
     return Run(
         initialisation=initialisation,
+        prepared=prepared,
+        frequent_tokens=_frequent_tokens(train.head_coverage, prepared, target),
         plan=plan,
         steps=steps,
         longest_sample=max(int(samples.lengths().max()) for samples in prepared),
@@ -123,6 +146,12 @@ def plan_run(settings: Settings, began: RunState | None = None) -> Run:
         data_rules=data_rules,
         kept_steps=kept_steps,
     )
+
+
+def _frequent_tokens(coverage: float | None, prepared: list[Prepared], target: TargetSpec) -> Ints | None:
+    if coverage is None:
+        return None
+    return frequent_tokens(supervised_counts(prepared, target.vocab_size), coverage, target)
 
 
 def _given_prompts(sets: dict[str, list[Request]], prepared: list[Prepared], split: Split) -> Prompts:

@@ -21,6 +21,7 @@ from pipeline.target.spec import TargetSpec
 
 FORMAT_VERSION = 1
 MASK_RULES = 2  # raise it whenever a record may give other tokens or masks than before
+COUNTED_AT_ONCE = 2**24
 FILES = ("tokens.bin", "supervised.bin", "index.bin", "skipped.jsonl")
 
 
@@ -47,6 +48,18 @@ class Prepared:
 
     def lengths(self) -> Ints:
         return np.diff(self._ends, prepend=0)
+
+    def supervised_counts(self, vocab_size: int) -> Ints:
+        """Count how often each token is trained on."""
+        counts = np.zeros(vocab_size, np.int64)
+        for start in range(0, self.summary["tokens"], COUNTED_AT_ONCE):
+            span = slice(start, start + COUNTED_AT_ONCE)
+            counts += np.bincount(self._tokens[span][self._supervised[span]], minlength=vocab_size)
+        return counts
+
+
+def supervised_counts(prepared: list[Prepared], vocab_size: int) -> Ints:
+    return np.sum([samples.supervised_counts(vocab_size) for samples in prepared], 0)
 
 
 def prepare(

@@ -1,11 +1,10 @@
 """Draft and verify, in a batch that refills as sequences end. Without a drafter this is plain decoding."""
 
 from collections import deque
-from functools import cache, cached_property, partial
+from functools import cached_property
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from pipeline.attention.cache import CacheStep, KVCache
@@ -14,6 +13,7 @@ from pipeline.decoding.requests import DecodeOptions, Generation, Request
 from pipeline.decoding.sequence import Sequence
 from pipeline.decoding.target_cache import TargetCache, choose_cache
 from pipeline.drafters.backbone import Drafter
+from pipeline.drafters.proposing import ProposalHead
 from pipeline.target.model import TargetModel
 
 PREFILL_TOKENS = 2048
@@ -74,6 +74,7 @@ class _Batch:
         self.sequences: list[Sequence] = []
         self._target = target
         self._drafter = drafter
+        self._head = ProposalHead(drafter, target.vocabulary) if drafter else None
         self._device = target.device
         self._target_cache = target_cache
         self._draft_cache = draft_cache
@@ -87,8 +88,8 @@ class _Batch:
     def run_round(self) -> None:
         anchors = [sequence.anchor for sequence in self.sequences]
         block = torch.tensor([sequence.generation.output_ids[-1:] for sequence in self.sequences], device=self._device)
-        if self._drafter is not None:
-            block = self._propose(self._drafter, block, anchors)
+        if self._drafter is not None and self._head is not None:
+            block = self._propose(self._drafter, self._head, block, anchors)
         final_hidden = self._extend(block, 0, anchors)
         logits = self._target.vocabulary.teacher_logits(final_hidden.flatten(0, 1)).unflatten(0, block.shape)
         for sequence, rows in zip(self.sequences, logits, strict=True):
@@ -103,22 +104,16 @@ class _Batch:
                     self._target_cache.move(len(self.sequences), lane)
                     self._draft_cache.move(len(self.sequences), lane)
 
-    def _propose(self, drafter: Drafter, block: Tensor, anchors: list[int]) -> Tensor:
+    def _propose(self, drafter: Drafter, head: ProposalHead, block: Tensor, anchors: list[int]) -> Tensor:
         """Extend the anchor tokens [B, 1] by K proposals, left to right."""
         vocabulary = self._target.vocabulary
         step = CacheStep(self._draft_cache, 0, np.array(anchors), drafter.config.block_size, self._device)
         hidden = drafter.draft(block[:, 0], step, vocabulary)
-        # Where the previous token leaves the hidden states alone, the head is read once for the whole block.
-        block_logits = cache(lambda: F.linear(hidden, vocabulary.head))
-
-        def plain_logits(slot: int) -> Tensor:
-            return block_logits()[:, slot]
-
+        scores_of = head.for_block(hidden)
         for slot in range(drafter.config.proposals):
-            state = hidden[:, slot]
             previous = block[:, -1]
-            scores = drafter.scores(state, previous, vocabulary, partial(plain_logits, slot))
-            logit = drafter.confidence(state, previous)
+            scores = scores_of(slot, previous)
+            logit = drafter.confidence(hidden[:, slot], previous)
             confidences = [1.0] * len(block) if logit is None else logit.sigmoid().tolist()
             tokens = [
                 [sequence.propose(row, confidence)]

@@ -1,4 +1,4 @@
-"""What a decoder is asked, and what it answers. Both engines speak these."""
+"""What a decoder is asked, and what it answers. All engines speak these."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -41,8 +41,11 @@ class Generation:
     output_ids: list[int] = field(default_factory=list)
     finished: bool = False  # ended by a stop token, not by the length limit
     rounds: list[Round] = field(default_factory=list)
-    # Entry n counts the rounds that accepted n proposals. SGLang reports this and no rounds.
+    # Entry n counts the rounds that accepted n proposals. A serving engine reports this and no rounds.
     accepted_counts: list[int] = field(default_factory=list)
+    # When it joined the running batch and left it, by the engine's clock.
+    started: float = field(default=0.0, compare=False)
+    ended: float = field(default=0.0, compare=False)
 
 
 def seed_for(*parts: object) -> int:

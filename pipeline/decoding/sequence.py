@@ -1,5 +1,6 @@
 """One sequence being decoded: it takes proposals, verifies them, and knows when to stop."""
 
+import time
 from collections.abc import Collection
 
 from torch import Tensor
@@ -20,6 +21,7 @@ class Sequence:
         proposals: int,
     ) -> None:
         self.generation = Generation(accepted_counts=[0] * (proposals + 1) if proposals else [])
+        self.generation.started = time.perf_counter()
         self._prompt_length = len(request.input_ids)
         self._options = options
         self._stop_ids = stop_ids
@@ -92,6 +94,7 @@ class Sequence:
 
     def _commit(self, token: int) -> None:
         self.generation.output_ids.append(token)
+        self.generation.ended = time.perf_counter()
         self.generation.finished = token in self._stop_ids
         if self._matcher is not None:
             self._matcher.advance(token)

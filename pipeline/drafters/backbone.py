@@ -22,6 +22,7 @@ from pipeline.losses.head import HeadInput, HeadOutput
 from pipeline.target.vocabulary import Vocabulary
 
 AttentionPath = Callable[[AttentionRule, MicroBatch, int, torch.device], Attend]
+HeadInputs = Callable[[Tensor, Tensor, Vocabulary], HeadInput]
 INITIAL_DEVIATION = 0.02
 
 
@@ -40,6 +41,8 @@ class Drafter(nn.Module):
 
     config_type: ClassVar[type[DrafterConfig]]
     own_terms: ClassVar[tuple[str, ...]] = ()  # the keys of `own_losses`
+    kept_tokens: Tensor | None  # [N], ascending, in a drafter with a smaller vocabulary
+    kept_head: Tensor | None  # [N, H], their rows of the target's head
 
     def __init__(self, config: DrafterConfig, make_layer: Callable[[], Layer] | None = None) -> None:
         super().__init__()
@@ -47,6 +50,8 @@ class Drafter(nn.Module):
         self.recompute_layers = False  # activation checkpointing
         self._outside_graphs: Callable[[Mix], Mix] = lambda mix: mix
         self.candidates = 0  # how many of each slot's best tokens `own_losses` needs from the head
+        self.register_buffer("kept_tokens", None, persistent=False)
+        self.register_buffer("kept_head", None, persistent=False)
         self.rotary = Rotary(config)
         self.fc = nn.Linear(len(config.taps) * config.hidden_size, config.hidden_size, bias=False)
         self.hidden_norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
@@ -62,6 +67,15 @@ class Drafter(nn.Module):
     def inherit(self, other: "Drafter") -> None:
         """Take over the weights of a drafter of this kind, or of a bare backbone. Added parts stay as initialised."""
         self.load_state_dict({**self.state_dict(), **other.state_dict()})
+
+    def keep_tokens(self, ids: Tensor, vocabulary: Vocabulary) -> None:
+        """Propose only these tokens from now on. Such a drafter is served, and no longer trained."""
+        self.kept_tokens = ids
+        self.kept_head = vocabulary.head[ids]
+
+    @property
+    def draft_vocabulary(self) -> int | None:
+        return None if self.kept_tokens is None else len(self.kept_tokens)
 
     def tune(self, recompute_layers: bool, compile_modules: bool) -> None:
         """Trade time for memory, and compile time for step time. Neither changes what is computed."""
@@ -83,6 +97,10 @@ class Drafter(nn.Module):
         """Return what the head turns into logits, given each slot's hidden state [..., H] and previous token [...]."""
         return HeadInput(hidden)
 
+    def served_head_input(self, head: Tensor) -> HeadInputs:
+        """Return a `head_input` that gives the same logits with this head, more cheaply once the weights are fixed."""
+        return self.head_input
+
     def own_losses(self, slots: Slots) -> dict[str, Tensor]:
         """Return losses [A, K] that stay on in every stage."""
         return {}
@@ -96,22 +114,11 @@ class Drafter(nn.Module):
         return None
 
     def embed(self, ids: Tensor, vocabulary: Vocabulary) -> Tensor:
-        # Where a target scales its embedding, SGLang's DFLASH worker undoes the scale and its DSPARK worker keeps it.
-        return vocabulary.embed(ids, scaled=self.config.worker == "DSPARK")
+        return vocabulary.embed(ids, scaled=self.config.scales_embedding)
 
-    def scores(
-        self, hidden: Tensor, previous: Tensor, vocabulary: Vocabulary, plain_logits: Callable[[], Tensor] | None = None
-    ) -> Tensor:
-        """Return the scores [..., V] to draw proposals from.
-
-        `plain_logits` is a cheaper way to head(hidden). It is used only if `head_input` hands back that very tensor.
-        """
-        inputs = self.head_input(hidden, previous, vocabulary)
-        if plain_logits is not None and inputs.hidden is hidden:
-            logits = inputs.add_bias(plain_logits())
-        else:
-            logits = inputs.logits(vocabulary)
-        return self.rerank(logits, hidden, previous)
+    def scores(self, hidden: Tensor, previous: Tensor, vocabulary: Vocabulary) -> Tensor:
+        """Return the scores [..., V] to draw proposals from."""
+        return self.rerank(self.head_input(hidden, previous, vocabulary).logits(vocabulary), hidden, previous)
 
     def forward(
         self, batch: MicroBatch, features: Tensor, vocabulary: Vocabulary, path: AttentionPath | None = None

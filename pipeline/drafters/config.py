@@ -9,6 +9,7 @@ from pipeline.target.spec import ROPE_TYPES
 
 FULL = "full_attention"
 SLIDING = "sliding_attention"
+CAUSAL_BY_TYPE = "blockdraft_causal_by_layer_type"  # in config.json: drafter.is_causal was unset
 MOST_LAYERS = 1024
 MOST_PROPOSALS = 4096
 # Named alike in our configs, in config.json and in TargetSpec.
@@ -38,8 +39,10 @@ class DrafterConfig:
     kind: ClassVar[str]  # the name in `drafter=`
     architecture: ClassVar[str]  # the name in config.json
     worker: ClassVar[str | None] = None  # SGLang's speculative algorithm, if one computes this drafter
-    needs_plugin: ClassVar[bool] = False  # whether SGLang needs our model package to serve it
+    needs_plugin: ClassVar[bool] = False  # whether SGLang and vLLM need our model code to serve it
     vllm_method: ClassVar[str | None] = None
+    llamacpp_type: ClassVar[str | None] = None
+    can_keep_tokens: ClassVar[bool] = False  # whether some engine serves it with a smaller vocabulary
     stored_names: ClassVar[dict[str, str]] = {}  # modules whose weights go by another name in the file
 
     vocab_size: int
@@ -109,6 +112,22 @@ class DrafterConfig:
         return False
 
     @property
+    def scales_embedding(self) -> bool:
+        """Where a target scales its embedding, SGLang's DFLASH worker undoes that and its DSPARK worker keeps it."""
+        return self.worker == "DSPARK"
+
+    @property
+    def llamacpp_obstacle(self) -> str | None:
+        """What llama.cpp would misread among the drafter's own options."""
+        return None
+
+    @property
+    def causality(self) -> bool | None:
+        """Whether the layers are causal, or None if only some are."""
+        kinds = {rule.causal for rule in self.rules}
+        return kinds.pop() if len(kinds) == 1 else None
+
+    @property
     def block_size(self) -> int:
         """The positions in a block."""
         return self.proposals if self.anchor_predicts else self.proposals + 1
@@ -148,7 +167,8 @@ class DrafterConfig:
             **({"rope_scaling": scaling} if scaling else {}),
             "layer_types": list(self.layer_types),
             **({"sliding_window": self.sliding_window, "use_sliding_window": True} if self.sliding_window else {}),
-            **({} if self.is_causal is None else {"is_causal": self.is_causal}),
+            **({} if self.causality is None else {"is_causal": self.causality}),  # engines' defaults differ
+            **({CAUSAL_BY_TYPE: True} if self.is_causal is None else {}),
             "block_size": self.proposals if self.worker == "DSPARK" else self.block_size,
             "num_target_layers": self.target_depth,
             **ids,

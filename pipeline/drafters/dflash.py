@@ -12,6 +12,8 @@ class DFlashConfig(DrafterConfig):
     architecture = "DFlashDraftModel"
     worker = "DFLASH"
     vllm_method = "dflash"
+    llamacpp_type = "draft-dflash"
+    can_keep_tokens = True
 
 
 class DFlash(Drafter):

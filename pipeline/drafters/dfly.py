@@ -1,12 +1,13 @@
 """DFly: each layer mixes the taps its own way, and the previous token corrects the hidden state."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from pipeline.drafters.backbone import Drafter
+from pipeline.drafters.backbone import Drafter, HeadInputs
 from pipeline.drafters.config import DrafterConfig
 from pipeline.drafters.layers import SwiGLU
 from pipeline.errors import require
@@ -21,6 +22,8 @@ class DFlyConfig(DrafterConfig):
     architecture = "Qwen3DFlyModel"
     worker = "DSPARK"
     needs_plugin = True
+    vllm_method = "dflash"
+    can_keep_tokens = True
     stored_names: ClassVar = {"fc": "context_proj", "hidden_norm": "context_norm", "norm": "final_norm"}
 
     enable_hidden_correction: bool = option(True, "Correct the hidden state by the previous token")
@@ -52,8 +55,30 @@ class HiddenCorrection(SwiGLU):
         self.hidden_norm = nn.RMSNorm(hidden, config.rms_norm_eps)
         self.embed_norm = nn.RMSNorm(hidden, config.rms_norm_eps)
 
+    @property
+    def is_narrow(self) -> bool:
+        """Whether the head times `down_proj` is worth keeping: it is at most half as large as the head."""
+        return 2 * self.down_proj.in_features <= self.down_proj.out_features
+
+    def latent(self, hidden: Tensor, previous_embedding: Tensor) -> Tensor:
+        return self.activations(torch.cat([self.hidden_norm(hidden), self.embed_norm(previous_embedding)], -1))
+
     def change(self, hidden: Tensor, previous_embedding: Tensor) -> Tensor:
-        return self(torch.cat([self.hidden_norm(hidden), self.embed_norm(previous_embedding)], -1))
+        return self.down_proj(self.latent(hidden, previous_embedding))
+
+
+class CorrectionOfLogits:
+    """For engines: what the correction adds to the logits. The head is linear, so a narrow one folds into it."""
+
+    def __init__(self, correction: HiddenCorrection, head: Callable[[Tensor], Tensor]) -> None:
+        self._correction = correction
+        self._head = head
+        self._folded = head(correction.down_proj.weight.T.contiguous()) if correction.is_narrow else None  # [width, V]
+
+    def __call__(self, hidden: Tensor, previous_embedding: Tensor) -> Tensor:
+        if self._folded is None:
+            return self._head(self._correction.change(hidden, previous_embedding))
+        return self._correction.latent(hidden, previous_embedding).to(self._folded.dtype) @ self._folded
 
 
 class DFly(Drafter):
@@ -90,3 +115,14 @@ class DFly(Drafter):
         if self.hidden_correction is None:
             return HeadInput(hidden)
         return HeadInput(hidden + self.hidden_correction.change(hidden, self.embed(previous, vocabulary)))
+
+    def served_head_input(self, head: Tensor) -> HeadInputs:
+        correction = self.hidden_correction
+        if correction is None or not correction.is_narrow:
+            return self.head_input
+        folded = head @ correction.down_proj.weight
+
+        def as_bias(hidden: Tensor, previous: Tensor, vocabulary: Vocabulary) -> HeadInput:
+            return HeadInput(hidden, correction.latent(hidden, self.embed(previous, vocabulary)), folded)
+
+        return as_bias

@@ -20,6 +20,9 @@ class DSparkConfig(DrafterConfig):
     kind = "dspark"
     architecture = "Qwen3DSparkModel"
     worker = "DSPARK"
+    vllm_method = "dspark"
+    llamacpp_type = "draft-dspark"
+    can_keep_tokens = True
 
     markov_rank: int = option(256, "Rank of the bias from the previous token")
     sample_from_anchor: bool = option(True, "Whether the anchor's own position makes the first proposal")
@@ -37,6 +40,14 @@ class DSparkConfig(DrafterConfig):
     @property
     def predicts_confidence(self) -> bool:
         return self.enable_confidence_head
+
+    @property
+    def llamacpp_obstacle(self) -> str | None:
+        if not self.sample_from_anchor:
+            return "With sample_from_anchor=false, it would run blocks that are one position too short."
+        if self.enable_confidence_head and not self.confidence_head_with_markov:
+            return "It cannot load a confidence head that does not read the previous token."
+        return None
 
     def served_options(self) -> dict[str, Any]:
         return {**super().served_options(), "markov_head_type": "vanilla"}
@@ -71,6 +82,11 @@ class DSpark(Drafter):
     def initialise(self) -> None:
         super().initialise()
         nn.init.zeros_(self.markov_head.markov_w2.weight)
+
+    def keep_tokens(self, ids: Tensor, vocabulary: Vocabulary) -> None:
+        super().keep_tokens(ids, vocabulary)
+        bias = self.markov_head.markov_w2
+        bias.weight = nn.Parameter(bias.weight.detach()[ids])
 
     def head_input(self, hidden: Tensor, previous: Tensor, vocabulary: Vocabulary) -> HeadInput:
         return HeadInput(hidden, self.markov_head.markov_w1(previous), self.markov_head.markov_w2.weight)

@@ -19,8 +19,11 @@ class SwiGLU(nn.Module):
         self.up_proj = nn.Linear(inputs, width, bias=False)
         self.down_proj = nn.Linear(width, outputs, bias=False)
 
+    def activations(self, x: Tensor) -> Tensor:
+        return F.silu(self.gate_proj(x)) * self.up_proj(x)
+
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        return self.down_proj(self.activations(x))
 
 
 class Attention(nn.Module):

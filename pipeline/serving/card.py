@@ -2,15 +2,21 @@
 
 import json
 import re
+import textwrap
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import ModelCardData
+
 from pipeline.files import digest, replacing
-from pipeline.serving.commands import needs_model_package, serve_commands
-from pipeline.training.checkpoint import RunState
+from pipeline.hub import looks_like_hub_id
+from pipeline.serving.commands import SERVERS, refusals, serve_commands
+from pipeline.serving.pair import Pair
 
 CARD = "README.md"
+TAG = "blockdraft"
+LOCAL_TARGET = "YOUR_TARGET"  # stands on an uploaded card for a target that is not on the Hub
 TARGET = re.compile(r"works only with this target:\n\n    (.+)")
 # A card of format 1 has no seal. It counts as unedited while it has this shape.
 UNSEALED = re.compile(
@@ -26,13 +32,13 @@ UNSEALED = re.compile(
 )
 
 
-def write_model_card(state: RunState, folder: Path, measured: dict[str, Any] | None = None) -> Path:
+def write_model_card(pair: Pair, folder: Path, measured: dict[str, Any] | None = None) -> Path:
     """Write README.md, or a card beside it if it was edited, and return the file. `measured` is from `evaluate`."""
     file = folder / CARD
     spare_names = (f"README.new{number if number > 1 else ''}.md" for number in count(1))
     while file.exists() and not _is_unedited(file.read_text(encoding="utf-8", errors="replace")):
         file = folder / next(spare_names)
-    text = _card(state, folder, measured)
+    text = card_text(pair, str(folder), measured)
     with replacing(file) as partial:
         partial.write_text(text + _seal(text), encoding="utf-8")
     return file
@@ -41,7 +47,7 @@ def write_model_card(state: RunState, folder: Path, measured: dict[str, Any] | N
 def target_on_card(folder: Path) -> str | None:
     file = folder / CARD
     found = TARGET.search(file.read_text(encoding="utf-8", errors="replace")) if file.is_file() else None
-    return found[1] if found else None
+    return found[1] if found and found[1] != LOCAL_TARGET else None
 
 
 def _seal(text: str) -> str:
@@ -53,33 +59,40 @@ def _is_unedited(card: str) -> bool:
     return card == text + _seal(text) or UNSEALED.fullmatch(card) is not None
 
 
-def _card(state: RunState, folder: Path, measured: dict[str, Any] | None) -> str:
-    config = state.config
-    commands = serve_commands(state, folder)
+def card_text(pair: Pair, draft: str, measured: dict[str, Any] | None, licence: str | None = None) -> str:
+    """`draft` is the folder or the Hub id that the commands name."""
+    config = pair.config
+    metadata = ModelCardData(
+        base_model=pair.target_path if looks_like_hub_id(pair.target_path) else None,
+        license=licence,
+        tags=["speculative-decoding", TAG],
+    )
     paragraphs = [
-        f"---\ntags: [speculative-decoding, blockdraft]\n---\n# A {config.kind} drafter",
+        f"---\n{metadata.to_yaml()}\n---\n# A {config.kind} drafter",
         f"It proposes {config.proposals} tokens a round, and works only with this target:",
-        f"    {state.target_path}",
+        _as_code(pair.target_path),
+    ]
+    if pair.draft_vocabulary:
+        paragraphs.append(f"It proposes only the {pair.draft_vocabulary:,} tokens that the target's answers use most.")
+    paragraphs += [
         "## Accepted length",
         _describe(measured) if measured else "Not measured for this export. `blockdraft eval` measures it.",
         "## Serving",
     ]
-    if not commands:
-        paragraphs.append("No serving engine computes this kind of drafter. `blockdraft eval` decodes with it.")
-    elif needs_model_package(config, state.target_type, state.target_architecture):
-        paragraphs.append("Install blockdraft beside SGLang first: it holds model code that this pair needs.")
-    for engine, command in commands.items():
-        paragraphs += [f"{engine}:", f"    {command}"]
-    if "SGLang" in commands:
-        paragraphs.append(
-            "With a drafter, SGLang runs at most 48 requests at once, unless `--max-running-requests` says more."
-        )
-    paragraphs += [
-        "## Recipe",
-        f"Exported after step {state.step}. The target and the data are given by hash.",
-        "\n".join(f"    {name}: {json.dumps(value)}" for name, value in state.identity.items()),
-    ]
-    return "\n\n".join(paragraphs) + "\n\n"
+    for engine, command in serve_commands(pair, draft).items():
+        paragraphs += [f"{engine}:", _as_code(command), SERVERS[engine].remark(pair)]
+    paragraphs += [f"Not with {engine}. {reason}" for engine, reason in refusals(pair).items()]
+    if pair.step is not None:
+        paragraphs += [
+            "## Recipe",
+            f"Exported after step {pair.step}. The target and the data are given by hash.",
+            _as_code("\n".join(f"{name}: {json.dumps(value)}" for name, value in pair.recipe.items())),
+        ]
+    return "\n\n".join(filter(None, paragraphs)) + "\n\n"
+
+
+def _as_code(text: str) -> str:
+    return textwrap.indent(text, "    ")
 
 
 def _describe(measured: dict[str, Any]) -> str:
@@ -91,4 +104,7 @@ def _describe(measured: dict[str, Any]) -> str:
     )
     if measured["prompts_trained_on"]:
         text += f" The drafter was trained on {measured['prompts_trained_on']} of them, so expect less on new ones."
+    speeds = [f"{one['speedup']:.2f} times with {one['concurrency']}" for one in measured.get("speed", ())]
+    if speeds:
+        text += f"\n\nSpeed against plain decoding there, by the number of requests at once: {', '.join(speeds)}."
     return text

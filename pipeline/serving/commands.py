@@ -1,48 +1,30 @@
-"""The shell commands that serve a drafter."""
+"""The engines that serve drafters. One is offered only where it computes what was trained."""
 
-import json
-import shlex
 from pathlib import Path
+from typing import Protocol
 
-from pipeline.drafters.config import DrafterConfig
-from pipeline.training.checkpoint import RunState
-
-SGLANG_MODELS = "actors.sglang_models"  # our package of models for SGLang
-# Targets whose class in SGLang has no switch for tapping layers for a block drafter. Our package adds it.
-TAPPED_BY_OUR_PACKAGE = (
-    *("Qwen2ForCausalLM", "Qwen2MoeForCausalLM", "Glm4MoeForCausalLM", "MiniMaxM2ForCausalLM", "ApertusForCausalLM"),
-    *("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration", "Mistral3ForConditionalGeneration"),
-    *("Llama4ForConditionalGeneration", "Qwen2_5_VLForConditionalGeneration"),
-)
+from pipeline.serving import llamacpp, sglang, vllm
+from pipeline.serving.pair import Pair
 
 
-def needs_model_package(config: DrafterConfig | None, target_type: str, architecture: str | None) -> bool:
-    """Checkpoints of format 1 hold only the target's type."""
-    for_target = architecture in TAPPED_BY_OUR_PACKAGE or target_type in ("qwen2", "gemma3_text")
-    return for_target or (config is not None and config.needs_plugin)
+class Server(Protocol):
+    def refusal(self, pair: Pair) -> str | None:
+        """Say why the engine cannot serve the pair as it was trained, if it cannot."""
+
+    def command(self, pair: Pair, draft: str) -> str:
+        """Return the shell commands, one to a line. `draft` is a folder's absolute path, or a Hub id."""
+
+    def remark(self, pair: Pair) -> str:
+        """Return what a user should know before running them."""
 
 
-def serve_commands(state: RunState, folder: Path) -> dict[str, str]:
-    """Return the command for the drafter in `folder`, by engine. An engine that cannot serve it is left out."""
-    config = state.config
-    commands = {}
-    if config.worker:
-        sglang = ["python", "-m", "sglang.launch_server", "--model-path", state.target_path, *_loading_flags(state)]
-        sglang += ["--speculative-algorithm", config.worker, "--speculative-draft-model-path", str(folder)]
-        if needs_model_package(config, state.target_type, state.target_architecture):
-            sglang.insert(0, f"SGLANG_EXTERNAL_MODEL_PACKAGE={SGLANG_MODELS}")
-        commands["SGLang"] = shlex.join(sglang)
-    if config.vllm_method:
-        speculative = {"method": config.vllm_method, "model": str(folder), "num_speculative_tokens": config.proposals}
-        vllm = ["vllm", "serve", state.target_path, *_loading_flags(state)]
-        commands["vLLM"] = shlex.join([*vllm, "--speculative-config", json.dumps(speculative)])
-    return commands
+SERVERS: dict[str, Server] = {"SGLang": sglang, "vLLM": vllm, "llama.cpp": llamacpp}
 
 
-def _loading_flags(state: RunState) -> list[str]:
-    flags = []
-    if state.tensor_parallel > 1:
-        flags += ["--tensor-parallel-size", str(state.tensor_parallel)]
-    if state.trust_remote_code:
-        flags += ["--trust-remote-code"]
-    return flags
+def refusals(pair: Pair) -> dict[str, str]:
+    reasons = {name: server.refusal(pair) for name, server in SERVERS.items()}
+    return {name: reason for name, reason in reasons.items() if reason}
+
+
+def serve_commands(pair: Pair, draft: Path | str) -> dict[str, str]:
+    return {name: server.command(pair, str(draft)) for name, server in SERVERS.items() if not server.refusal(pair)}

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pipeline.drafters.config import FULL, MOST_LAYERS, SLIDING, DrafterConfig
+from pipeline.drafters.config import CAUSAL_BY_TYPE, FULL, MOST_LAYERS, SLIDING, DrafterConfig
 from pipeline.drafters.registry import drafter_types
 from pipeline.errors import UserError, require
 from pipeline.target.spec import ROPE_TYPES, TargetSpec, inherited_rope
@@ -155,7 +155,9 @@ def parse_config(stored: dict[str, Any], target: TargetSpec, proposals: int | No
 def _check_computable(values: dict[str, Any], config_type: type[DrafterConfig]) -> None:
     rope = values.get("rope_scaling") or values.get("rope_parameters") or {}
     values = {**values, **rope}
-    fixed = {**FIXED, "draft_vocab_size": values.get("vocab_size")}
+    fixed = dict(FIXED)
+    if FORMAT_KEY not in values:  # others train the head of a smaller vocabulary, and we keep rows of the target's
+        fixed["draft_vocab_size"] = values.get("vocab_size")
     if "sample_from_anchor" not in config_type.own_options():
         fixed |= {"shift_label": False, "sample_from_anchor": False}
     for name, usual in fixed.items():
@@ -175,6 +177,8 @@ def _attention(values: dict[str, Any]) -> tuple[tuple[str, ...], bool | None]:
     stated = {values[name] for name in ("is_causal", "causal") if name in values}
     require(len(stated) < 2, "Its is_causal and causal disagree, and so do engines. Keep the one it was trained with.")
     is_causal = next(iter(stated), None)
+    if values.get(CAUSAL_BY_TYPE) and all(is_causal == (layer == SLIDING) for layer in layer_types):
+        is_causal = None
     if values.get("use_swa") and SLIDING not in layer_types:  # every layer then slides, and sees its whole block
         return (SLIDING,) * len(layers), bool(is_causal)
     return layer_types, is_causal

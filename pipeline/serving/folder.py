@@ -1,6 +1,8 @@
 """Read and write drafters as the folders that serving engines load."""
 
 import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -12,7 +14,7 @@ from pipeline.drafters.backbone import Drafter
 from pipeline.drafters.config import DrafterConfig
 from pipeline.drafters.registry import build_drafter
 from pipeline.errors import UserError, first_line, require
-from pipeline.files import object_in, read_json, replacing, write_json
+from pipeline.files import file_digest, object_in, read_json, replacing, write_json
 from pipeline.hub import local_folder
 from pipeline.serving.card import target_on_card
 from pipeline.serving.dialects import FORMAT_KEY, FORMAT_VERSION, parse_config
@@ -39,8 +41,12 @@ def _renamed(weights: dict[str, Tensor], modules: dict[str, str]) -> dict[str, T
 
 
 def drafter_with(config: DrafterConfig, weights: dict[str, Tensor]) -> Drafter:
+    return _filled(build_drafter(config), weights)
+
+
+def _filled(drafter: Drafter, weights: dict[str, Tensor]) -> Drafter:
     """Check the weights and load them. Engines ignore unknown weights, and do not report missing ones."""
-    drafter = build_drafter(config)
+    config = drafter.config
     shapes = {name: tensor.shape for name, tensor in drafter.state_dict().items()}
     extra = sorted(weights.keys() - shapes)
     missing = sorted(shapes.keys() - weights)
@@ -59,6 +65,10 @@ def write_drafter(folder: Path, drafter: Drafter, dtype: torch.dtype, target_pat
     weights = _renamed(drafter.state_dict(), config.stored_names)
     stored = {name: tensor.to("cpu", dtype).contiguous() for name, tensor in weights.items()}
     values = {**config.to_json(), "dtype": str(dtype).removeprefix("torch."), FORMAT_KEY: FORMAT_VERSION}
+    if drafter.kept_tokens is not None and drafter.kept_head is not None:
+        values["draft_vocab_size"] = len(drafter.kept_tokens)
+        stored["lm_head.weight"] = drafter.kept_head.to("cpu", dtype)
+        stored["d2t"] = drafter.kept_tokens.cpu() - torch.arange(len(drafter.kept_tokens))  # as offsets
     if target_path is not None:
         values[TARGET_KEY] = target_path
     try:
@@ -71,6 +81,16 @@ def write_drafter(folder: Path, drafter: Drafter, dtype: torch.dtype, target_pat
             f"The drafter could not be written to {folder} ({first_line(error)}). "
             "Free some disk space, and run the same command again."
         ) from error
+
+
+def weights_digest(folder: Path) -> str:
+    return file_digest(folder / "model.safetensors")
+
+
+def stored_dtype(folder: Path) -> str:
+    """Return the dtype to write this drafter in again. Only bf16 is kept, as fp16 would not survive it."""
+    stored = object_in((folder / "config.json").read_bytes())
+    return "bfloat16" if stored.get("dtype", stored.get("torch_dtype")) == "bfloat16" else "float32"
 
 
 def is_our_export(folder: Path) -> bool:
@@ -94,14 +114,29 @@ def drafter_folder(name: str, key: str) -> Path:
     return local_folder(name, key, also=("pytorch_model.bin",))
 
 
+def read_drafter_config(folder: Path, target: TargetSpec, key: str, proposals: int | None = None) -> DrafterConfig:
+    with _reading(key, str(folder)):
+        return parse_config(read_json(folder / "config.json", "Copy or export it again."), target, proposals)
+
+
 def read_drafter(name: str, target: TargetSpec, key: str = "draft", proposals: int | None = None) -> Drafter:
     """Load a folder or a Hub id in fp32, on the CPU. `key` is the setting that `name` came from."""
     folder = drafter_folder(name, key)
-    try:
-        config = parse_config(read_json(folder / "config.json", "Copy or export it again."), target, proposals)
+    with _reading(key, name):
+        stored = read_json(folder / "config.json", "Copy or export it again.")
+        drafter = build_drafter(parse_config(stored, target, proposals))
         weights = _renamed(_read_weights(folder), ALIASES)
-        _drop_target_copies(weights, target)
-        return drafter_with(config, weights)
+        if stored.get("draft_vocab_size") not in (None, target.vocab_size):
+            kept = _kept_tokens(weights["d2t"], stored["draft_vocab_size"], target)
+            drafter.keep_tokens(kept, load_vocabulary(target, torch.device("cpu"), torch.float32))
+        _drop_target_copies(weights, target, drafter.kept_tokens)
+        return _filled(drafter, weights)
+
+
+@contextmanager
+def _reading(key: str, name: str) -> Iterator[None]:
+    try:
+        yield
     except UserError as error:
         raise UserError(f"{key}: {name} cannot be used. {error}") from error
     except DAMAGE as error:
@@ -118,7 +153,14 @@ def _read_weights(folder: Path) -> dict[str, Tensor]:
     return torch.load(folder / "pytorch_model.bin", map_location="cpu", weights_only=True)  # tensors only: runs no code
 
 
-def _drop_target_copies(weights: dict[str, Tensor], target: TargetSpec) -> None:
+def _kept_tokens(offsets: Tensor, count: int, target: TargetSpec) -> Tensor:
+    ids = offsets + torch.arange(len(offsets))
+    is_right = len(ids) == count and ids[0] >= 0 and ids[-1] < target.vocab_size and (ids.diff() > 0).all()
+    require(is_right, "Its d2t does not name draft_vocab_size different tokens of the target. Export it again.")
+    return ids
+
+
+def _drop_target_copies(weights: dict[str, Tensor], target: TargetSpec, kept: Tensor | None) -> None:
     for name in NOT_OURS:
         weights.pop(name, None)
     copies = {name: weights.pop(name) for name in ("embed_tokens.weight", "lm_head.weight") if name in weights}
@@ -126,8 +168,9 @@ def _drop_target_copies(weights: dict[str, Tensor], target: TargetSpec) -> None:
         return
     # bf16 is the coarsest form in which a copy is stored.
     vocabulary = load_vocabulary(target, torch.device("cpu"), torch.bfloat16)
+    head = vocabulary.head if kept is None else vocabulary.head[kept]
     for name, copy in copies.items():
-        original = vocabulary.head if name == "lm_head.weight" else vocabulary.embedding
+        original = head if name == "lm_head.weight" else vocabulary.embedding
         require(
             copy.shape == original.shape and torch.allclose(copy.bfloat16(), original, rtol=1e-2, atol=1e-6),
             f"Its {name} differs from the target's, which engines would use. Use the target it was trained for.",

@@ -49,9 +49,16 @@ def merged(adapter: Path, trust_remote_code: bool) -> Path:
     return folder
 
 
+def base_name(adapter: Path) -> str:
+    file = adapter / ADAPTER_CONFIG
+    name = read_json(file, "Save the adapter again.").get("base_model_name_or_path")
+    require(isinstance(name, str) and name, f"{file} names no base model. Set base_model_name_or_path in it.")
+    return str(name)
+
+
 def _base_of(adapter: Path, trust_remote_code: bool) -> Path:
     file = adapter / ADAPTER_CONFIG
-    settings = read_json(file, "Save the adapter again.")
+    name = base_name(adapter)
     require(
         not any(adapter.glob("model*.safetensors")),
         f"{adapter} holds both a whole model and an adapter, and engines differ on which they load. Move one out.",
@@ -60,9 +67,7 @@ def _base_of(adapter: Path, trust_remote_code: bool) -> Path:
         (adapter / WEIGHTS).exists(),
         f"{adapter} has no {WEIGHTS}. Save the adapter with save_pretrained().",
     )
-    name = settings.get("base_model_name_or_path")
-    require(isinstance(name, str) and name, f"{file} names no base model. Set base_model_name_or_path in it.")
-    base = local_folder(str(name), f"base_model_name_or_path in {file}", with_code=trust_remote_code)
+    base = local_folder(name, f"base_model_name_or_path in {file}", with_code=trust_remote_code)
     require(not is_adapter(base), f"The base of {adapter} is an adapter too. Merge that one first.")
     require(
         read_config(base, trust_remote_code).quantisation is None,

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from pipeline.attention.cache import without_cudnn
 from pipeline.blocks import Ints, upload
 from pipeline.errors import UserError, first_line, require
+from pipeline.target.cpu_products import speed_up_products
 from pipeline.target.loading import auto_class, can_dequantise, decoder_layers, load_config, residual_of, text_decoder
 from pipeline.target.spec import TargetSpec
 from pipeline.target.vocabulary import Vocabulary
@@ -74,6 +75,8 @@ class TargetModel:
                 "Check its files, or set target.engine=sglang."
             ) from error
         self._model = (model if spec.quantisation else model.to(device)).eval().requires_grad_(False)
+        if device.type == "cpu" and not spec.quantisation:
+            speed_up_products(model)
         self.decoder = text_decoder(model)
         check_all_loaded(spec, report, model, self.decoder, spec.depth)
         self._layers = decoder_layers(self.decoder, spec.depth)

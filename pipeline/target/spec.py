@@ -4,6 +4,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from pipeline.blocks import Ints
 from pipeline.errors import UserError, first_line, require
 from pipeline.files import read_json
 from pipeline.hub import local_folder, portable_name
@@ -58,6 +61,12 @@ class TargetSpec:
 
     def folder(self) -> Path:
         return local_folder(self.path, "target.path", with_code=self.trust_remote_code)
+
+    def by_frequency(self, counts: Ints) -> Ints:
+        """Rank all tokens: the stop tokens, and then the most counted. Of equals, lower ids are the commoner."""
+        priorities = counts.copy()
+        priorities[[token for token in self.stop_ids if token < len(counts)]] = counts.max() + 1
+        return np.argsort(-priorities, kind="stable")
 
     def tokenizer(self) -> "PreTrainedTokenizerBase":
         return _load_tokenizer(self.folder(), self.trust_remote_code)

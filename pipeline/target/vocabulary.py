@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pipeline.errors import UserError, require
+from pipeline.target.cpu_products import frozen_linear
 from pipeline.target.spec import TargetSpec
 from pipeline.target.weights import Module, Stored, is_quantised, stored_modules
 
@@ -31,7 +32,7 @@ class Vocabulary:
 
     def teacher_logits(self, final_hidden: Tensor) -> Tensor:
         """Turn [N, H] into the target's own logits [N, V]."""
-        return self.scale_and_cap(final_hidden @ self.head.T)
+        return self.scale_and_cap(frozen_linear(final_hidden, self.head))
 
     def scale_and_cap(self, logits: Tensor) -> Tensor:
         """Work in place, and for the teacher only: draft workers add no bias, and neither scale nor cap."""

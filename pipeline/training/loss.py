@@ -4,25 +4,39 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
-from pipeline.blocks import MicroBatch, upload
+from pipeline.blocks import Ints, MicroBatch, upload
 from pipeline.drafters.backbone import Drafter, Slots
 from pipeline.losses.fused import fused_head
 from pipeline.losses.head import HeadOutput
 from pipeline.losses.terms import Denominators, Objective
 from pipeline.target.vocabulary import Vocabulary
+from pipeline.training.frequent_head import FrequentHead
 
 
 class MicroBatchLoss(nn.Module):
     """The module that DeepSpeed wraps. Its parameters are the drafter's, and every micro-batch reaches them all."""
 
-    def __init__(self, drafter: Drafter, vocabulary: Vocabulary, head: Callable[..., HeadOutput] = fused_head) -> None:
+    def __init__(
+        self,
+        drafter: Drafter,
+        vocabulary: Vocabulary,
+        head: Callable[..., HeadOutput] = fused_head,
+        frequent_tokens: Ints | None = None,
+    ) -> None:
         super().__init__()
         self.drafter = drafter
         self._vocabulary = vocabulary
         self._head = head
+        self._frequent = None if frequent_tokens is None else FrequentHead(frequent_tokens, vocabulary)
 
     def forward(
-        self, batch: MicroBatch, features: Tensor, final_hidden: Tensor, objective: Objective, totals: Denominators
+        self,
+        batch: MicroBatch,
+        features: Tensor,
+        final_hidden: Tensor,
+        objective: Objective,
+        totals: Denominators,
+        whole_head: bool = True,
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Return this micro-batch's share of the step's loss, and metrics that add up over the step."""
         drafter = self.drafter
@@ -35,7 +49,14 @@ class MicroBatchLoss(nn.Module):
 
         hidden = drafter(batch, features, vocabulary)
         inputs = drafter.head_input(hidden, previous, vocabulary)
-        head = self._head(inputs, batch, final_hidden, vocabulary, objective, totals, drafter.candidates)
+        rest = (objective, totals, drafter.candidates)
+        frequent = self._frequent
+        if whole_head or frequent is None:
+            head = self._head(inputs, batch, final_hidden, vocabulary, *rest)
+        else:
+            head = frequent.widened(
+                self._head(*frequent.narrowed(inputs, batch), final_hidden, frequent.vocabulary, *rest)
+            )
 
         loss = head.loss
         terms = dict(head.terms)

@@ -2,11 +2,11 @@ import json
 from dataclasses import replace
 
 import pytest
+from pipeline.serving.export import export
 from torch.testing import assert_close
 
 from pipeline.decoding.requests import DecodeOptions, Request
 from pipeline.errors import UserError
-from pipeline.serving.export import export
 from pipeline.serving.folder import read_drafter
 from pipeline.training.checkpoint import Checkpoints, open_checkpoint
 from tests import runs, tiny

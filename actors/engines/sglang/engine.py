@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from actors.capture_buffer import UNWRITTEN, CaptureBuffer
+from actors.engines.destinations import OWNER, destination
 from actors.engines.protocol import Draft, EngineSetup
+from actors.engines.rolling import generate_rolling
 from actors.engines.sglang.launch import check_installation, free_port, launch
-from actors.engines.sglang.plugin import OWNER, request_id
 from actors.engines.sglang.switches import capture_algorithm, check_can_tap
 from actors.runtime.environment import environment
 from actors.runtime.hardware import Hardware
@@ -20,8 +21,9 @@ from pipeline.blocks import Ints
 from pipeline.decoding.requests import DecodeOptions, Generation, Request
 from pipeline.drafters.config import DrafterConfig
 from pipeline.errors import UserError, first_line, require
-from pipeline.serving.commands import SGLANG_MODELS, needs_model_package
 from pipeline.serving.folder import drafter_folder, is_our_export, read_drafter, write_drafter
+from pipeline.serving.pair import Pair
+from pipeline.serving.sglang import MODEL_PACKAGE, needs_model_package, refusal
 from pipeline.target.spec import TargetSpec
 
 CAPTURE = "capture"
@@ -52,13 +54,17 @@ class SGLangEngine:
         if drafter is not None:
             check_can_tap(target, drafter)
 
+    @staticmethod
+    def refusal(pair: Pair) -> str | None:
+        return refusal(pair)
+
     def capture(self, samples: dict[int, Ints], buffer: CaptureBuffer) -> None:
         self._run_for_capture()
         try:
             self._engine.generate(
                 input_ids=[sample.tolist() for sample in samples.values()],
                 sampling_params={"max_new_tokens": 0},
-                rid=[request_id(buffer, start) for start in samples],
+                rid=[destination(buffer, start) for start in samples],
                 return_hidden_states=False,
             )
         except ValueError as error:
@@ -89,10 +95,6 @@ class SGLangEngine:
             return
         drafter = read_drafter(draft.path, self._setup.target, proposals=draft.proposals)
         folder = drafter_folder(draft.path, "draft")
-        require(
-            drafter.config.worker,
-            f"SGLang has no worker for a {drafter.config.kind} drafter. Set target.engine=transformers to measure it.",
-        )
         self._proposals = drafter.config.proposals
         with tempfile.TemporaryDirectory() as scratch:
             if not is_our_export(folder):  # SGLang would misread some dialects without a word
@@ -102,14 +104,7 @@ class SGLangEngine:
             self._start(draft, arguments, drafter.config)
 
     def generate(self, requests: list[Request], options: DecodeOptions) -> list[Generation]:
-        done: dict[str, Generation] = {}
-        for number, request in enumerate(requests):
-            if len(self._under_way) == options.batch_size:
-                done |= self.collect()
-            self.submit(str(number), request, options)
-        while self._under_way:
-            done |= self.collect()
-        return [done[str(number)] for number in range(len(requests))]
+        return generate_rolling(self, requests, options)
 
     def submit(self, key: str, request: Request, options: DecodeOptions) -> None:
         sampling = options.sampling
@@ -174,7 +169,7 @@ class SGLangEngine:
             **setup.options,
         }
         our_models = needs_model_package(drafter, setup.target.model_type, setup.target.architecture)
-        with environment({"SGLANG_EXTERNAL_MODEL_PACKAGE": SGLANG_MODELS} if our_models else {}):
+        with environment({"SGLANG_EXTERNAL_MODEL_PACKAGE": MODEL_PACKAGE} if our_models else {}):
             self._engine = launch(arguments, self._hardware.log)
         self._purpose = purpose
 

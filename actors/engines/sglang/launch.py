@@ -1,10 +1,9 @@
-"""Check SGLang's installation, start an engine, and say why one did not start."""
+"""Check SGLang's installation, and start an engine."""
 
 import importlib.metadata
 import os
 import socket
 import threading
-import traceback
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,26 +11,16 @@ from typing import Any
 import psutil
 from tqdm import tqdm
 
+from actors.engines.starting import check_version, starting
 from actors.runtime.logs import Log
-from pipeline.errors import StartFailed, UserError, first_line, require
+from pipeline.errors import require
 
 TESTED_VERSION = "1.0.1"
-UNTESTED_SWITCH = "BLOCKDRAFT_ALLOW_UNTESTED_SGLANG"
 PLUGIN = "blockdraft_capture"
 
 
 def check_installation(for_capture: bool) -> None:
-    try:
-        version = importlib.metadata.version("sglang")
-    except importlib.metadata.PackageNotFoundError:
-        raise UserError(
-            f"SGLang is not installed. Run pip install sglang=={TESTED_VERSION}, or set target.engine=transformers."
-        ) from None
-    require(
-        version.partition("+")[0] == TESTED_VERSION or os.environ.get(UNTESTED_SWITCH),
-        f"SGLang {version} is installed, and blockdraft is tested with {TESTED_VERSION} only. "
-        f"Install that version, or set {UNTESTED_SWITCH}=1 to try this one.",
-    )
+    check_version("SGLang", ("sglang",), TESTED_VERSION)
     if for_capture:
         allowed = os.environ.get("SGLANG_PLUGINS")
         require(
@@ -66,26 +55,11 @@ def _raise_child_failure(signal_number: int, frame: object) -> None:
 
 
 def launch(arguments: dict[str, Any], log: Log) -> Any:
-    offset = log.size()
     # SGLang makes this process's locks named files. One for progress bars would stay in /dev/shm after a kill.
     tqdm.set_lock(threading.RLock())
-    try:
+    with starting("SGLang", log):
         import sglang
 
         engine = sglang.Engine(**arguments, custom_sigquit_handler=_raise_child_failure)
-    except Exception as error:  # whatever SGLang, its kernels or the target's code raise
-        cause = f"{type(error).__name__}: {first_line(error).rstrip('.')}"
-        if isinstance(error, ChildProcessError | RuntimeError):
-            cause = log.first_cause(offset) or cause
-        traceback.print_exc()
-        for child in psutil.Process().children(recursive=True):
-            with suppress(psutil.NoSuchProcess):
-                child.kill()
-        raise StartFailed(
-            f"SGLang could not start ({cause}). Check target.options and target.tensor_parallel. "
-            f"The rest of its output is in {log.file}."
-        ) from error
-    finally:
-        log.hide_secrets()
     _unlink_engine_files()
     return engine

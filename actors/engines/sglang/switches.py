@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pipeline.drafters.config import DrafterConfig
 from pipeline.errors import require
-from pipeline.serving.commands import needs_model_package
+from pipeline.serving.sglang import needs_model_package
 from pipeline.target.spec import TargetSpec
 
 SWITCH = re.compile(r"set_(dflash|dspark|eagle3)_layers_to_capture")

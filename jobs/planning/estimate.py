@@ -1,0 +1,269 @@
+"""Memory, disk and hours of a job with given settings."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from actors.engines.registry import ENGINES
+from jobs.config.schema import Settings
+from jobs.inputs.target import SPARE_POSITIONS
+from jobs.planning.drafter import DrafterSize
+from jobs.planning.machine import Machine
+from jobs.planning.workload import Workload
+from pipeline.data.sampling.split import HELD_OUT_SHARE
+from pipeline.drafters.config import DrafterConfig
+from pipeline.target.size import TargetSize
+from pipeline.target.spec import TargetSpec
+
+USABLE = 0.9  # of a GPU's memory. The rest goes to CUDA contexts, NCCL and fragmentation.
+WORKSPACE = 0.05  # of a GPU's memory, for an engine's activations
+CACHED_TOKENS = 32_768  # the least that an engine's cache should hold
+# Shares of a GPU's published figures.
+PREFILL_SHARE = 0.45
+TRAINING_SHARE = 0.45
+BANDWIDTH_SHARE = 0.6
+EXPERTS_SLOWDOWN = 2
+PARALLEL_LOSS = 0.9  # each time an engine's GPUs double
+OWN_DECODER_SLOWDOWN = 4
+GPU_START_SECONDS = 180
+USUAL_ANSWER = 800  # tokens
+ACCEPTED_LENGTH = 1.5  # for the time of the evaluation only
+# Fitted to whole jobs on a CPU, as shares of the rate of one large product.
+CPU_TARGET_SHARE = 0.7
+CPU_TRAINING_SHARE = 0.3
+CPU_CORE_GAIN = 0.8  # the power of the cores by which the speed grows
+CPU_START_FLOPS = 1.2e12  # what a core computes in the time that a phase takes to start
+
+
+@dataclass(frozen=True)
+class Estimate:
+    settings: Settings
+    config: DrafterConfig
+    target: TargetSpec
+    size: TargetSize
+    machine: Machine
+    workload: Workload
+
+    @cached_property
+    def drafter(self) -> DrafterSize:
+        return DrafterSize(self.config)
+
+    @cached_property
+    def shares_gpu(self) -> bool:
+        chosen = self.settings.cluster.share_gpu
+        return self.machine.gpus == 1 if chosen is None else chosen
+
+    @cached_property
+    def gpus_used(self) -> int:
+        cluster = self.settings.cluster
+        if self.machine.gpus == 0:
+            return 0
+        if self.shares_gpu and self.settings.target.tensor_parallel == 1:
+            return 1
+        return cluster.capturers * self.settings.target.tensor_parallel + cluster.trainers + cluster.evaluator_gpus
+
+    @cached_property
+    def answer_tokens(self) -> float:
+        limit = self.settings.regenerate.max_new_tokens or self.settings.decode.max_new_tokens
+        return min(USUAL_ANSWER, 0.9 * limit)
+
+    @cached_property
+    def longest_sample(self) -> int:
+        return min(self.settings.data.max_length, self.target.max_position_embeddings - SPARE_POSITIONS)
+
+    @cached_property
+    def sample_tokens(self) -> float:
+        return min(self.longest_sample, self.workload.prompt_tokens + self.answer_tokens)
+
+    @cached_property
+    def steps(self) -> int:
+        train = self.settings.train
+        return train.steps or max(1, math.ceil(train.epochs * self.workload.samples / train.batch_size))
+
+    @cached_property
+    def _itemsize(self) -> int:
+        usual = "bfloat16" if self.machine.gpus else "float32"
+        return 2 if (self.settings.cluster.dtype or usual) == "bfloat16" else 4
+
+    @cached_property
+    def _weight_bytes(self) -> float:
+        if self.machine.gpus and self.target.quantisation:
+            return self.size.weight_bytes
+        return self.size.parameters * self._itemsize
+
+    @cached_property
+    def capturer_bytes(self) -> float:
+        """On each of an engine's GPUs, with the smallest cache that will do."""
+        if self.machine.gpus == 0:
+            return self._weight_bytes + self._answering_batch * self.sample_tokens * 2 * self.size.cache_bytes
+        ways = self.settings.target.tensor_parallel
+        cache_ways = 1 if self.target.has_latent_attention else min(ways, self.target.num_key_value_heads or ways)
+        cache = CACHED_TOKENS * self.size.cache_bytes / cache_ways + 16 * self.size.state_bytes / ways
+        return self._weight_bytes / ways + cache + WORKSPACE * self.machine.card.memory
+
+    @cached_property
+    def engine_fits(self) -> bool:
+        return self.capturer_bytes <= USABLE * self.machine.card.memory
+
+    @cached_property
+    def trainer_bytes(self) -> float:
+        trainers = self.settings.cluster.trainers
+        return self.drafter.trainer_bytes(self.settings.train, self.longest_sample, trainers, self._itemsize)
+
+    @cached_property
+    def micro_batch_in_store(self) -> float:
+        return self.drafter.capture_bytes(max(self.settings.train.row_tokens, self.longest_sample), self._itemsize)
+
+    @cached_property
+    def obstacle(self) -> str | None:
+        """Why the job does not fit, if it does not."""
+        machine = self.machine
+        usable = USABLE * machine.card.memory
+        ways = self.settings.target.tensor_parallel
+        needs = {"An engine": self.capturer_bytes, "A trainer": self.trainer_bytes}
+        if machine.gpus == 0 or self.gpus_used == 1:
+            needs = {"The target beside a trainer": self.capturer_bytes + self.trainer_bytes}
+        for who, need in needs.items():
+            if need > usable:
+                where = f"on each of {ways} GPUs" if who == "An engine" and ways > 1 else "of memory"
+                return f"{who} needs {need / 1e9:,.0f} GB {where}, and {usable / 1e9:,.0f} GB can be used."
+        if self.gpus_used > machine.gpus:
+            return f"The engines and the trainers need {self.gpus_used} GPUs."
+        if machine.gpus and ways > machine.gpus_a_node:
+            return f"An engine needs {ways} GPUs on one node."
+        return None
+
+    @cached_property
+    def memory_gb(self) -> dict[str, float]:
+        cluster = self.settings.cluster
+        window = cluster.window or 2 * (cluster.trainers + cluster.capturers)
+        sizes = {
+            "capturer": self.capturer_bytes,
+            "trainer": self.trainer_bytes,
+            "store": window * self.micro_batch_in_store,
+            "checkpoint_copy": 12 * self.drafter.parameters,
+        }
+        return {name: size / 1e9 for name, size in sizes.items()}
+
+    @cached_property
+    def disk_gb(self) -> dict[str, float]:
+        tokens = self.workload.samples * self.sample_tokens
+        kept = self.settings.train.keep_checkpoints + 2  # the best, and the one being written
+        sizes = {
+            "answers": 30 * tokens,  # as text and ids, in the journal too, and tokenised
+            "checkpoints": kept * 12 * self.drafter.parameters,
+            "feature_cache": self._cached_share * self.drafter.capture_bytes(tokens, self._itemsize),
+            "drafter": self.drafter.parameters * self._itemsize,
+        }
+        return {name: size / 1e9 for name, size in sizes.items()}
+
+    @cached_property
+    def hours(self) -> dict[str, float]:
+        start = GPU_START_SECONDS if self.machine.gpus else CPU_START_FLOPS / self.machine.card.flops
+        seconds = {
+            "regenerate": start + self._answering_seconds(),
+            "train": start + self._training_seconds(),
+            "evaluate": (2 * start if self.machine.gpus else 0) + self._evaluating_seconds(),
+        }
+        return {name: value / 3600 for name, value in {**seconds, "total": sum(seconds.values())}.items()}
+
+    @cached_property
+    def _cached_share(self) -> float:
+        everything = self.drafter.capture_bytes(self.workload.samples * self.sample_tokens, self._itemsize)
+        return min(1.0, self.settings.cache.budget_gb * 1e9 / everything)
+
+    @cached_property
+    def _engine_scale(self) -> float:
+        """An engine's speed, in GPUs or in cores."""
+        if self.machine.gpus == 0:
+            return self.machine.cores**CPU_CORE_GAIN
+        ways = self.settings.target.tensor_parallel
+        return ways * PARALLEL_LOSS ** math.log2(ways)
+
+    @cached_property
+    def _token_seconds(self) -> float:
+        """What an engine takes to compute one token in a large batch, without the head."""
+        share = PREFILL_SHARE if self.machine.gpus else CPU_TARGET_SHARE
+        if self.target.has_experts:
+            share /= EXPERTS_SLOWDOWN
+        return 2 * self.size.active / (share * self.machine.card.flops * self._engine_scale)
+
+    def _pass_seconds(self, requests: float, tokens_each: int = 1) -> float:
+        """One pass of decoding reads the weights and the caches, and computes."""
+        share = BANDWIDTH_SHARE if self.machine.gpus else 1
+        touched = (
+            min(1.0, requests * tokens_each * self.size.active / self.size.parameters) if self.target.has_experts else 1
+        )
+        each_request = self.sample_tokens * self.size.cache_bytes * self._itemsize / 2 + 2 * self.size.state_bytes
+        reading = (touched * self._weight_bytes + requests * each_request) / (share * self.machine.card.bandwidth)
+        with_head = 1 + self.target.vocab_size * self.target.hidden_size / self.size.active
+        seconds = reading / self._engine_scale + requests * tokens_each * self._token_seconds * with_head
+        is_slow = self.machine.gpus and not ENGINES[self.settings.target.engine].is_server
+        return seconds * OWN_DECODER_SLOWDOWN if is_slow else seconds
+
+    @cached_property
+    def _answering_batch(self) -> int:
+        asked = self.settings.regenerate.batch_size or self.settings.decode.batch_size
+        return min(asked, self.workload.samples)
+
+    def _answering_seconds(self) -> float:
+        batch: float = self._answering_batch
+        engines = 1
+        if self.machine.gpus:
+            ways = self.settings.target.tensor_parallel
+            engines = self.settings.regenerate.engines or max(1, self.machine.gpus // ways)
+            room = ways * (USABLE - WORKSPACE) * self.machine.card.memory - self._weight_bytes
+            batch = max(1, min(batch, room / (self.sample_tokens * self.size.cache_bytes + self.size.state_bytes)))
+        each = (
+            self.workload.prompt_tokens * self._token_seconds + self.answer_tokens * self._pass_seconds(batch) / batch
+        )
+        return self.workload.samples * each / engines
+
+    def _training_seconds(self) -> float:
+        settings = self.settings
+        drawn = self.steps * settings.train.batch_size
+        captured = drawn - self._cached_share * max(0, drawn - self.workload.samples)
+        capture = captured * self.sample_tokens * self._token_seconds
+        blocks = min(settings.train.anchors, self.answer_tokens)
+        flops = drawn * self.drafter.training_flops(self.sample_tokens, blocks, self._mean_head_size())
+        if settings.train.activation_checkpointing:
+            flops *= 1.25
+        if self.machine.gpus == 0:
+            return capture + flops / (CPU_TRAINING_SHARE * self.machine.card.flops * self._engine_scale)
+        training = flops / (TRAINING_SHARE * self.machine.card.flops)
+        if self.shares_gpu:
+            return capture + training
+        return max(capture / settings.cluster.capturers, training / settings.cluster.trainers)
+
+    def _mean_head_size(self) -> float:
+        """The number of different tokens in a text grows roughly as the root of its length."""
+        whole = self.target.vocab_size
+        if self.settings.train.head_coverage is None:
+            return whole
+        frequent = min(whole / 3, 20 * math.sqrt(self.workload.samples * self.answer_tokens))
+        shares = [stage.share for stage in self.settings.schedule.stages.values() if stage.share]
+        return frequent + (whole - frequent) * shares[-1] / sum(shares)
+
+    def _evaluating_seconds(self) -> float:
+        """With and without the drafter: all prompts in batches, some alone, and two batches at each concurrency."""
+        decode = self.settings.decode
+        prompts = self.settings.eval.prompts
+        if self.settings.eval.path is None:
+            prompts = min(prompts, max(1, int(HELD_OUT_SHARE * self.workload.samples)))
+        if prompts == 0:
+            return 0.0
+        batch = min(prompts, decode.batch_size)
+        loads = [
+            (batch, prompts),
+            (1, decode.timed_prompts),
+            *((load, max(4, 2 * load)) for load in decode.concurrency or ()),
+        ]
+        tokens = min(USUAL_ANSWER, 0.9 * decode.max_new_tokens)
+        seconds = 0.0
+        for load, requests in loads:
+            passes = tokens * requests / load
+            seconds += passes * self._pass_seconds(load, self.config.proposals + 1) / ACCEPTED_LENGTH
+            seconds += (
+                passes * self._pass_seconds(load) + 2 * requests * self.workload.prompt_tokens * self._token_seconds
+            )
+        return seconds

@@ -1,0 +1,58 @@
+"""A drafter and its target, as far as launch commands and model cards need to know them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from pipeline.drafters.config import DrafterConfig
+from pipeline.target.spec import TargetSpec
+from pipeline.training.checkpoint import RunState
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pair:
+    config: DrafterConfig
+    target_path: str
+    target_type: str
+    target_architecture: str | None
+    tensor_parallel: int = 1  # what an engine needed to load the target
+    trust_remote_code: bool = False
+    draft_vocabulary: int | None = None  # how many tokens the drafter keeps, unless it keeps all
+    step: int | None = None
+    recipe: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of_run(cls, state: RunState, draft_vocabulary: int | None = None) -> "Pair":
+        return cls(
+            config=state.config,
+            target_path=state.target_path,
+            target_type=state.target_type,
+            target_architecture=state.target_architecture,
+            tensor_parallel=state.tensor_parallel,
+            trust_remote_code=state.trust_remote_code,
+            draft_vocabulary=draft_vocabulary,
+            step=state.step,
+            recipe=state.identity,
+        )
+
+    @classmethod
+    def of_target(
+        cls, config: DrafterConfig, target: TargetSpec, draft_vocabulary: int | None = None, tensor_parallel: int = 1
+    ) -> "Pair":
+        return cls(
+            config=config,
+            target_path=target.path,
+            target_type=target.model_type,
+            target_architecture=target.architecture,
+            tensor_parallel=tensor_parallel,
+            trust_remote_code=target.trust_remote_code,
+            draft_vocabulary=draft_vocabulary,
+        )
+
+    def loading_flags(self) -> list[str]:
+        """Return the flags that SGLang and vLLM, which spell them alike, need to load the target."""
+        flags = []
+        if self.tensor_parallel > 1:
+            flags += ["--tensor-parallel-size", str(self.tensor_parallel)]
+        if self.trust_remote_code:
+            flags += ["--trust-remote-code"]
+        return flags

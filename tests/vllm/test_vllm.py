@@ -1,0 +1,157 @@
+"""Real vLLM captures what Transformers computes, and proposes what our decoder proposes."""
+
+import json
+
+import jsonschema
+import numpy as np
+import psutil
+import pytest
+import torch
+from torch.testing import assert_close
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from actors.target_worker import TargetWorker
+from jobs.cluster.layout import open_layout
+from pipeline.blocks import MicroBatch
+from pipeline.decoding.decoder import Decoder
+from pipeline.decoding.requests import DecodeOptions, Request
+from pipeline.drafters.registry import build_drafter
+from pipeline.errors import UserError
+from pipeline.losses.terms import Objective
+from pipeline.serving.folder import read_drafter, write_drafter
+from pipeline.target.model import TargetModel
+from pipeline.target.spec import read_target
+from tests import runs, tiny
+from tests.characters import SCHEMA, save_character_target
+from tests.overfit import overfit
+from tests.vllm.on_cpu import OVERRIDES
+
+pytestmark = pytest.mark.vllm
+TOKENS = 40
+RECORDED = (
+    "target.options.scheduler_cls=tests.vllm.recording.RecordingScheduler",
+    "target.options.async_scheduling=false",
+)
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    """The tiny target with heads of 32, the least that vLLM's attention takes on a CPU."""
+    folder = save_character_target(tmp_path_factory.mktemp("vllm") / "target")
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder, head_dim=32))
+    tiny.randomise(model, spread=0.1).save_pretrained(folder)
+    return TargetModel(read_target(str(folder)), tiny.CPU, torch.float32)
+
+
+def answers_of(target, tokens):
+    return Decoder(target).decode([Request(prompt) for prompt in tiny.prompts()], DecodeOptions(tokens))
+
+
+def assert_same_proposals(target, draft, folder, verified_blocks, *overrides, more_rows=()):
+    """Returns vLLM's generations."""
+    requests = [Request(prompt) for prompt in tiny.prompts()]
+    ours = Decoder(target).decode(requests, DecodeOptions(TOKENS), read_drafter(str(draft), target.spec))
+    assert {0, 2} <= {min(one.accepted, 2) for generation in ours for one in generation.rounds}
+
+    verified_blocks.write_text("")
+    rows = [*({"input_ids": prompt} for prompt in tiny.prompts()), *more_rows]
+    data = tiny.write_lines(folder / "prompts.jsonl", rows)
+    settings = (f"target.path={target.spec.path}", f"draft={draft}", f"decode.max_new_tokens={TOKENS}")
+    strict = ("cluster.max_restarts=0", "decode.baseline=false", "decode.timed_prompts=0")
+    runs.job("eval", folder / "eval", data, *settings, *strict, *OVERRIDES, *RECORDED, *overrides)
+    theirs = tiny.read_lines(folder / "eval" / "generations.jsonl")
+    served = tiny.read_lines(verified_blocks)
+    for generation, row in zip(ours, theirs, strict=False):
+        assert row["output_ids"] == generation.output_ids
+        assert sum(row["accepted_counts"]) == len(generation.rounds)
+        remaining = iter(served)  # the requests ran together, so their rounds are interleaved
+        assert all(one.proposed in remaining for one in generation.rounds)
+    return theirs
+
+
+def test_captures_equal_transformers_with_shared_prefixes_chunks_and_a_dead_engine(cluster, target, tmp_path):
+    chunked = ("target.options.max_num_batched_tokens=32", "target.options.enable_chunked_prefill=true")
+    settings = runs.settings(*runs.arguments("eval", tmp_path, None, *OVERRIDES, *chunked), command="eval")
+    config = tiny.make_config(target_spec=target.spec)
+    random = np.random.default_rng(0)
+    prefix = random.integers(0, 44, 150)
+    samples = [prefix, np.append(prefix, random.integers(0, 44, 37)), prefix[:3], prefix]
+    batch = MicroBatch.join([tiny.whole_batch(sample, [0], 3) for sample in samples])
+    expected = [torch.cat(parts) for parts in zip(*(target.capture(one, config.taps) for one in samples), strict=True)]
+
+    def engines():
+        return [
+            child for child in runs.descendants(psutil.Process()) if runs.alive(child) and "EngineCore" in child.name()
+        ]
+
+    with (
+        open_layout(settings.cluster, settings.target, tmp_path) as layout,
+        layout.target_pool(target.spec, 4, drafter=config, capture_requests=4) as pool,
+    ):
+        for is_killed in (False, False, True):
+            if is_killed:
+                (engine,) = engines()
+                engine.kill()
+            _, capture = pool.result(pool.submit(TargetWorker.capture, batch))
+            assert_close(capture.tensors(), expected, atol=2e-4, rtol=1e-4)
+    runs.wait_until(lambda: not engines(), seconds=30)
+
+
+def test_the_whole_job_runs_through_vllm_and_its_export_makes_the_same_proposals(
+    cluster, target, verified_blocks, tmp_path
+):
+    own = (f"target.path={target.spec.path}", *OVERRIDES)
+    prompts = tiny.write_lines(tmp_path / "asked.jsonl", [{"input_ids": prompt} for prompt in tiny.prompts()])
+    answers = runs.job("regenerate", tmp_path / "answers", prompts, *own, "decode.max_new_tokens=24") / "data.jsonl"
+    expected = [prompt + one.output_ids for prompt, one in zip(tiny.prompts(), answers_of(target, 24), strict=True)]
+    assert [record["input_ids"] for record in tiny.read_lines(answers)] == expected
+
+    recipe = (
+        "train.steps=60",
+        "train.batch_size=3",
+        "train.anchors=24",
+        "train.row_tokens=200",
+        "train.learning_rate=0.01",
+    )
+    # One layer: the CPU build applies the first layer's k_norm to every layer's context.
+    run = runs.job("train", tmp_path / "run", answers, *own, *recipe, "drafter=dflash", "drafter.layers=1")
+    assert "vllm serve" in (run / "draft" / "README.md").read_text()
+    asking_for_json = [{"input_ids": [20, 21, 22], "json_schema": SCHEMA}]
+    compact = "target.options.structured_outputs_config={backend:xgrammar,disable_any_whitespace:true}"
+    theirs = assert_same_proposals(target, run / "draft", tmp_path, verified_blocks, compact, more_rows=asking_for_json)
+    jsonschema.validate(json.loads(theirs[-1]["text"]), SCHEMA)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "kept"),
+    [
+        ("dfly", {"hidden_correction_intermediate_size": 8}, None),
+        ("dfly", {"hidden_correction_intermediate_size": 32}, 40),
+        ("dflash", {"sliding_window": 6}, 40),
+    ],
+)
+def test_two_layers_a_plugin_and_a_smaller_vocabulary(kind, options, kept, cluster, target, verified_blocks, tmp_path):
+    drafter = build_drafter(tiny.make_config(kind, target.spec, **options))
+    for layer in drafter.layers:  # equal, for the same reason
+        layer.self_attn.k_norm.weight.requires_grad_(False)
+    pairs = zip(tiny.prompts(), answers_of(target, 24), strict=True)
+    prompt, answer = max(pairs, key=lambda pair: len(pair[1].output_ids))
+    overfit(drafter, target, prompt, answer.output_ids, Objective({"ce": 1}), steps=40)
+    if kept:
+        ranked = target.spec.by_frequency(np.bincount(answer.output_ids, minlength=48))
+        drafter.keep_tokens(torch.tensor(np.sort(ranked[:kept])), target.vocabulary)
+    write_drafter(tmp_path / "draft", drafter, torch.float32)
+    assert_same_proposals(target, tmp_path / "draft", tmp_path, verified_blocks)
+
+
+def test_an_engine_that_cannot_start_says_why(cluster, target, tmp_path):
+    with pytest.raises(UserError, match=r"vLLM could not start \(.*no_such_option.*target\.options"):
+        runs.job(
+            "regenerate",
+            tmp_path,
+            tiny.GOLDEN / "prompts.jsonl",
+            f"target.path={target.spec.path}",
+            *OVERRIDES,
+            "target.options.no_such_option=1",
+        )
