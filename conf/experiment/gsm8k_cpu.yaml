@@ -1,8 +1,9 @@
 # @package _global_
-# SmolLM2 on its own answers to GSM8K questions, in under 45 minutes on two cores. docs/results.md has the commands.
+# SmolLM2 on its own answers to GSM8K questions, on two cores. docs/results.md has the commands.
 output_dir: outputs/gsm8k
 data: {path: outputs/gsm8k-answers/data.jsonl, limit: 1232}
-train: {steps: 1500, checkpoint_every: 100}
+drafter: {intermediate_size: 768}
+train: {steps: 3400, learning_rate: 1.5e-3, checkpoint_every: 200}
 cache: {budget_gb: 5}
 eval: {prompts: 0}
 decode: {max_new_tokens: 160}

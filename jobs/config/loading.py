@@ -18,13 +18,24 @@ from hydra.errors import MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 
 from actors.runtime.environment import environment
+from jobs.config.earlier import earlier_values
 from jobs.config.flags import CONF, PRIMARY, Arguments, read_arguments
 from jobs.config.overrides import key_of
 from jobs.config.saving import read_saved, saved_file
 from jobs.config.schema import DEFAULT_SCHEDULE, Settings
 from jobs.config.secrets import HIDDEN_VALUE, remember_secrets, scrubbed
 from jobs.config.sweeps import in_one_group, varied_values
-from jobs.config.values import GROUPS, Values, close_key, default_values, flatten, no_such_setting, set_value, validate
+from jobs.config.values import (
+    GROUPS,
+    Values,
+    close_key,
+    default_values,
+    flatten,
+    no_such_setting,
+    set_value,
+    validate,
+    with_values,
+)
 from jobs.folders.outputs import has_begun
 from jobs.folders.paths import lasting_path
 from pipeline.errors import UserError, first_line, require
@@ -181,6 +192,9 @@ def _job(command: str, config: DictConfig, arguments: Arguments) -> Job:
             raise UserError(f"{error} The settings that were not given come from {file}.") from error
         finally:
             _store_base(_defaults(command))
+    if command == "train":
+        earlier = earlier_values(folder, job.runtime.choices.get("experiment"), set(map(key_of, overrides)))
+        settings = with_values(settings, earlier)
     varied = {}
     if arguments.sweeping:
         varied = varied_values(arguments.overrides, overrides)

@@ -163,7 +163,7 @@ class TrainSettings:
         "stages", "`stages` follows each stage's `rate` and `cooldown`. `cosine` is one decay over the whole run"
     )
     head_coverage: Annotated[float, Field(gt=0, le=1)] | None = option(
-        0.995, "Until the last stage, train only on the tokens that make up this share of the answers. `null`: on all"
+        0.995, "For 90% of the steps, the head has only the tokens that make up this share of the answers. `null`: all"
     )
     betas: tuple[Beta, Beta] = option((0.9, 0.95), "AdamW's")
     weight_decay: NotNegative = option(0.0, "AdamW's")
@@ -177,6 +177,9 @@ class TrainSettings:
     init_from: PathText | None = option(None, "A drafter to start from: a folder or Hub id")
     copy_target_layers: bool = option(
         True, "Start from the target's last layers, wherever a weight has the same name and shape. Not for Gemma"
+    )
+    narrow_correction: bool = option(
+        True, "Give a new DFly a correction of an eighth of the hidden size, up to 256, unless its width is set"
     )
     checkpoint_every: Count = option(500, "Steps between checkpoints")
     keep_checkpoints: Count = option(2, "How many of the latest stay, beside the best")

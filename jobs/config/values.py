@@ -114,5 +114,6 @@ def with_values(settings: Settings, changes: Values) -> Settings:
 def set_value(values: Values, key: str, value: Any) -> None:
     *sections, name = key.split(".")
     for section in sections:
-        values = values.setdefault(section, {})
+        values[section] = values.get(section) or {}
+        values = values[section]
     values[name] = value

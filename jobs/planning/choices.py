@@ -25,11 +25,17 @@ TRAINER_SIZES: tuple[Choices, ...] = (
 STORE_MARGIN = 1.5  # Ray spills past 80% of its store, and frees a capture a moment after its release
 
 
-def on_a_cpu(workload: Workload, serve_with: str) -> Choices:
+def drafter_for(serve_with: str, target: TargetSpec) -> Choices:
+    chosen = {"drafter.kind": DRAFTERS[serve_with]}
+    if serve_with == "llamacpp" and target.rope_parameters["rope_type"] == "llama3":  # which its converter drops
+        chosen["drafter.rope_parameters.rope_type"] = "default"
+    return chosen
+
+
+def on_a_cpu() -> Choices:
     return {
         "cluster.device": "cpu",
         "cluster.window": 1,  # the target and the trainer take turns, each with every core
-        "drafter.kind": DRAFTERS[serve_with],
         "drafter.layers": 2,
         "drafter.proposals": 3,
         "train.epochs": 3,
@@ -47,7 +53,6 @@ def on_gpus(workload: Workload, machine: Machine, serve_with: str) -> Choices:
     return {
         "target.engine": "vllm" if serve_with == "vllm" else "sglang",
         "cluster.device": "cuda",
-        "drafter.kind": DRAFTERS[serve_with],
         "drafter.proposals": 7,
         "data.max_length": 4096,
         "train.epochs": EPOCHS,

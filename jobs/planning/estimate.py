@@ -14,6 +14,7 @@ from pipeline.data.sampling.split import HELD_OUT_SHARE
 from pipeline.drafters.config import DrafterConfig
 from pipeline.target.size import TargetSize
 from pipeline.target.spec import TargetSpec
+from pipeline.training.frequent_head import WHOLE_HEAD_SHARE
 
 USABLE = 0.9  # of a GPU's memory. The rest goes to CUDA contexts, NCCL and fragmentation.
 WORKSPACE = 0.05  # of a GPU's memory, for an engine's activations
@@ -241,8 +242,7 @@ class Estimate:
         if self.settings.train.head_coverage is None:
             return whole
         frequent = min(whole / 3, 20 * math.sqrt(self.workload.samples * self.answer_tokens))
-        shares = [stage.share for stage in self.settings.schedule.stages.values() if stage.share]
-        return frequent + (whole - frequent) * shares[-1] / sum(shares)
+        return frequent + (whole - frequent) * WHOLE_HEAD_SHARE
 
     def _evaluating_seconds(self) -> float:
         """With and without the drafter: all prompts in batches, some alone, and two batches at each concurrency."""

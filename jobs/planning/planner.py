@@ -54,7 +54,7 @@ class Planner:
             cluster = plan.estimate.settings.cluster
             more = choices.store(machine, cluster.capturers + cluster.trainers, plan.estimate.micro_batch_in_store)
         else:
-            plan = self.with_choices(choices.on_a_cpu(self._workload, serve_with), machine)
+            plan = self.with_choices({**choices.on_a_cpu(), **choices.drafter_for(serve_with, self._target)}, machine)
             more = {}
         more |= choices.pace(plan.estimate.steps, plan.estimate.hours["train"])
         plan = self.with_choices({**plan.chosen, **more}, machine)
@@ -98,7 +98,11 @@ class Planner:
         return not is_settled and not is_given(key, self._given)
 
     def _on_gpus(self, machine: Machine) -> Plan:
-        common = choices.on_gpus(self._workload, machine, self._settings.plan.serve_with)
+        serve_with = self._settings.plan.serve_with
+        common = {
+            **choices.on_gpus(self._workload, machine, serve_with),
+            **choices.drafter_for(serve_with, self._target),
+        }
         common["target.tensor_parallel"] = self._fewest_ways(common, machine)
         for size in choices.trainer_sizes():
             plans = list(self._each_split({**common, **size}, machine))

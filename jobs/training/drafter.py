@@ -11,6 +11,7 @@ from jobs.folders.paths import existing_path
 from jobs.reporting.console import say, warn
 from pipeline.drafters.config import SIZES, DrafterConfig
 from pipeline.drafters.derive import SHARED_WITH_TARGET, choose_mask_token, derive_config, option_names
+from pipeline.drafters.dfly import with_narrow_correction
 from pipeline.drafters.registry import config_type, drafter_types
 from pipeline.errors import UserError, require
 from pipeline.hub import portable_name
@@ -33,7 +34,7 @@ def choose_initialisation(
 ) -> Initialisation:
     source = None
     if train.init_from is None:
-        config, why_this_mask = _new_config(chosen, target)
+        config, why_this_mask = _new_config(chosen, train, target)
     else:
         name = existing_path(train.init_from)
         source = portable_name(name, drafter_folder(name, "train.init_from"))
@@ -64,7 +65,7 @@ def choose_initialisation(
 def config_from_sizes(chosen: DrafterSettings, train: TrainSettings, target: TargetSpec) -> DrafterConfig:
     """Return the config as far as it is known without a tokenizer or any weights. Its mask token is arbitrary."""
     if train.init_from is None:
-        return _new_config(replace(chosen, mask_token_id=chosen.mask_token_id or 0), target)[0]
+        return _new_config(replace(chosen, mask_token_id=chosen.mask_token_id or 0), train, target)[0]
     folder = drafter_folder(existing_path(train.init_from), "train.init_from")
     stored = read_drafter_config(folder, target, "train.init_from", chosen.proposals)
     kind = chosen.kind or stored.kind
@@ -86,7 +87,7 @@ def check_own_terms(schedule: Schedule) -> None:
             require(name in known, f"schedule: no drafter has the loss '{name}'. Choose from {', '.join(known)}.")
 
 
-def _new_config(chosen: DrafterSettings, target: TargetSpec) -> tuple[DrafterConfig, str]:
+def _new_config(chosen: DrafterSettings, train: TrainSettings, target: TargetSpec) -> tuple[DrafterConfig, str]:
     """Return the config, and why it has the mask token that it has."""
     kind = chosen.kind or DEFAULT_KIND
     options = _checked_options(chosen, kind)
@@ -96,7 +97,8 @@ def _new_config(chosen: DrafterSettings, target: TargetSpec) -> tuple[DrafterCon
     why_this_mask = "as set"
     if "mask_token_id" not in options:
         options["mask_token_id"], why_this_mask = choose_mask_token(target, target.tokenizer())
-    return derive_config(kind, target, **options), why_this_mask
+    config = derive_config(kind, target, **options)
+    return with_narrow_correction(config) if train.narrow_correction else config, why_this_mask
 
 
 def _checked_options(chosen: DrafterSettings, kind: str) -> dict[str, Any]:

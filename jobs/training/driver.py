@@ -205,6 +205,7 @@ class Driver:
             trust_remote_code=self._target.trust_remote_code,
             target_architecture=self._target.architecture,
             data_rules=self._run.data_rules,
+            defaults_version=self._run.defaults_version,
             mask_rules=MASK_RULES,
             date=self._run.reader.chat.date,
             kept_steps=self._run.kept_steps,

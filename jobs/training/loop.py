@@ -23,6 +23,7 @@ from jobs.training.stopping import Stopper, StopRequested
 from pipeline.data.sampling.plan import Plan
 from pipeline.errors import UserError
 from pipeline.training.checkpoint import Checkpoint, Checkpoints, RunState
+from pipeline.training.frequent_head import needs_whole_head
 from pipeline.training.schedule import Schedule, learning_rate
 
 PROGRESS = "{stage}  loss {loss:.3f}  expected length {expected_accept_length:.2f}  {tokens_per_second:,.0f} tokens/s"
@@ -107,8 +108,7 @@ class Loop:
         started = time.monotonic()
         span = self.schedule.span_at(step, self.steps)
         objective = span.stage
-        # The last stage teaches the drafter about the rare tokens, and cross-entropy needs every label.
-        whole_head = span.steps.stop == self.steps or bool(objective.terms.get("ce"))
+        whole_head = needs_whole_head(step, self.steps, objective)
         valid_counts = np.concatenate([batch.valid_counts for batch, _ in dealt])
         totals = objective.denominators(valid_counts, self.plan.options.proposals)
         by_stage = self.schedule if self.train.rate_schedule == "stages" else None

@@ -20,7 +20,11 @@ from pipeline.target.fingerprint import target_fingerprint
 from pipeline.training.checkpoint import RunState
 from pipeline.training.initialisation import Initialisation
 
-DECIDING = ("batch_size", "anchors", "learning_rate", "warmup", "betas", "weight_decay", "clip", "copy_target_layers")
+DECIDING = (
+    *("batch_size", "anchors", "learning_rate", "warmup", "rate_schedule", "head_coverage"),
+    *("betas", "weight_decay", "clip", "copy_target_layers"),
+)
+STAGE_RATE = re.compile(r"schedule\.stages\.[^.]+\.(rate|cooldown)")
 SHOWN_CHANGES = 4
 DATA = "data.path (its tokens and masks)"
 HELD_OUT_SAMPLES = "eval.prompts (rows held out)"
@@ -45,6 +49,8 @@ def run_identity(
         "schedule": list(settings.schedule.stages),
         **dict(flatten(asdict(settings.schedule), "schedule.")),
     }
+    if settings.train.rate_schedule == "cosine":  # which the stages' own rates have no part in
+        identity = {key: value for key, value in identity.items() if not STAGE_RATE.fullmatch(key)}
     return json.loads(json.dumps(identity))
 
 
@@ -65,7 +71,7 @@ def steps_to_keep(state: RunState, prepared: list[Prepared]) -> int | None:
 
 def check_continues(state: RunState, identity: dict[str, Any], dtype: str | None, folder: Path) -> None:
     """Refuse a checkpoint that this run would not have produced."""
-    before = {**state.identity, "cluster.dtype": state.dtype}
+    before = {"train.rate_schedule": "cosine", **state.identity, "cluster.dtype": state.dtype}
     now = {**identity, "cluster.dtype": dtype or state.dtype}
     is_corrected = _has_corrected_data(state, identity[DATA])
     if is_corrected:

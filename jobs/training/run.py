@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from jobs.cluster.layout import check_target
+from jobs.config.earlier import DEFAULTS_VERSION
 from jobs.config.schema import Settings
 from jobs.evaluation.measure import check_decode_settings
 from jobs.exporting.hub import check_push
@@ -68,6 +69,7 @@ class Run:
     prompts: Prompts
     identity: dict[str, Any]
     data_rules: int
+    defaults_version: int
     kept_steps: int | None
 
 
@@ -144,6 +146,7 @@ def plan_run(settings: Settings, began: RunState | None = None) -> Run:
         prompts=prompts,
         identity=run_identity(settings, initialisation, prepared, plan.epoch_samples, steps),
         data_rules=data_rules,
+        defaults_version=began.defaults_version if began else DEFAULTS_VERSION,
         kept_steps=kept_steps,
     )
 

@@ -1,7 +1,8 @@
 """DFly: each layer mixes the taps its own way, and the previous token corrects the hidden state."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -15,6 +16,8 @@ from pipeline.losses.head import HeadInput
 from pipeline.options import option
 from pipeline.target.vocabulary import Vocabulary
 
+WIDEST_NARROW = 256
+
 
 @dataclass(frozen=True, kw_only=True)
 class DFlyConfig(DrafterConfig):
@@ -27,7 +30,9 @@ class DFlyConfig(DrafterConfig):
     stored_names: ClassVar = {"fc": "context_proj", "hidden_norm": "context_norm", "norm": "final_norm"}
 
     enable_hidden_correction: bool = option(True, "Correct the hidden state by the previous token")
-    hidden_correction_intermediate_size: int | None = option(None, "Width of that correction. Unset: the hidden size")
+    hidden_correction_intermediate_size: int | None = option(
+        None, "Width of that correction. Unset: see `train.narrow_correction`, or else the hidden size"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -38,6 +43,14 @@ class DFlyConfig(DrafterConfig):
         # The DSPARK worker insists on a Markov head. Our SGLang model puts the correction in its place.
         for_worker = {"markov_rank": 1, "markov_head_type": "vanilla", "enable_confidence_head": False}
         return {**super().served_options(), **for_worker, "sample_from_anchor": False}
+
+
+def with_narrow_correction(config: DrafterConfig) -> DrafterConfig:
+    """Give a correction of unset width one that folds into the head, and is no dearer than DSpark's bias."""
+    if not isinstance(config, DFlyConfig) or config.hidden_correction_intermediate_size is not None:
+        return config
+    width = min(WIDEST_NARROW, 2 ** int(math.log2(max(8, config.hidden_size / 8))))
+    return replace(config, hidden_correction_intermediate_size=width)
 
 
 def mix_taps(fusion_logits: Tensor, features: Tensor) -> Tensor:

@@ -14,6 +14,10 @@ def refusal(pair: Pair) -> str | None:
         return f"It does not know {config.kind} drafters."
     if config.causality is None:
         return "It makes all layers causal or none, and this drafter has both kinds."
+    if config.rope_parameters["rope_type"] == "llama3":
+        return (
+            "Its converter drops a drafter's llama3 RoPE scaling. Train with drafter.rope_parameters.rope_type=default."
+        )
     # Its converter goes by the class's name, and not by what the model does.
     scales_embedding = (pair.target_architecture or pair.target_type).lower().startswith("gemma")
     if scales_embedding and not config.scales_embedding:

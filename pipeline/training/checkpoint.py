@@ -18,7 +18,7 @@ from torch import Tensor
 from pipeline.drafters.config import DrafterConfig
 from pipeline.drafters.registry import config_type
 from pipeline.errors import UserError, first_line, require
-from pipeline.files import digest, file_digest, replacing, sync, write_json
+from pipeline.files import digest, file_digest, object_in, replacing, sync, write_json
 
 FORMAT_VERSION = 2
 WEIGHTS = "weights.safetensors"
@@ -51,6 +51,7 @@ class RunState:
     mask_rules: int = 1  # those that made the data in `identity`
     date: str | None = None  # on which the run began, for chat templates that write it
     kept_steps: int | None = None  # the length of a run whose samples have since been corrected
+    defaults_version: int = 1  # of the defaults and the recipes that the run began with
 
     def with_progress_of(self, other: "RunState") -> "RunState":
         return replace(
@@ -151,6 +152,15 @@ class Checkpoints:
             except DamagedCheckpoint as error:
                 warn(f"{error} Looking for an earlier one.")
         require(not steps, f"Every checkpoint in {self.root} is damaged. Restore one, or choose another output_dir.")
+        return None
+
+    def defaults_version(self) -> int | None:
+        """Read it from the newest state that can be read, without checking the weights beside it."""
+        for step in reversed(self.steps()):
+            file = self.folder(step) / STATE
+            match object_in(file.read_bytes()) if file.is_file() else None:
+                case {"state": dict(state)}:
+                    return state.get("defaults_version", 1)
         return None
 
     def write(self, state: RunState, weights: dict[str, Tensor], optimizer: dict[str, Tensor]) -> None:

@@ -7,10 +7,17 @@ import numpy as np
 
 from pipeline.blocks import Ints, MicroBatch, upload
 from pipeline.losses.head import HeadInput, HeadOutput
+from pipeline.losses.terms import Objective
 from pipeline.target.spec import TargetSpec
 from pipeline.target.vocabulary import Vocabulary
 
 ROWS_AT_A_TIME = 1024  # the head's size is a multiple of this
+WHOLE_HEAD_SHARE = 0.1  # of the steps
+
+
+def needs_whole_head(step: int, steps: int, objective: Objective) -> bool:
+    """The last steps teach the drafter about the rare tokens, and cross-entropy needs every label."""
+    return step >= math.floor((1 - WHOLE_HEAD_SHARE) * steps) or bool(objective.terms.get("ce"))
 
 
 def frequent_tokens(counts: Ints, coverage: float, target: TargetSpec) -> Ints | None:

@@ -30,7 +30,7 @@ SOURCE = Path(sys.prefix) / "llama.cpp"  # `make test-llamacpp` unpacks it there
 TOKENS = 40
 PROMPTS = [[504, 1296, 314, 253], [57, 457, 702, 288, 1003, 28, 284]]
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
-LLAMA3 = {**YARN, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LINEAR = {"rope_type": "linear", "factor": 4.0}
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +68,7 @@ def follow_the_card(card, workplace):
     ("kind", "options", "kept"),
     [
         ("dflash", {"sliding_window": 6}, None),
-        ("dflash", {"rope_parameters": LLAMA3, "is_causal": True}, None),
+        ("dflash", {"rope_parameters": LINEAR, "is_causal": True}, None),
         ("dflash2", {"rope_parameters": YARN}, None),
         ("dspark", {}, None),
         (
@@ -83,7 +83,7 @@ def test_llamacpp_accepts_what_our_decoder_does(kind, options, kept, target, wor
     decoder = Decoder(target)
     answer = decoder.decode(requests, DecodeOptions(28))[0].output_ids
     drafter = build_drafter(tiny.make_config(kind, target.spec, mask_token_id=16, **options))
-    overfit(drafter, target, PROMPTS[0], answer, Objective({"ce": 1}), steps=30)
+    overfit(drafter, target, PROMPTS[0], answer, Objective({"ce": 1}), steps=60)
     write_drafter(tmp_path / "trained", drafter, torch.float32)
     record = {"input_ids": PROMPTS[0] + answer, "loss_mask": np.repeat([0, 1], [len(PROMPTS[0]), len(answer)]).tolist()}
     data = tiny.write_lines(tmp_path / "answers.jsonl", [record])

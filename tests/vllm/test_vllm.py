@@ -114,8 +114,9 @@ def test_the_whole_job_runs_through_vllm_and_its_export_makes_the_same_proposals
         "train.row_tokens=200",
         "train.learning_rate=0.01",
     )
+    small = ("drafter.sliding_window=6", "export.draft_vocabulary=40")
     # One layer: the CPU build applies the first layer's k_norm to every layer's context.
-    run = runs.job("train", tmp_path / "run", answers, *own, *recipe, "drafter=dflash", "drafter.layers=1")
+    run = runs.job("train", tmp_path / "run", answers, *own, *recipe, "drafter=dflash", "drafter.layers=1", *small)
     assert "vllm serve" in (run / "draft" / "README.md").read_text()
     asking_for_json = [{"input_ids": [20, 21, 22], "json_schema": SCHEMA}]
     compact = "target.options.structured_outputs_config={backend:xgrammar,disable_any_whitespace:true}"
@@ -128,7 +129,6 @@ def test_the_whole_job_runs_through_vllm_and_its_export_makes_the_same_proposals
     [
         ("dfly", {"hidden_correction_intermediate_size": 8}, None),
         ("dfly", {"hidden_correction_intermediate_size": 32}, 40),
-        ("dflash", {"sliding_window": 6}, 40),
     ],
 )
 def test_two_layers_a_plugin_and_a_smaller_vocabulary(kind, options, kept, cluster, target, verified_blocks, tmp_path):

@@ -3,6 +3,7 @@
 import importlib.metadata
 import os
 import tempfile
+import threading
 import time
 from pathlib import Path
 from typing import Any, ClassVar
@@ -207,8 +208,15 @@ class VLLMEngine:
             import vllm
 
             self._llm = vllm.LLM(**arguments)
+        threading.Thread(target=_wake_when_gone, args=[self._llm.llm_engine.engine_core], daemon=True).start()
         self._purpose = purpose
         self._proposals = 0
+
+
+def _wake_when_gone(client: Any) -> None:
+    """If the engine's process is killed, vLLM ends the thread that takes its replies, and leaves its caller waiting."""
+    client.output_queue_thread.join()
+    client.outputs_queue.put(ChildProcessError("vLLM's engine is gone"))
 
 
 def _refusals() -> tuple[type[Exception], ...]:

@@ -12,8 +12,11 @@ train:
   anchors: 512
   learning_rate: 6.0e-4
   warmup: 0.04
+  rate_schedule: cosine
+  head_coverage: null
   clip: 1.0
   copy_target_layers: false
+  narrow_correction: false
   row_tokens: 8192
   row_blocks: 1024
   checkpoint_every: 100
