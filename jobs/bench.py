@@ -14,7 +14,8 @@ from jobs.config.saving import save_config
 from jobs.config.schema import BenchSettings, Settings
 from jobs.launch.cli import main
 from jobs.reporting.console import console, say
-from pipeline.bench.shapes import SHAPES, Shape
+from pipeline.bench.rounds import measure_rounds
+from pipeline.bench.shapes import SHAPES, Problem, Shape
 from pipeline.bench.suite import run_suite, table
 from pipeline.errors import require
 from pipeline.files import write_json
@@ -23,6 +24,10 @@ STREAM_TOKENS = 4096
 STREAM_FIGURES = (
     "Stream: {gb_per_second:.1f} GB/s, beside {copy_gb_per_second:.1f} GB/s for a plain copy. "
     "The store held at most {peak_rows_in_store:.1f} micro-batches, with a window of {window}."
+)
+ROUND_FIGURES = (
+    "Round: DFly's costs {dfly_ratio:.2f} times DSpark's with a narrow correction, "
+    "and {dfly_wide_ratio:.2f} times with a wide one."
 )
 CAPTURE_FIGURES = (
     "Capture: from engine to store, a micro-batch takes the processor time of {copies_worth:.1f} plain copies, "
@@ -37,10 +42,14 @@ def run(settings: Settings, folder: Path) -> dict[str, Any]:
     require(torch.cuda.is_available() or not on_gpu, "cluster.device is cuda, but torch sees no GPU. Set it to cpu.")
     shape = _shape(bench, on_gpu)
     save_config(settings, folder, "bench")
+    device = torch.device("cuda" if on_gpu else "cpu")
     with console.status("Measuring"):
-        report = run_suite(shape, torch.device("cuda" if on_gpu else "cpu"), bench.parts, bench.repeats, bench.baseline)
+        report = run_suite(shape, device, bench.parts, bench.repeats, bench.baseline)
         if report["parts"]:
             say(table(report))
+        if "round" in bench.parts:
+            report["round"] = measure_rounds(Problem(shape, device), bench.repeats)
+            say(ROUND_FIGURES.format(**report["round"]))
         for part, measure, figures in (
             ("stream", measure_stream, STREAM_FIGURES),
             ("capture", measure_capture, CAPTURE_FIGURES),

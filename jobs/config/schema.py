@@ -315,8 +315,8 @@ class ReportSettings:
 @dataclass(frozen=True)
 class BenchSettings:
     shape: Literal["auto", "cpu", "gpu", "tiny"] = option("auto", "Or `cpu`, `gpu` or `tiny`")
-    parts: tuple[Literal["head", "attention", "step", "stream", "capture"], ...] = option(
-        ("head", "attention", "step"), "`stream` and `capture` can be added"
+    parts: tuple[Literal["head", "attention", "step", "round", "stream", "capture"], ...] = option(
+        ("head", "attention", "step"), "`round`, `stream` and `capture` can be added"
     )
     repeats: Annotated[int, Field(ge=1, le=10**6)] = option(3, "Timed runs of each part")
     baseline: bool = option(True, "Leave the baseline out where it does not fit in memory")

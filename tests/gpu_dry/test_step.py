@@ -1,12 +1,21 @@
 """A micro-batch of each Qwen3-8B recipe on the meta device. `trace_step` raises at any fault that it sees."""
 
+import json
+from dataclasses import replace
+
+import numpy as np
 import pytest
 import torch
 
 from actors.engines.sglang.engine import SHARED_GPU_OPTIONS
+from jobs.launch import cli
+from jobs.training.drafter import config_from_sizes
 from pipeline.drafters import dfly
+from pipeline.target.config import read_config
+from pipeline.target.spec import describe
 from tests import runs, tiny
-from tests.gpu_dry.trace import fullest_micro_batch, meta_as_gpu, micro_batch, recipe_model, trace_step
+from tests.configs import save_config
+from tests.gpu_dry.trace import fullest_micro_batch, meta_as_gpu, meta_model, micro_batch, recipe_model, trace_step
 
 pytestmark = pytest.mark.gpu_dry
 GB = 1e9
@@ -92,3 +101,27 @@ def test_a_degenerate_product_is_caught(monkeypatch):
     settings = recipe("dfly", "train.compile=false")
     with meta_as_gpu(), pytest.raises(AssertionError, match="degenerate"):
         trace_step(recipe_model(settings), fullest_micro_batch(settings), settings.schedule.stages["lk"])
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides"),
+    [
+        ("qwen3-32b", ["plan.gpus=8", "plan.gpu=h100"]),
+        ("llama-70b-fp8", ["plan.gpus=8", "plan.gpu=h100", "plan.serve_with=vllm"]),
+        ("qwen3-1.7b", ["plan.gpus=1", "plan.gpu=rtx4090", "plan.serve_with=llamacpp", "train.compile=false"]),
+    ],
+)
+def test_a_plans_trainer_memory_is_the_traces(name, overrides, tmp_path):
+    folder = save_config(name, tmp_path / "target")
+    cli.run("plan", [f"target.path={folder}", f"output_dir={tmp_path}", *overrides])
+    settings = runs.settings("--config-dir", str(tmp_path), "--config-name", "recipe")
+    config = config_from_sizes(settings.drafter, settings.train, describe(read_config(folder, False), name))
+    with meta_as_gpu():
+        model = meta_model(config, settings, frequent_tokens=np.arange(32_768))
+        batch = fullest_micro_batch(settings)
+        trace = trace_step(model, batch, settings.schedule.stages["lk"])
+        assert trace_step(model, batch, settings.schedule.stages["lk"], whole_head=False).peak_bytes < trace.peak_bytes
+    traced = memory_needed(model, trace, replace(settings, cluster=replace(settings.cluster, share_gpu=False)))
+    planned = json.loads((tmp_path / "plan.json").read_text())["memory_gb"]["trainer"] * GB
+    print(f"{name}: planned {planned / GB:.1f} GB, traced {traced / GB:.1f} GB")
+    assert planned == pytest.approx(traced, rel=0.15)

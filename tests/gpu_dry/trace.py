@@ -209,11 +209,15 @@ def recipe_model(settings):
     """Build the recipe's drafter for Qwen3-8B, as a trainer does. Call it under `meta_as_gpu`."""
     options = settings.drafter.given()
     config = derive_config(options.pop("kind"), replace(tiny.spec(), **QWEN3_8B), **options)
+    return meta_model(config, settings)
+
+
+def meta_model(config, settings, frequent_tokens=None):
     with META:
         drafter = drafter_types()[type(config)](config)
     drafter.to(torch.bfloat16).tune(settings.train.activation_checkpointing, settings.train.compile)
     shared = [torch.empty(config.vocab_size, config.hidden_size, dtype=torch.bfloat16, device=META) for _ in range(2)]
-    return MicroBatchLoss(drafter, Vocabulary(*shared))
+    return MicroBatchLoss(drafter, Vocabulary(*shared), frequent_tokens=frequent_tokens)
 
 
 def micro_batch(lengths, settings):
@@ -231,7 +235,7 @@ def fullest_micro_batch(settings):
     return micro_batch([length] * (settings.train.row_tokens // length), settings)
 
 
-def trace_step(model, batch, objective):
+def trace_step(model, batch, objective, whole_head=True):
     """Trace forward and backward, after a pass that compiles and warms up. A fault raises AssertionError."""
     config = model.drafter.config
     totals = objective.denominators(batch.valid_counts, config.proposals)
@@ -240,7 +244,9 @@ def trace_step(model, batch, objective):
         features = torch.empty(
             len(batch.input_ids), len(config.taps), config.hidden_size, dtype=torch.bfloat16, device=META
         )
-        loss, _ = model(batch, features, features.new_empty(len(features), config.hidden_size), objective, totals)
+        loss, _ = model(
+            batch, features, features.new_empty(len(features), config.hidden_size), objective, totals, whole_head
+        )
         loss.backward()
 
     reached = set()

@@ -135,9 +135,10 @@ def test_capture_and_trainers_on_different_nodes_survive_the_loss_of_one(head, c
 
 def test_the_entry_script_submits_text_as_text_and_passes_failure_on(head, chats, tmp_path):
     folder = tmp_path / "it's $(touch x); here"
-    result = head.call(ENTRY, "submit", "train", *runs.arguments("train", folder, chats, "train.steps=2"))
+    result = head.call(ENTRY, "submit", "build", *runs.arguments("build", folder, chats, "train.steps=2"))
     assert result.returncode == 0, result.stdout + result.stderr
     assert (folder / "draft" / "model.safetensors").exists()
+    assert (folder / "report.html").exists()
     assert (head.home / "token").stat().st_mode & 0o077 == 0
     result = head.call(ENTRY, "submit", "train", "sed=1")
     assert (result.returncode, "Did you mean seed?" in result.stdout) == (1, True)

@@ -1,5 +1,7 @@
 """Hydra's habits work."""
 
+import re
+
 import pytest
 from omegaconf import OmegaConf
 
@@ -11,6 +13,7 @@ from jobs.launch.commands import COMMANDS
 from pipeline.errors import UserError
 from pipeline.serving.folder import trained_for
 from tests import runs, tiny
+from tests.wandb_files import wandb_parts
 
 
 @pytest.fixture(autouse=True)
@@ -29,13 +32,23 @@ def jobs_of(*arguments):
     return found
 
 
-def test_a_sweep_gives_each_job_its_folder_and_leaves_nothing_else(cluster, chats, tmp_path):
-    runs.job("train", "sweep", chats, "-m", "train.learning_rate=0.001,0.004")
+def test_a_sweep_gives_each_job_its_folder_and_leaves_nothing_else(cluster, chats, tmp_path, capsys):
+    tracked = ("wandb.mode=offline", "wandb.tags=[mine]", "eval.prompts=2")
+    runs.job("train", "sweep", chats, "-m", "train.learning_rate=0.001,0.004", *tracked)
     folders = [tmp_path / "sweep" / number for number in "01"]
     assert [max(runs.metrics(folder, "learning_rate")) for folder in folders] == [[0.001], [0.004]]
     assert len({(folder / "draft" / "model.safetensors").read_bytes() for folder in folders}) == 2
     assert sorted(tmp_path.glob("*/*")) == folders
     assert runs.settings("output_dir=sweep/1").train.learning_rate == 0.004
+
+    table = capsys.readouterr().out.partition("The sweep's runs")[2]
+    groups = set()
+    for folder, rate in zip(folders, ("0.001", "0.004"), strict=True):
+        assert re.search(rf"{folder.name} +{rate} +done +{runs.summary(folder)['accept_length']:.2f}", table)
+        run = next(record.run for record in wandb_parts(folder)[0] if record.HasField("run"))
+        assert list(run.tags) == ["mine", f"train.learning_rate={rate}"]
+        groups.add(run.run_group)
+    assert [group[:6] for group in groups] == ["sweep-"]
 
 
 def test_a_sweep_runs_over_groups_and_paths_and_is_checked_whole_before_it_starts():

@@ -50,26 +50,27 @@ def install(folder, source):
     return folder / "bin/blockdraft"
 
 
-def train_from_an_empty_folder(tmp_path, *command):
+def build_from_an_empty_folder(tmp_path, *command):
     (empty := tmp_path / "empty").mkdir()
     arguments = (
         f"target.path={tiny.TARGET}",
         "train.steps=2",
+        "data.limit=8",
         "decode.max_new_tokens=8",
         "eval.prompts=2",
         "cluster.threads=1",
     )
     result = call(*command, *arguments, cwd=empty, env=runs.user_environment(PYTHONPATH=""))
-    assert (empty / "outputs/train/draft/model.safetensors").exists()
+    assert (empty / "outputs/build/draft/model.safetensors").exists()
     assert "Accepted length: " in result.stdout
     assert "sglang.launch_server" in result.stdout
     (warning,) = result.stderr.splitlines()
-    assert "shares 2 of its 2 prompts" in warning  # to the tiny tokenizer, all of the corpus's words are one
+    assert "too few prompts to hold any out" in warning
     return empty
 
 
 def test_from_a_git_url(repository, tmp_path):
-    train_from_an_empty_folder(tmp_path, install(tmp_path / "venv", f"git+file://{repository}"), "train")
+    build_from_an_empty_folder(tmp_path, install(tmp_path / "venv", f"git+file://{repository}"), "build")
 
 
 def test_from_a_wheel_with_no_connection_beyond_loopback(repository, tmp_path):
@@ -88,8 +89,8 @@ def test_from_a_wheel_with_no_connection_beyond_loopback(repository, tmp_path):
         "-o",
         trace,
     )
-    folder = train_from_an_empty_folder(tmp_path, *strace, blockdraft, "train", "cluster.trainers=2")
-    assert list(folder.glob("outputs/train/wandb/offline-run-*"))
+    folder = build_from_an_empty_folder(tmp_path, *strace, blockdraft, "build", "cluster.trainers=2")
+    assert list(folder.glob("outputs/build/wandb/offline-run-*"))
 
     pattern = r'(\w+)\(.*?port=htons\((\d+)\).*?(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"'
     calls = {

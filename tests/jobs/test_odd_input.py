@@ -84,7 +84,7 @@ def test_every_odd_value_for_every_setting(chats, tmp_path, monkeypatch):
         for value, settings in choices.sample(accepted, min(PLANNED_EACH, len(accepted))):
             with right_or_one_message((key, value)), suppress(OSError):  # which the command line words for the user
                 run = plan_run(settings)
-                assert settings.schedule.stage_at(run.steps - 1, run.steps)
+                assert settings.schedule.span_at(run.steps - 1, run.steps)
                 assert settings.train.batch_size > 100 or run.plan.micro_batches(0)
                 save_config(settings, tmp_path, "train")
 

@@ -33,6 +33,7 @@ def test_every_shipped_config_takes_effect_and_describes_a_drafter(group, name, 
         assert name == f"{settings.target.path.partition('/')[2].replace('-', '_')}_{kind}".lower()
         assert (len(config.layer_types), config.proposals, config.mask_token_id) == (5, 7, 151669)
         assert (train.batch_size, train.anchors, train.learning_rate) == (512, 512, 6e-4)
+        assert (train.rate_schedule, train.head_coverage, train.narrow_correction) == ("cosine", None, False)
         assert (settings.data.max_length, config.taps) == (4096, (1, 9, 17, 25, 33))
     else:
         assert expected

@@ -224,3 +224,12 @@ def test_files_of_the_second_formats_are_gone_on_with(cluster, tmp_path, capsys)
     shutil.copy(stored / "journal.jsonl", tmp_path / ".journal.jsonl")
     runs.job("regenerate", tmp_path, RELEASED / "chats.jsonl", "data.limit=4")
     assert "Resuming: 3 of 4" in capsys.readouterr().out
+
+
+def test_a_run_that_a_released_recipe_began_keeps_that_recipe_and_a_new_run_gets_todays(unbroken, tmp_path):
+    shutil.copytree(RELEASED / "step-00000004", tmp_path / "checkpoints" / "step-00000004")
+    old = runs.settings("experiment=demo", f"output_dir={tmp_path}", "train.epochs=5")
+    assert (old.drafter.layers, old.drafter.intermediate_size, old.train.anchors, old.train.epochs) == (1, None, 16, 5)
+    assert (old.train.rate_schedule, old.train.head_coverage, old.train.narrow_correction) == ("cosine", None, False)
+    new = runs.settings("experiment=demo", f"output_dir={unbroken}")
+    assert (new.drafter.layers, new.train.rate_schedule) == (2, "stages")

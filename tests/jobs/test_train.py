@@ -33,7 +33,7 @@ def train_plainly(arguments):
     optimizer = torch.optim.AdamW(drafter.parameters(), betas=train.betas, weight_decay=train.weight_decay)
     for step in range(run.steps):
         batch = MicroBatch.join(run.plan.micro_batches(step))
-        objective = settings.schedule.stage_at(step, run.steps)[1]
+        objective = settings.schedule.span_at(step, run.steps).stage
         states = zip(*(tiny.target().capture(sample, drafter.config.taps) for sample in batch.samples()), strict=True)
         loss, _ = model(
             batch,
@@ -43,7 +43,9 @@ def train_plainly(arguments):
         )
         loss.backward()
         losses.append([loss.item(), torch.nn.utils.clip_grad_norm_(drafter.parameters(), train.clip).item()])
-        optimizer.param_groups[0]["lr"] = learning_rate(step, run.steps, train.learning_rate, train.warmup)
+        optimizer.param_groups[0]["lr"] = learning_rate(
+            step, run.steps, train.learning_rate, train.warmup, settings.schedule
+        )
         optimizer.step()
         optimizer.zero_grad()
     return losses, drafter.state_dict()

@@ -2,7 +2,6 @@ import json
 from dataclasses import replace
 
 import pytest
-from pipeline.serving.export import export
 from torch.testing import assert_close
 
 from pipeline.decoding.requests import DecodeOptions, Request
@@ -22,21 +21,11 @@ def write(checkpoints, *steps):
 
 def test_a_checkpoint_and_an_export_of_format_1_still_open(tmp_path):
     checkpoint = open_checkpoint(STORED / "step-00000004")
-    export(checkpoint, tmp_path)
+    runs.job("export", tmp_path, None, f"checkpoint={checkpoint.folder}", "target.path=null")
     assert_close(read_drafter(str(tmp_path), tiny.spec()).state_dict(), checkpoint.weights(), atol=0, rtol=0)
     drafter = read_drafter(str(STORED / "draft"), tiny.spec())
     (generation,) = tiny.decoder().decode([Request(tiny.prompts()[0])], DecodeOptions(16), drafter)
     assert [one.proposed for one in generation.rounds] == json.loads((STORED / "proposals.json").read_text())
-
-
-def test_the_launch_commands_load_the_target_as_training_did(tmp_path):
-    stored = open_checkpoint(STORED / "step-00000004")
-    export(stored, tmp_path)
-    assert "--tensor-parallel-size" not in (tmp_path / "README.md").read_text()
-    export(replace(stored, state=replace(stored.state, tensor_parallel=4, trust_remote_code=True)), tmp_path)
-    card = (tmp_path / "README.md").read_text()
-    assert "--tensor-parallel-size 4 --trust-remote-code --speculative-algorithm" in card
-    assert "at most 48 requests" in card
 
 
 def test_pruning_spares_the_best_the_one_in_use_and_the_users_files(tmp_path):

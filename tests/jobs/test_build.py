@@ -1,0 +1,180 @@
+"""`build` from prompts to a measured drafter, and what becomes of that drafter: its report, exports and upload."""
+
+import json
+import shutil
+import signal
+
+import pytest
+from huggingface_hub import ModelCard
+from safetensors.torch import load_file
+
+from jobs.launch import cli
+from jobs.reporting.advice import difference_advice, load_advice, training_advice
+from pipeline.errors import UserError
+from tests import runs, tiny
+from tests.hub import stand_in_hub
+
+SMALL = ("train.steps=8", "decode.max_new_tokens=12", "decode.concurrency=[1,3]", "wandb.mode=disabled", "eval.every=2")
+
+
+@pytest.fixture(scope="module")
+def prompts(tmp_path_factory):
+    records = [{"question": record["messages"][0]["content"]} for record in tiny.chat_records(44)]
+    return tiny.write_lines(tmp_path_factory.mktemp("prompts") / "asked.jsonl", records)
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    folder = shutil.copytree(tiny.TARGET, tmp_path_factory.mktemp("mine") / "target")
+    (folder / "README.md").write_text("---\nlicense: apache-2.0\n---\n")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def built(cluster, prompts, target, tmp_path_factory):
+    own = (f"target.path={target}", "data.columns.prompt=question", "drafter=dspark", "drafter.markov_rank=8")
+    return runs.job("build", tmp_path_factory.mktemp("built"), prompts, *own, *SMALL)
+
+
+def test_prompts_become_a_measured_drafter_and_a_report(built):
+    assert len(tiny.read_lines(built / "data.jsonl")) == 44
+    summary = runs.summary(built)
+    assert (summary["steps"], summary["prompts_trained_on"]) == (8, 0)
+    assert json.loads((built / "draft" / "config.json").read_text())["block_size"] == 3  # the plan's
+    measured = runs.summary(built / "eval")
+    assert measured["identical_to_plain"]
+    assert [one["concurrency"] for one in measured["speed"]] == [1, 3]
+    for one in measured["speed"]:
+        assert one["speedup"] == one["tokens_per_second"] / one["plain_tokens_per_second"]
+        assert 1 <= one["best_proposals"] <= 3
+    page = (built / "report.html").read_text()
+    for text in ("Should you deploy it?", f"{one['speedup']:.2f}&times;", "&#9679; lk", "&#9679; e2e_tv", "The score"):
+        assert text in page
+
+
+def test_the_folder_alone_goes_on_with_the_same_plan(built, tmp_path, capsys):
+    folder = shutil.copytree(built, tmp_path / "moved")
+    shutil.rmtree(folder / "checkpoints" / "step-00000008")
+    cli.run("build", [f"output_dir={folder}", "plan.gpus=8"])
+    said = capsys.readouterr().out
+    for text in ("the plan that this build began with", "44 of 44 records", "Resuming from step", "Phase 5 of 5"):
+        assert text in said
+    runs.assert_same_run(folder, built)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ("drafter.taps=[9]", "drafter.taps"),
+        ("eval.path=gone.jsonl", "eval.path"),
+        ("decode.confidence_threshold=0.5", "no confidence head"),
+        ("export.draft_vocabulary=48", "48 tokens"),
+    ],
+)
+def test_a_mistake_for_a_later_phase_is_found_before_any_answer_is_written(mistake, message, prompts, tmp_path):
+    with pytest.raises(UserError, match=message):
+        runs.job("build", tmp_path, prompts, mistake)
+    assert not (tmp_path / ".journal.jsonl").exists()
+
+
+@pytest.mark.parametrize("name", ["plan.json", "recipe.yaml", "data.jsonl", "report.html"])
+def test_a_users_file_stops_a_build_before_it_begins(name, prompts, tmp_path):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(UserError, match="was not written by"):
+        runs.job("build", tmp_path, prompts)
+    assert (tmp_path / name).read_text() == "mine"
+    assert not (tmp_path / ".journal.jsonl").exists()
+
+
+def test_a_smaller_vocabulary_comes_from_the_runs_own_answers(built, prompts, target, tmp_path):
+    small = tmp_path / "small"
+    cli.run("export", [f"checkpoint={built}", "export.draft_vocabulary=12", f"output_dir={small}"])
+    kept = {row + int(offset) for row, offset in enumerate(load_file(small / "model.safetensors")["d2t"])}
+    written = [
+        token for record in tiny.read_lines(built / "data.jsonl") for token in record["messages"][-1]["token_ids"]
+    ]
+    assert max(written.count(token) for token in set(written) - kept) <= min(map(written.count, kept - {46}))
+    assert "Not measured" in (small / "README.md").read_text()
+
+    measured = runs.job("eval", tmp_path / "eval", prompts, f"draft={small}", f"target.path={target}", "data.limit=3")
+    rounds = [one for row in tiny.read_lines(measured / "generations.jsonl") for one in row["rounds"]]
+    assert {token for one in rounds for token in one["proposed"]} <= kept
+    with pytest.raises(UserError, match="training needs the whole"):
+        runs.job("train", tmp_path / "warm", built / "data.jsonl", f"train.init_from={small}")
+    with pytest.raises(UserError, match="would write over"):
+        cli.run("export", [f"draft={small}", f"output_dir={small}"])
+
+
+def test_an_upload_is_private_and_has_the_figures_and_no_local_path(built, tmp_path, monkeypatch):
+    def export(*overrides):
+        cli.run("export", [f"draft={built}", f"output_dir={tmp_path}", *overrides])
+
+    with stand_in_hub(monkeypatch) as repositories:
+        export("export.push_to=me/drafter")
+        export("export.push_to=me/drafter")
+        export("export.push_to=me/open", "export.private=false", "export.license=mit")
+        with pytest.raises(UserError, match="me/open is public"):
+            export("export.push_to=me/open")
+        repositories["me/model"] = {"private": True, "files": {"config.json": b"{}"}}
+        with pytest.raises(UserError, match="not a drafter of blockdraft's"):
+            export("export.push_to=me/model")
+        monkeypatch.setenv("HF_TOKEN", "hf_wrong")
+        with pytest.raises(UserError, match="set HF_TOKEN"):
+            runs.job("build", tmp_path / "build", built / "data.jsonl", "export.push_to=me/drafter")
+
+    assert [repositories[name]["private"] for name in ("me/drafter", "me/open")] == [True, False]
+    files = repositories["me/drafter"]["files"]
+    assert files["model.safetensors"] == (built / "draft" / "model.safetensors").read_bytes()
+    card = ModelCard(files["README.md"].decode())
+    assert (card.data.license, card.data.base_model) == ("apache-2.0", None)
+    assert f"{runs.summary(built)['accept_length']:.2f}" in card.text
+    assert all(
+        text in card.text for text in ("--speculative-draft-model-path me/drafter", "vllm serve", "llama-server")
+    )
+    assert str(tmp_path.parent) not in card.text + files["config.json"].decode()
+    assert ModelCard(repositories["me/open"]["files"]["README.md"].decode()).data.license == "mit"
+
+
+def test_the_advice_follows_the_figures():
+    def load(*speedups):
+        speed = [{"concurrency": 4**power, "speedup": speedup} for power, speedup in enumerate(speedups)]
+        return load_advice({"speed": speed, "engine": "sglang", "break_even_concurrency": 7.6})
+
+    def curve(*lengths, epochs=2):
+        scores = [{"step": step, "expected_greedy": x, "expected_sampled": x} for step, x in enumerate(lengths)]
+        return training_advice(scores, epochs)
+
+    assert "near 8 requests" in load(2, 1.5, 0.7)
+    assert "every load measured, up to 4 requests" in load(2, 1.5)
+    assert "does not pay" in load(0.9, 0.6)
+    assert "even on the same data" in curve(1.5, 2, 2.4)
+    assert "new data would help more" in curve(1.5, 2, 2.4, epochs=9)
+    assert "levelled off" in curve(1.5, 2, 2.01)
+    assert "higher at step 1" in curve(1.5, 2, 1.9)
+    assert "Too few" in curve(1.5, 2)
+    assert "nearly tied" in difference_advice({"temperature": 0, "dtype": "bfloat16"})
+
+
+@pytest.mark.system
+def test_a_build_that_is_killed_in_each_phase_ends_as_an_unbroken_one(built, prompts, target, tmp_path):
+    own = (f"target.path={target}", "data.columns.prompt=question", "drafter=dspark", "drafter.markov_rank=8")
+    folder = tmp_path / "run"
+    command = runs.command_line("build", folder, prompts, *own, *SMALL, "regenerate.batch_size=4")
+    journal = folder / ".journal.jsonl"
+    for reached in (
+        (folder / "recipe.yaml").exists,
+        lambda: journal.exists() and journal.read_bytes().count(b"\n") > 1,
+        lambda: runs.steps_logged(folder) > 4,
+        (folder / "draft" / "README.md").exists,
+    ):
+        with runs.background(command, tmp_path / "log") as process:
+            runs.wait_until(reached, pause=0.002)
+            everything = [process, *runs.descendants(process)]
+            runs.kill_all(everything)
+            assert process.wait() == -signal.SIGKILL
+            runs.wait_until(lambda everything=everything: not any(map(runs.alive, everything)))
+        assert not (folder / "report.html").exists()
+    with runs.background(command, tmp_path / "log") as process:
+        assert process.wait(300) == 0, (tmp_path / "log").read_text()
+    runs.assert_same_run(folder, built)
+    assert runs.summary(folder)["accept_length"] == runs.summary(built)["accept_length"]

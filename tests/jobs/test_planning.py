@@ -1,0 +1,122 @@
+"""`plan`, from a config alone."""
+
+import json
+import shutil
+
+import pytest
+
+from actors.runtime.hardware import Hardware
+from actors.runtime.placement import Placement
+from jobs.cluster.layout import Layout
+from jobs.launch import cli
+from jobs.planning.drafter import DrafterSize
+from jobs.training import sizing
+from pipeline.drafters.registry import build_drafter
+from pipeline.errors import UserError
+from pipeline.target.config import read_config
+from pipeline.target.size import target_size
+from pipeline.target.spec import describe
+from tests import runs, tiny
+from tests.configs import save_config
+
+
+def plan(name, folder, *overrides):
+    """Return plan.json, and the settings that `train` makes of the recipe."""
+    cli.run("plan", [f"target.path={save_config(name, folder / 'target')}", f"output_dir={folder}", *overrides])
+    recipe = runs.settings("--config-dir", str(folder), "--config-name", "recipe", f"output_dir={folder / 'run'}")
+    return json.loads((folder / "plan.json").read_text()), recipe
+
+
+def spec_of(name, folder):
+    return describe(read_config(save_config(name, folder), False), str(folder))
+
+
+@pytest.mark.parametrize(
+    ("name", "gpus", "gpu", "ways"),
+    [
+        ("qwen3-32b", 8, "h100", 2),
+        ("llama-70b-fp8", 8, "h100", 2),
+        ("qwen3.5-35b-a3b", 16, "h200", 1),
+        ("qwen3-1.7b", 1, "rtx4090", 1),
+    ],
+)
+def test_a_job_that_fits_uses_every_gpu(name, gpus, gpu, ways, tmp_path, capsys):
+    account, recipe = plan(name, tmp_path, f"plan.gpus={gpus}", f"plan.gpu={gpu}")
+    cluster = recipe.cluster
+    assert (account["fits"], account["gpus_used"], recipe.target.tensor_parallel) == (True, gpus, ways)
+    assert cluster.capturers * ways + cluster.trainers == (2 if cluster.share_gpu else gpus)
+    assert 0.8 * cluster.store_gb > account["memory_gb"]["store"] / (1 + gpus // 16)
+    assert (recipe.target.engine, recipe.drafter.proposals, recipe.train.anchors) == ("sglang", 7, 512)
+    assert account["hours"]["total"] > account["hours"]["train"] > 0
+    said = capsys.readouterr().out
+    assert "200,000 prompts" in said
+    assert "GPU hours are estimates" in said
+
+
+def test_a_job_that_does_not_fit_is_told_what_would(tmp_path, capsys):
+    account, _ = plan("llama-405b", tmp_path, "plan.gpus=8", "plan.gpu=h100")
+    assert not account["fits"]
+    assert account["would_fit"][0] in capsys.readouterr().err
+    assert plan("llama-405b", tmp_path, *account["would_fit"][0].split())[0]["fits"]
+
+
+def test_what_the_user_sets_stays_even_where_it_equals_a_default(tmp_path):
+    given = ("cluster.trainers=1", "train.batch_size=4", "drafter=dflash", "schedule=lk", "decode.max_new_tokens=64")
+    account, recipe = plan("qwen3-8b", tmp_path, "plan.gpus=8", *given, "target.options.a.b=1")
+    assert (recipe.cluster.trainers, recipe.cluster.capturers, recipe.train.batch_size) == (1, 7, 4)
+    assert (recipe.drafter.kind, list(recipe.schedule.stages)) == ("dflash", ["lk"])
+    assert (recipe.regenerate.max_new_tokens, recipe.target.options) == (None, {"a": {"b": 1}})
+    assert not account["chosen"].keys() & {"cluster.trainers", "train.batch_size", "drafter.kind"}
+
+    (tmp_path / "conf" / "experiment").mkdir(parents=True)
+    shutil.copy(tmp_path / "recipe.yaml", tmp_path / "conf" / "experiment" / "mine.yaml")
+    assert runs.settings("--config-dir", str(tmp_path / "conf"), "experiment=mine").cluster == recipe.cluster
+    assert not plan("qwen3-32b", tmp_path, "plan.gpus=8", "target.tensor_parallel=1")[0]["fits"]
+
+
+@pytest.mark.parametrize(
+    ("engine", "kind", "captures"), [("vllm", "dflash2", "vllm"), ("llamacpp", "dspark", "sglang")]
+)
+def test_the_drafter_is_one_that_the_engine_serves(engine, kind, captures, tmp_path):
+    _, recipe = plan("llama-70b-fp8", tmp_path, "plan.gpus=8", f"plan.serve_with={engine}")
+    assert (recipe.drafter.kind, recipe.target.engine) == (kind, captures)
+    with pytest.raises(UserError, match=r"llama\.cpp would not serve"):
+        plan("qwen3-8b", tmp_path, "plan.gpus=8", "plan.serve_with=llamacpp", "drafter=dfly")
+
+
+def test_the_hours_follow_the_data(chats, tmp_path):
+    small, _ = plan("qwen3-8b", tmp_path, "plan.gpus=8", f"data.path={chats}")
+    large, _ = plan("qwen3-8b", tmp_path, "plan.gpus=8", "data.limit=1000000")
+    assert small["assumptions"][0].startswith("40 prompts")
+    assert large["hours"]["total"] > 20 * small["hours"]["total"]
+
+
+@pytest.mark.parametrize(
+    ("name", "billions", "active"),
+    [("qwen3-32b", 32.8, 31.2), ("llama-405b", 405.9, 401.7), ("qwen3.5-35b-a3b", 34.7, 2.4)],
+)
+def test_a_targets_size_is_the_published_one(name, billions, active, tmp_path):
+    size = target_size(spec_of(name, tmp_path), read_config(tmp_path, False), tmp_path)
+    assert (size.parameters / 1e9, size.active / 1e9) == pytest.approx((billions, active), rel=0.05)
+
+
+@pytest.mark.parametrize("kind", ["dflash", "dspark", "dfly", "dflash2"])
+def test_a_drafters_size_is_that_of_its_matrices(kind):
+    config = tiny.make_config(kind)
+    matrices = [parameter.numel() for parameter in build_drafter(config).parameters() if parameter.dim() == 2]
+    assert DrafterSize(config).parameters == pytest.approx(sum(matrices), rel=0.02)
+
+
+def test_train_says_when_it_is_sized_for_a_laptop(tmp_path, monkeypatch, capsys):
+    large = spec_of("qwen3-8b", tmp_path)
+    for target, overrides in ((tiny.spec(), ()), (large, ("experiment=qwen3_8b_dfly",)), (large, ())):
+        assert capsys.readouterr().err == ""
+        sizing.warn_of_small_settings(runs.settings(*overrides).train, tiny.make_config(), target)
+    assert "a laptop's settings (2 layers, 16 anchors, batches of 4)" in capsys.readouterr().err
+
+    place = Placement(None, 0, 1, Hardware("cuda", "bfloat16", 1), "node")
+    for present in (2, 8):
+        assert capsys.readouterr().err == ""
+        monkeypatch.setattr(sizing, "present_gpus", lambda present=present: present)
+        sizing.warn_of_idle_gpus(Layout(None, place.hardware, None, [place], [place], []))
+    assert "uses 2 of the cluster's 8 GPUs" in capsys.readouterr().err

@@ -1,0 +1,145 @@
+"""An engine is offered only where it serves what was trained, and cheaper rounds propose the same."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from pipeline.bench.rounds import measure_rounds
+from pipeline.bench.shapes import SHAPES, Problem
+from pipeline.decoding.requests import DecodeOptions, Generation, Request
+from pipeline.decoding.sampling import Sampling
+from pipeline.decoding.speed import break_even, on_full_batches, speedups_by_proposals, tokens_per_second
+from pipeline.drafters.proposing import ProposalHead
+from pipeline.errors import UserError
+from pipeline.serving.card import card_text
+from pipeline.serving.commands import refusals, serve_commands
+from pipeline.serving.folder import read_drafter, write_drafter
+from pipeline.serving.pair import Pair
+from tests import tiny
+
+GEMMA = {"target_type": "gemma3_text", "target_architecture": "Gemma3ForCausalLM"}
+MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
+LLAMA3 = {"rope_type": "llama3", "factor": 8, "original_max_position_embeddings": 32}
+LLAMA3 |= {"low_freq_factor": 1, "high_freq_factor": 4}
+KEPT = torch.arange(1, 48, 2)
+
+
+def pair_of(kind, options=(), **changes):
+    return replace(Pair.of_target(tiny.make_config(kind, **dict(options)), tiny.spec()), **changes)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "changes", "left_out"),
+    [
+        ("dflash", {}, {}, {}),
+        ("dflash2", {}, {}, {}),
+        ("dspark", {}, {}, {}),
+        ("dfly", {}, {}, {"llama.cpp": "does not know dfly"}),
+        ("dflash", MIXED, {}, {"llama.cpp": "both kinds"}),
+        ("dflash", {**MIXED, "is_causal": False}, {}, {}),
+        ("dflash", {"rope_parameters": LLAMA3}, {}, {"llama.cpp": "llama3"}),
+        ("dflash2", {}, GEMMA, {"llama.cpp": "embedding scaled"}),
+        ("dspark", {}, GEMMA, {"vLLM": "embedding unscaled"}),
+        ("dspark", {"sample_from_anchor": False}, {}, {"llama.cpp": "too short"}),
+        ("dspark", {"confidence_head_with_markov": False}, {}, {"llama.cpp": "confidence head"}),
+        ("dspark", {}, {"draft_vocabulary": 9}, {"SGLang": "smaller vocabulary"}),
+        ("dflash", {}, {"draft_vocabulary": 9}, {"SGLang": "smaller vocabulary", "llama.cpp": "only for dspark"}),
+    ],
+)
+def test_an_engine_that_would_compute_something_else_is_left_out_with_the_reason(kind, options, changes, left_out):
+    pair = pair_of(kind, options, **changes)
+    assert refusals(pair).keys() == left_out.keys()
+    assert serve_commands(pair, "/draft").keys() == {"SGLang", "vLLM", "llama.cpp"} - left_out.keys()
+    card = card_text(pair, "/draft", None)
+    for engine, reason in left_out.items():
+        assert reason in card.partition(f"Not with {engine}.")[2]
+        assert f"{engine}:\n" not in card
+
+
+def test_the_commands_load_the_target_as_training_did_and_fetch_what_is_on_the_hub():
+    assert "--tensor-parallel-size" not in card_text(pair_of("dflash"), "/draft", None)
+    pair = pair_of("dflash", target_path="org/model", tensor_parallel=4, trust_remote_code=True)
+    commands = serve_commands(pair, "me/drafter")
+    assert all("--tensor-parallel-size 4 --trust-remote-code --spec" in commands[name] for name in ("SGLang", "vLLM"))
+    assert "hf download org/model --local-dir target\nhf download me/drafter --local-dir draft" in commands["llama.cpp"]
+    assert "at most 48 requests" in card_text(pair, "/draft", None)
+
+
+@pytest.mark.parametrize(("options", "written"), [({}, False), ({"sliding_window": 6}, True), (MIXED, None)])
+def test_causality_is_written_out_and_reads_back_as_it_was(options, written, tmp_path):
+    drafter = tiny.random_drafter(**options)
+    write_drafter(tmp_path, drafter, torch.float32)
+    assert json.loads((tmp_path / "config.json").read_text()).get("is_causal") is written
+    assert read_drafter(str(tmp_path), tiny.spec()).config == drafter.config
+
+
+@pytest.mark.parametrize(("width", "head_reads"), [(4, 1), (32, 3)])
+def test_a_narrow_correction_gives_the_same_scores_from_one_reading_of_the_head(width, head_reads, monkeypatch):
+    drafter = tiny.random_drafter("dfly", hidden_correction_intermediate_size=width)
+    hidden = torch.randn(2, 3, 32)
+    previous = torch.randint(48, (2, 3))
+    scores_of = ProposalHead(drafter, tiny.vocabulary()).for_block(hidden)
+    reads = []
+    linear = torch.nn.functional.linear
+
+    def counting(x, weight, bias=None):
+        reads.append(weight is tiny.vocabulary().head)
+        return linear(x, weight, bias)
+
+    monkeypatch.setattr(torch.nn.functional, "linear", counting)
+    served = torch.stack([scores_of(slot, previous[:, slot]) for slot in range(3)], 1)
+    assert sum(reads) == head_reads
+    torch.testing.assert_close(served, drafter.scores(hidden, previous, tiny.vocabulary()))
+
+
+def test_the_benchmark_of_rounds_compares_both_widths():
+    figures = measure_rounds(Problem(SHAPES["tiny"], tiny.CPU), repeats=1)
+    assert figures["dfly_ratio"] == figures["seconds"]["dfly"] / figures["seconds"]["dspark"] > 0
+    assert figures["dfly_wide_ratio"] > 0
+
+
+@pytest.mark.parametrize("kind", ["dflash", "dspark", "dfly"])
+def test_a_smaller_vocabulary_keeps_its_tokens_scores_and_the_output(kind, tmp_path):
+    drafter = tiny.random_drafter(kind)
+    hidden = torch.randn(2, 3, 32)
+    previous = torch.randint(48, (2,))
+    whole = drafter.scores(hidden[:, 1], previous, tiny.vocabulary())
+    drafter.keep_tokens(KEPT, tiny.vocabulary())
+    write_drafter(tmp_path, drafter, torch.float32)
+    stored = load_file(tmp_path / "model.safetensors")
+    assert torch.equal(stored["d2t"] + torch.arange(24), KEPT)
+    assert torch.equal(stored["lm_head.weight"], tiny.vocabulary().head[KEPT])
+
+    served = read_drafter(str(tmp_path), tiny.spec())
+    scores = ProposalHead(served, tiny.vocabulary()).for_block(hidden)(1, previous)
+    torch.testing.assert_close(scores[:, KEPT], whole[:, KEPT])
+    assert scores[:, ::2].isneginf().all()
+    requests = [Request(prompt) for prompt in tiny.prompts()]
+    plain, ours = (tiny.decoder().decode(requests, DecodeOptions(12), one) for one in (None, served))
+    assert [one.output_ids for one in ours] == [one.output_ids for one in plain]
+    sampled = tiny.decoder().decode(requests, DecodeOptions(12, Sampling(1.0)), served)
+    assert {token % 2 for one in sampled for block in one.rounds for token in block.proposed} == {1}
+
+    save_file({**stored, "d2t": stored["d2t"] + 1}, tmp_path / "model.safetensors")
+    with pytest.raises(UserError, match="d2t does not name"):
+        read_drafter(str(tmp_path), tiny.spec())
+
+
+def test_speed_leaves_out_the_requests_that_ran_while_the_batch_drained():
+    spans = [(0, 10), (0, 20), (10, 30), (20, 31)]  # two at a time. The last runs alone from 30 on.
+    generations = [
+        Generation([0] * tokens, started=a, ended=b) for tokens, (a, b) in zip((10, 20, 20, 90), spans, strict=True)
+    ]
+    full = on_full_batches(generations, 2)
+    assert full == generations[:3]
+    assert tokens_per_second(full, 2) == 2
+
+
+def test_the_break_even_load_and_the_best_number_of_proposals():
+    assert break_even({32: 0.5, 1: 3, 8: 2}) == pytest.approx(16)
+    assert break_even({1: 3, 8: 2}) is break_even({1: 0.9, 8: 0.5}) is None
+    # A round of 3 proposals yields 1.75 tokens and costs 2 steps: 1.1, and 0.3 for each proposal.
+    assert speedups_by_proposals([0.5, 0.2, 0.05], 0.875, 0.1) == pytest.approx([1.5 / 1.4, 1.7 / 1.7, 0.875])
