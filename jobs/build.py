@@ -26,6 +26,7 @@ from jobs.planning.workload import count_workload
 from jobs.reporting.console import say
 from jobs.training.run import checked_initialisation
 from pipeline.errors import require
+from pipeline.training.checkpoint import Checkpoints
 
 PHASES = ("plan", "regenerate", "train", "export", "evaluate")
 
@@ -43,15 +44,20 @@ def run(settings: Settings, folder: Path, given: Collection[str]) -> dict[str, A
     hours = plan.estimate.hours
     training = replace(planned, data=_as_answers(planned.data, folder))
     _check_training(training)
-    save_config(planned, folder, "build")
+    if not has_begun(folder):
+        save_config(planned, folder, "build")
+
+    def on_phase(phase: str) -> None:
+        if phase == "train":  # only now is it known that the settings continue what the folder holds
+            save_config(planned, folder, "build")
+        _announce(phase, hours)
 
     with connected(planned.cluster.address, planned.cluster.store_gb, report_loss):
         _announce("regenerate", hours)
         with owned(folder, "regenerate", {}):
-            regenerate.run(planned, folder)
-        _announce("train", hours)
+            regenerate.run(planned, folder, is_final=bool(Checkpoints(folder / "checkpoints").steps()))
         with owned(folder, "train", {}):
-            return train.run(training, folder, lambda phase: _announce(phase, hours))
+            return train.run(training, folder, on_phase)
 
 
 def _plan(settings: Settings, folder: Path, given: Collection[str]) -> Plan:
@@ -71,7 +77,7 @@ def _plan(settings: Settings, folder: Path, given: Collection[str]) -> Plan:
 def _as_answers(data: DataSettings, folder: Path) -> DataSettings:
     """Keep how samples are made, and drop how the prompts were read."""
     usual = DataSettings()
-    reading = ("config", "split", "revision", "limit", "encoding", "columns")
+    reading = ("config", "split", "revision", "limit", "columns")
     return replace(data, path=str(folder / ANSWERS), **{name: getattr(usual, name) for name in reading})
 
 

@@ -16,6 +16,7 @@ from jobs.inputs.sources import data_sources, outputs_but_answers, prepare_sourc
 from jobs.launch.cli import main
 from jobs.reporting.closing import show_serving
 from pipeline.data.chat.template import today
+from pipeline.data.prepared import supervised_counts
 from pipeline.errors import UserError, require
 from pipeline.files import object_in
 from pipeline.serving.card import write_model_card
@@ -34,7 +35,7 @@ def run(settings: Settings, folder: Path) -> dict[str, Any]:
 
     save_config(settings, folder, "export")
     write_drafter(folder, drafter, getattr(torch, original.dtype), pair.target_path)
-    measured = _measurement_of(folder, original.run)
+    measured = _measurement_of(folder, original.run, pair.config.proposals)
     show_serving(pair, write_model_card(pair, folder, measured))
     return {
         "step": pair.step,
@@ -54,7 +55,8 @@ def _shrink(original: Original, size: int, settings: Settings) -> None:
     check_draft_vocabulary(size, original.pair.config, target)
     data = settings.data if settings.data.path else _data_of(original.run, settings)
     prepared = prepare_sources(data, target, data_sources(data, "answers.jsonl", outputs_but_answers()), today())
-    keep_frequent_tokens(original.drafter, size, target, prepared)
+    counts = supervised_counts(prepared, target.vocab_size)
+    keep_frequent_tokens(original.drafter, size, target, counts)
 
 
 def _data_of(run: Path, settings: Settings) -> DataSettings:
@@ -64,11 +66,12 @@ def _data_of(run: Path, settings: Settings) -> DataSettings:
     return validate({**values_of(settings), "data": read_saved(file).get("data", {})}).data
 
 
-def _measurement_of(exported: Path, run: Path) -> dict[str, Any] | None:
+def _measurement_of(exported: Path, run: Path, proposals: int) -> dict[str, Any] | None:
     """Return what the run measured, if that was these very weights."""
     file = run / "eval" / "summary.json"
     summary = object_in(file.read_bytes()) if file.is_file() else {}
-    return summary if summary.get("weights_sha256") == weights_digest(exported) else None
+    is_same = summary.get("weights_sha256") == weights_digest(exported)
+    return summary if is_same and len(summary["acceptance_by_position"]) == proposals else None
 
 
 if __name__ == "__main__":

@@ -26,6 +26,8 @@ def run(settings: Settings, folder: Path, given: Collection[str]) -> dict[str, A
     account = write_plan(planner, plan, given, folder)
     if account["fits"]:
         recipe = shlex.join(["--config-dir", str(folder), "--config-name", "recipe"])
+        if is_assumed:
+            recipe += " data.path=PROMPTS"
         say(f"The settings are in {folder / RECIPE}. Run them with:\n  blockdraft build {recipe}")
     else:
         warn(misfit(account))

@@ -26,7 +26,8 @@ from pipeline.target.fingerprint import target_fingerprint
 from pipeline.target.spec import TargetSpec
 
 
-def run(settings: Settings, folder: Path) -> dict[str, Any]:
+def run(settings: Settings, folder: Path, is_final: bool = False) -> dict[str, Any]:
+    """`is_final` says that a drafter is in training on the answers, so that there must be no new ones."""
     check_layout(settings.cluster, settings.target)
     given = settings
     settings = replace(given, decode=_own_decode_settings(given, folder))
@@ -37,9 +38,12 @@ def run(settings: Settings, folder: Path) -> dict[str, Any]:
     reader = PromptReader(settings.data, settings.decode, target, settings.seed)
     keys = [question.key for question in _questions(reader, sources, report=True)]
     journal = Journal(folder / JOURNAL, _identity(target, reader, settings.decode, settings.seed), reader.chat.date)
-    save_config(given, folder, "regenerate")
-
     count = sum(key not in journal for key in keys)
+    require(
+        not is_final or count <= journal.damaged_lines,
+        f"{folder} holds a drafter that began on other prompts. Give those again, or choose another output_dir.",
+    )
+    save_config(given, folder, "regenerate")
     if count and journal.damaged_lines:
         warn(f"{journal.path} has {journal.damaged_lines} damaged line(s). Their records are answered again.")
     if count < len(keys):

@@ -24,6 +24,7 @@ def run(settings: Settings, folder: Path, on_phase: Callable[[str], None] = lamb
     if checkpoint is not None:
         check_continues(checkpoint.state, planned.identity, settings.cluster.dtype, folder)
         say(f"Resuming from step {checkpoint.state.step} of {planned.steps}.")
+    on_phase("train")
     save_config(settings, folder, "train")
     say(f"Writing to {folder}")
     try:

@@ -1,8 +1,8 @@
 # @package _global_
 output_dir: outputs/demo
 drafter: {layers: 2, proposals: 3, intermediate_size: 256}  # in a short run, two thin layers beat a full one
-data: {limit: 180}  # on a CPU, capturing a sample costs more than training on it three times
-train: {learning_rate: 2.0e-3, epochs: 6, anchors: 24}
+data: {limit: 220}  # on a CPU, capturing a sample costs as much as training on it four times
+train: {learning_rate: 2.0e-3, epochs: 6, anchors: 20}
 cache: {budget_gb: 1}  # later epochs skip the target
 decode: {max_new_tokens: 96, timed_prompts: 1}
 # The target and the trainer take turns, each with every core. On a small machine that beats sharing the cores out.

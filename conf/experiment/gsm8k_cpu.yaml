@@ -3,7 +3,7 @@
 output_dir: outputs/gsm8k
 data: {path: outputs/gsm8k-answers/data.jsonl, limit: 1232}
 drafter: {intermediate_size: 768}
-train: {steps: 3400, learning_rate: 1.5e-3, checkpoint_every: 200}
+train: {steps: 2800, learning_rate: 1.5e-3, checkpoint_every: 200}
 cache: {budget_gb: 5}
 eval: {prompts: 0}
 decode: {max_new_tokens: 160}

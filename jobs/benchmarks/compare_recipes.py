@@ -26,8 +26,8 @@ from pipeline.files import write_json
 from pipeline.serving.folder import read_drafter
 from pipeline.target.model import TargetModel
 
-BUDGET = ["train.steps=100", "train.anchors=32", "train.learning_rate=0.002", "drafter.layers=1", "drafter.proposals=3"]
-RECIPES = [*((kind, "lk_then_e2e") for kind in ("dflash", "dspark", "dflash2", "dfly")), ("dfly", "lk"), ("dfly", "ce")]
+BUDGET = ["experiment=demo", "data.limit=null", "train.steps=300"]
+RECIPES = [("dfly", "lk"), *((kind, "lk_then_e2e") for kind in ("dfly", "dflash2", "dspark", "dflash"))]
 SEEDS = (0, 1)
 
 

@@ -34,6 +34,7 @@ from jobs.config.values import (
     no_such_setting,
     set_value,
     validate,
+    values_of,
     with_values,
 )
 from jobs.folders.outputs import has_begun
@@ -193,13 +194,15 @@ def _job(command: str, config: DictConfig, arguments: Arguments) -> Job:
         finally:
             _store_base(_defaults(command))
     if command == "train":
-        earlier = earlier_values(folder, job.runtime.choices.get("experiment"), set(map(key_of, overrides)))
+        earlier = earlier_values(folder, settings, job.runtime.choices.get("experiment"), set(map(key_of, overrides)))
         settings = with_values(settings, earlier)
     varied = {}
     if arguments.sweeping:
         varied = varied_values(arguments.overrides, overrides)
         settings = in_one_group(settings, folder.parent, varied)
     given_keys = _given_keys(command, arguments.config_name, overrides) if command in PLANNING else frozenset()
+    if file is not None and arguments.config_name == PRIMARY:  # the saved settings hold the whole plan
+        given_keys = frozenset(key for key, _ in flatten(values_of(settings)))
     return Job(settings, folder, label, notes, varied, given_keys)
 
 

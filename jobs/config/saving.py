@@ -12,7 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from jobs.config.schema import Settings
 from jobs.config.secrets import from_environment, masked
-from jobs.config.values import INPUTS, Values, flatten, is_given, set_value, values_of
+from jobs.config.values import INPUTS, Values, flatten, set_value, values_of
 from jobs.folders.paths import anchored, lasting_path
 from pipeline.errors import UserError, first_line, require
 from pipeline.files import replacing
@@ -34,8 +34,8 @@ def save_recipe(settings: Settings, keys: Collection[str], file: Path) -> None:
     values = _with_absolute_paths(values_of(settings))
     recipe: Values = {}
     for key, value in flatten(values):
-        # A schedule or a mapping of options is kept whole, as its parts have no defaults to fall back on.
-        is_wanted = key in keys or (key.startswith("schedule.") and is_given("schedule", keys))
+        # The schedule and the mappings of options are kept whole, as their parts have no defaults to fall back on.
+        is_wanted = key in keys or key.startswith("schedule.")
         if is_wanted and key != "output_dir" and not key.startswith(("target.options.", "data.template_options.")):
             set_value(recipe, key, value)
     for section, name in (("target", "options"), ("data", "template_options")):

@@ -33,8 +33,8 @@ def check_push(chosen: ExportSettings) -> None:
             return
     files = {file.rfilename for file in there.siblings or ()}
     require(
-        TAG in (there.tags or ()) or not files & {"config.json", "model.safetensors"},
-        f"export.push_to: {chosen.push_to} holds a model that is not a drafter of blockdraft's. Choose another name.",
+        TAG in (there.tags or ()) or files <= {".gitattributes"},
+        f"export.push_to: {chosen.push_to} holds something that is not a drafter of blockdraft's. Choose another name.",
     )
     require(
         there.private or not chosen.private,

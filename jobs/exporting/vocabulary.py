@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from jobs.reporting.console import say
-from pipeline.data.prepared import Prepared, supervised_counts
+from pipeline.blocks import Ints
 from pipeline.drafters.backbone import Drafter
 from pipeline.drafters.config import DrafterConfig
 from pipeline.errors import require
@@ -31,8 +31,7 @@ def check_draft_vocabulary(size: int | None, config: DrafterConfig, target: Targ
     require(serve_commands(pair, ""), f"No engine would serve this. {reasons} Leave export.draft_vocabulary unset.")
 
 
-def keep_frequent_tokens(drafter: Drafter, size: int, target: TargetSpec, prepared: list[Prepared]) -> None:
-    counts = supervised_counts(prepared, target.vocab_size)
+def keep_frequent_tokens(drafter: Drafter, size: int, target: TargetSpec, counts: Ints) -> None:
     kept = np.sort(target.by_frequency(counts)[:size])
     drafter.keep_tokens(torch.from_numpy(kept), load_vocabulary(target, torch.device("cpu"), torch.float32))
     say(f"The drafter keeps {size:,} tokens, which make up {counts[kept].sum() / counts.sum():.1%} of the answers.")

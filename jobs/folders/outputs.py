@@ -17,6 +17,7 @@ ANSWERS = "data.jsonl"
 PLAN = "plan.json"
 RECIPE = "recipe.yaml"
 LONGEST_SUMMARY = 2**24  # bytes
+LONGEST_HEADER = 2**16
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,8 @@ def _has_journal(folder: Path) -> bool:
 
 
 def has_begun(folder: Path) -> bool:
-    """Tell whether a build in this folder has got past its plan."""
-    return _has_journal(folder)
+    """Tell whether a build in this folder has an answer, which follows its journal's first line."""
+    return _has_journal(folder) and bool(_start_of(folder / JOURNAL, LONGEST_HEADER).partition(b"\n")[2])
 
 
 OUTPUTS = {

@@ -107,7 +107,7 @@ def show_plan(plan: Plan) -> None:
 
 def _layout(estimate: Estimate) -> str:
     settings = estimate.settings
-    if estimate.gpus_used == 1:
+    if estimate.shares_gpu:
         return f"a {settings.target.engine} engine and a trainer share one GPU"
     return (
         f"{settings.cluster.capturers} {settings.target.engine} engine(s) of {settings.target.tensor_parallel} GPU(s) "

@@ -25,8 +25,8 @@ TRAINER_SIZES: tuple[Choices, ...] = (
 STORE_MARGIN = 1.5  # Ray spills past 80% of its store, and frees a capture a moment after its release
 
 
-def drafter_for(serve_with: str, target: TargetSpec) -> Choices:
-    chosen = {"drafter.kind": DRAFTERS[serve_with]}
+def drafter_for(serve_with: str, target: TargetSpec, keeps_tokens: bool) -> Choices:
+    chosen = {"drafter.kind": "dspark" if keeps_tokens else DRAFTERS[serve_with]}
     if serve_with == "llamacpp" and target.rope_parameters["rope_type"] == "llama3":  # which its converter drops
         chosen["drafter.rope_parameters.rope_type"] = "default"
     return chosen
@@ -47,11 +47,11 @@ def on_a_cpu() -> Choices:
     }
 
 
-def on_gpus(workload: Workload, machine: Machine, serve_with: str) -> Choices:
+def on_gpus(workload: Workload, machine: Machine, serve_with: str, keeps_tokens: bool) -> Choices:
     """Return what depends neither on the layout nor on a trainer's memory."""
     batch_size = 2 ** round(math.log2(max(1, EPOCHS * workload.samples / FEWEST_STEPS)))
     return {
-        "target.engine": "vllm" if serve_with == "vllm" else "sglang",
+        "target.engine": "vllm" if serve_with == "vllm" or keeps_tokens else "sglang",  # which alone can measure that
         "cluster.device": "cuda",
         "drafter.proposals": 7,
         "data.max_length": 4096,

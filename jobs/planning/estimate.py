@@ -51,16 +51,17 @@ class Estimate:
 
     @cached_property
     def shares_gpu(self) -> bool:
-        chosen = self.settings.cluster.share_gpu
-        return self.machine.gpus == 1 if chosen is None else chosen
+        cluster = self.settings.cluster
+        is_one_of_each = cluster.trainers == cluster.capturers == self.settings.target.tensor_parallel == 1
+        return is_one_of_each and (self.machine.gpus == 1 if cluster.share_gpu is None else cluster.share_gpu)
 
     @cached_property
     def gpus_used(self) -> int:
         cluster = self.settings.cluster
         if self.machine.gpus == 0:
             return 0
-        if self.shares_gpu and self.settings.target.tensor_parallel == 1:
-            return 1
+        if self.shares_gpu:
+            return 1 + cluster.evaluator_gpus
         return cluster.capturers * self.settings.target.tensor_parallel + cluster.trainers + cluster.evaluator_gpus
 
     @cached_property
@@ -122,7 +123,7 @@ class Estimate:
         usable = USABLE * machine.card.memory
         ways = self.settings.target.tensor_parallel
         needs = {"An engine": self.capturer_bytes, "A trainer": self.trainer_bytes}
-        if machine.gpus == 0 or self.gpus_used == 1:
+        if machine.gpus == 0 or self.shares_gpu:
             needs = {"The target beside a trainer": self.capturer_bytes + self.trainer_bytes}
         for who, need in needs.items():
             if need > usable:

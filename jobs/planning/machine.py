@@ -12,7 +12,7 @@ import torch
 from actors.runtime.cluster import cluster_address, connected
 from actors.runtime.placement import gpu_nodes
 from jobs.config.schema import ClusterSettings, PlanSettings
-from pipeline.errors import UserError
+from pipeline.errors import UserError, require
 from pipeline.target.cpu_products import frozen_linear
 
 GPUS_A_NODE = 8
@@ -54,13 +54,16 @@ class Machine:
 
 def find_machine(plan: PlanSettings, cluster: ClusterSettings) -> Machine:
     """Look at the cluster or this machine only for what the settings leave open."""
-    if plan.gpus == 0 or (cluster.device == "cpu" and plan.gpus is None):
+    require(cluster.device != "cpu" or not plan.gpus, "plan.gpus is set, and cluster.device is cpu. Unset one of them.")
+    if plan.gpus == 0 or cluster.device == "cpu":
         return _processor()
-    if plan.gpus and plan.gpu:
+    if plan.gpus and plan.gpu and plan.gpus != torch.cuda.device_count():
         return Machine(CARDS[plan.gpu], plan.gpus)
     found = _gpus_at_hand(plan, cluster)
     if found is not None:
-        return replace(found, gpus=plan.gpus, gpus_a_node=GPUS_A_NODE) if plan.gpus else found
+        if plan.gpus is not None and plan.gpus > found.gpus:
+            return Machine(found.card, plan.gpus)
+        return replace(found, gpus=plan.gpus or found.gpus)
     if plan.gpus or plan.gpu:
         return Machine(CARDS[plan.gpu or "h100"], plan.gpus or 1)
     return _processor()

@@ -7,6 +7,7 @@ from pathlib import Path
 from actors.engines.registry import ENGINES
 from jobs.config.schema import DEMO_TARGET, Settings
 from jobs.config.values import is_given, with_values
+from jobs.exporting.vocabulary import check_draft_vocabulary
 from jobs.planning import choices
 from jobs.planning.choices import Choices
 from jobs.planning.estimate import Estimate
@@ -40,6 +41,7 @@ class Planner:
         self._settings = settings
         self._given = set(given)
         self._workload = workload
+        self._keeps_tokens = settings.export.draft_vocabulary is not None
         name = settings.target.path or DEMO_TARGET
         folder = _described(name)
         config = read_config(folder, trust_remote_code=False)
@@ -54,10 +56,13 @@ class Planner:
             cluster = plan.estimate.settings.cluster
             more = choices.store(machine, cluster.capturers + cluster.trainers, plan.estimate.micro_batch_in_store)
         else:
-            plan = self.with_choices({**choices.on_a_cpu(), **choices.drafter_for(serve_with, self._target)}, machine)
+            plan = self.with_choices(
+                {**choices.on_a_cpu(), **choices.drafter_for(serve_with, self._target, self._keeps_tokens)}, machine
+            )
             more = {}
         more |= choices.pace(plan.estimate.steps, plan.estimate.hours["train"])
         plan = self.with_choices({**plan.chosen, **more}, machine)
+        check_draft_vocabulary(self._settings.export.draft_vocabulary, plan.estimate.config, self._target)
         pair = Pair.of_target(plan.estimate.config, self._target, self._settings.export.draft_vocabulary)
         reason = refusals(pair).get(SERVER_NAMES[serve_with])
         require(
@@ -100,8 +105,8 @@ class Planner:
     def _on_gpus(self, machine: Machine) -> Plan:
         serve_with = self._settings.plan.serve_with
         common = {
-            **choices.on_gpus(self._workload, machine, serve_with),
-            **choices.drafter_for(serve_with, self._target),
+            **choices.on_gpus(self._workload, machine, serve_with, self._keeps_tokens),
+            **choices.drafter_for(serve_with, self._target, self._keeps_tokens),
         }
         common["target.tensor_parallel"] = self._fewest_ways(common, machine)
         for size in choices.trainer_sizes():
@@ -123,7 +128,8 @@ class Planner:
         cluster = self._settings.cluster
         capturers = cluster.capturers if is_given("cluster.capturers", self._given) else None
         trainers = cluster.trainers if is_given("cluster.trainers", self._given) else None
-        shared_out = replace(machine, gpus=max(1, machine.gpus - cluster.evaluator_gpus))
+        gpus = 1 if cluster.share_gpu else max(1, machine.gpus - cluster.evaluator_gpus)
+        shared_out = replace(machine, gpus=gpus)
         for split in choices.splits(shared_out, wanted["target.tensor_parallel"], capturers, trainers):
             yield self.with_choices({**wanted, **split}, machine)
 

@@ -215,7 +215,7 @@ class Driver:
         folder = self._folder / "draft"
         drafter = drafter_with(self._config, final.weights())
         if pair.draft_vocabulary is not None:
-            keep_frequent_tokens(drafter, pair.draft_vocabulary, self._target, self._run.prepared)
+            keep_frequent_tokens(drafter, pair.draft_vocabulary, self._target, self._run.token_counts)
         write_drafter(folder, drafter, getattr(torch, final.state.dtype), pair.target_path)
         return write_model_card(pair, folder)
 

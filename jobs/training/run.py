@@ -60,7 +60,7 @@ class Prompts:
 @dataclass(frozen=True)
 class Run:
     initialisation: Initialisation
-    prepared: list[Prepared]
+    token_counts: Ints  # in the answers that are trained on
     frequent_tokens: Ints | None
     plan: Plan
     steps: int
@@ -135,10 +135,11 @@ def plan_run(settings: Settings, began: RunState | None = None) -> Run:
     kept_steps = steps_to_keep(began, prepared) if began else None
     steps = train.steps or kept_steps or max(1, math.ceil(train.epochs * plan.epoch_samples / train.batch_size))
     say(f"Plan: {steps:,} steps of {train.batch_size} samples, out of {plan.epoch_samples:,} samples to train on.")
+    counts = supervised_counts(prepared, target.vocab_size, split.used)
     return Run(
         initialisation=initialisation,
-        prepared=prepared,
-        frequent_tokens=_frequent_tokens(train.head_coverage, prepared, target),
+        token_counts=counts,
+        frequent_tokens=frequent_tokens(counts, train.head_coverage, target) if train.head_coverage else None,
         plan=plan,
         steps=steps,
         longest_sample=max(int(samples.lengths().max()) for samples in prepared),
@@ -149,12 +150,6 @@ def plan_run(settings: Settings, began: RunState | None = None) -> Run:
         defaults_version=began.defaults_version if began else DEFAULTS_VERSION,
         kept_steps=kept_steps,
     )
-
-
-def _frequent_tokens(coverage: float | None, prepared: list[Prepared], target: TargetSpec) -> Ints | None:
-    if coverage is None:
-        return None
-    return frequent_tokens(supervised_counts(prepared, target.vocab_size), coverage, target)
 
 
 def _given_prompts(sets: dict[str, list[Request]], prepared: list[Prepared], split: Split) -> Prompts:

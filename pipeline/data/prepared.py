@@ -58,8 +58,14 @@ class Prepared:
         return counts
 
 
-def supervised_counts(prepared: list[Prepared], vocab_size: int) -> Ints:
-    return np.sum([samples.supervised_counts(vocab_size) for samples in prepared], 0)
+def supervised_counts(prepared: list[Prepared], vocab_size: int, used: list[Ints] | None = None) -> Ints:
+    """Count over all sources: over all their samples, or over those in `used`, which leaves out a few."""
+    counts = np.sum([samples.supervised_counts(vocab_size) for samples in prepared], 0)
+    for samples, own in zip(prepared, used or (), strict=False):
+        for number in np.setdiff1d(np.arange(len(samples)), own):
+            ids, supervised = samples[int(number)]
+            np.subtract.at(counts, ids[supervised], 1)
+    return counts
 
 
 def prepare(

@@ -55,11 +55,18 @@ def test_prompts_become_a_measured_drafter_and_a_report(built):
 def test_the_folder_alone_goes_on_with_the_same_plan(built, tmp_path, capsys):
     folder = shutil.copytree(built, tmp_path / "moved")
     shutil.rmtree(folder / "checkpoints" / "step-00000008")
-    cli.run("build", [f"output_dir={folder}", "plan.gpus=8"])
+    cli.run("build", [f"output_dir={folder}"])
     said = capsys.readouterr().out
     for text in ("the plan that this build began with", "44 of 44 records", "Resuming from step", "Phase 5 of 5"):
         assert text in said
     runs.assert_same_run(folder, built)
+
+    others = tiny.write_lines(tmp_path / "others.jsonl", [{"question": "w1 w1 w1 w1 w1 w1 w1 w1 w1"}])
+    for change, message in (("train.warmup=0.5", "train.warmup"), (f"data.path={others}", "other prompts")):
+        with pytest.raises(UserError, match=message):
+            cli.run("build", [f"output_dir={folder}", change])
+    assert (folder / "data.jsonl").read_bytes() == (built / "data.jsonl").read_bytes()
+    cli.run("build", [f"output_dir={folder}"])  # a refused override does not stick
 
 
 @pytest.mark.parametrize(

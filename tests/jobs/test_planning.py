@@ -120,3 +120,10 @@ def test_train_says_when_it_is_sized_for_a_laptop(tmp_path, monkeypatch, capsys)
         monkeypatch.setattr(sizing, "present_gpus", lambda present=present: present)
         sizing.warn_of_idle_gpus(Layout(None, place.hardware, None, [place], [place], []))
     assert "uses 2 of the cluster's 8 GPUs" in capsys.readouterr().err
+
+
+def test_a_smaller_vocabulary_gets_a_drafter_and_an_engine_that_can_have_it(tmp_path):
+    _, recipe = plan("qwen3-8b", tmp_path, "plan.gpus=8", "export.draft_vocabulary=32000")
+    assert (recipe.drafter.kind, recipe.target.engine) == ("dspark", "vllm")
+    account, recipe = plan("qwen3-1.7b", tmp_path, "plan.gpus=2", "cluster.evaluator_gpus=1")
+    assert (account["gpus_used"], recipe.cluster.share_gpu) == (2, True)

@@ -24,7 +24,7 @@ from actors.stream import submit_capture
 from actors.target_worker import TargetWorker
 from pipeline.blocks import MicroBatch
 from pipeline.errors import UserError
-from pipeline.serving.commands import TAPPED_BY_OUR_PACKAGE
+from pipeline.serving.sglang import TAPPED_BY_OUR_PACKAGE
 from pipeline.target.model import TargetModel
 from pipeline.target.spec import read_target
 from tests import runs, tiny
