@@ -1,6 +1,6 @@
-"""Train each drafter and each schedule on one budget and two seeds, and print the table of docs/results.md.
+"""Train several drafters or schedules on one budget and two seeds, and print a table of docs/results.md.
 
-    python -m jobs.benchmarks.compare_recipes data.path=ANSWERS eval.path=QUESTIONS [key=value...]
+    python -m jobs.benchmarks.compare_recipes schedules|drafters data.path=ANSWERS eval.path=QUESTIONS [key=value...]
 
 All drafters are scored on the same answers of the target, by the walk that `train` uses for its held-out estimate.
 """
@@ -26,8 +26,21 @@ from pipeline.files import write_json
 from pipeline.serving.folder import read_drafter
 from pipeline.target.model import TargetModel
 
-BUDGET = ["experiment=demo", "data.limit=null", "train.steps=300"]
-RECIPES = [("dfly", "lk"), *((kind, "lk_then_e2e") for kind in ("dfly", "dflash2", "dspark", "dflash"))]
+# Each comparison's budget, and its drafters with their schedules.
+COMPARISONS = {
+    "schedules": (
+        ["experiment=demo", "data.limit=null", "train.steps=400"],
+        [("dfly", "lk"), ("dfly", "lk_then_e2e")],
+    ),
+    "drafters": (
+        [
+            *("train.steps=100", "train.anchors=32", "train.learning_rate=0.002", "drafter.layers=1"),
+            *("drafter.proposals=3", "train.rate_schedule=cosine", "train.head_coverage=null"),
+            "train.narrow_correction=false",
+        ],
+        [*((kind, "lk_then_e2e") for kind in ("dflash", "dspark", "dflash2", "dfly")), ("dfly", "ce")],
+    ),
+}
 SEEDS = (0, 1)
 
 
@@ -38,7 +51,8 @@ def cell(by_seed: list[list[list[float]]]) -> str:
     return f"{pooled['accept_length']:.2f} ({low:.2f} to {high:.2f}) | {seeds}"
 
 
-def main(overrides: list[str]) -> None:
+def main(comparison: str, *overrides: str) -> None:
+    budget, recipes = COMPARISONS[comparison]
     job = read_job("comparison", overrides)
     settings = job.settings
     target = open_target(settings.target)
@@ -53,7 +67,7 @@ def main(overrides: list[str]) -> None:
         if not (folder / "scores.json").exists():
             own = [f"drafter={kind}", f"schedule={schedule}", f"seed={seed}", f"output_dir={folder}", "eval.prompts=0"]
             with redirect_stdout(sys.stderr):
-                cli.run("train", [*BUDGET, *overrides, *own, "wandb.mode=disabled"])
+                cli.run("train", [*budget, *overrides, *own, "wandb.mode=disabled"])
             drafter = read_drafter(str(folder / "draft"), target)
             counts = {
                 name: [expected_accepted_counts(drafter, model.vocabulary, answer).tolist() for answer in group]
@@ -64,11 +78,11 @@ def main(overrides: list[str]) -> None:
 
     print("| Drafter | Schedule | Greedy | By seed | Temperature 1 | By seed |\n" + "|---" * 6 + "|")
     with connected(settings.cluster.address):
-        for kind, schedule in RECIPES:
+        for kind, schedule in recipes:
             by_seed = [scores(kind, schedule, seed) for seed in SEEDS]
             cells = (cell([one[name] for one in by_seed]) for name in answers)
             print(f"| `{kind}` | `{schedule}` | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main(*sys.argv[1:])

@@ -40,7 +40,7 @@ def _requests(count: int) -> str:
 def training_advice(scores: list[Metrics], epochs: float) -> str:
     """Read the held-out curve. A falling rate lifts its last stretch in any run, so the stretch before counts too."""
     if len(scores) < FEWEST_SCORES:
-        return "Too few held-out scores tell whether more data or more steps would help. Lower eval.every."
+        return "The run has too few scores to tell whether more data or more steps would help. Lower eval.every."
     lengths = [(score["expected_greedy"] + score["expected_sampled"]) / 2 for score in scores]
     halfway = lengths[(len(lengths) - 1) // 2]
     gain = lengths[-1] / halfway - 1

@@ -198,6 +198,8 @@ class Checkpoints:
                 _remove(self.folder(step))
 
     def mark_best(self, step: int) -> None:
+        if (self.root / BEST).is_dir() and not (self.root / BEST).is_symlink():
+            return  # a copy of the run has followed the link, and that folder is now the user's
         link = self.root / f".{BEST}.partial"
         link.unlink(missing_ok=True)
         link.symlink_to(self.folder(step).name)

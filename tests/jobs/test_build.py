@@ -158,7 +158,7 @@ def test_the_advice_follows_the_figures():
     assert "new data would help more" in curve(1.5, 2, 2.4, epochs=9)
     assert "levelled off" in curve(1.5, 2, 2.01)
     assert "higher at step 1" in curve(1.5, 2, 1.9)
-    assert "Too few" in curve(1.5, 2)
+    assert "too few" in curve(1.5, 2)
     assert "nearly tied" in difference_advice({"temperature": 0, "dtype": "bfloat16"})
 
 

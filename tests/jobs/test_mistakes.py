@@ -46,7 +46,7 @@ def ray_must_not_start(monkeypatch):
         ("train", ["schedule.stages.lk.terms.lk=1"], "no loss term 'lk'"),
         ("train", ["schedule.stages.lk.wieghting=decay"], "no setting schedule.stages.lk.wieghting"),
         ("train", ["schedule.stages.lk.own_terms.confidance=1"], "no drafter has the loss 'confidance'"),
-        ("train", ["target.engine=vllm"], "target.engine is 'vllm'"),
+        ("train", ["target.engine=tgi"], "target.engine is 'tgi'"),
         ("train", ["target.tensor_parallel=2"], "target.engine=sglang"),
         ("train", ["target.path=/no/such/model"], "no folder /no/such/model"),
         ("train", ["data.path=no such, file.jsonl"], "no file or folder no such, file.jsonl"),

@@ -14,6 +14,7 @@ NEEDS = {
     "train": ("train.steps=2", "eval.prompts=1", "eval.every=1", "decode.max_new_tokens=2", "wandb.mode=offline"),
     "eval": (f"draft={tiny.GOLDEN / 'drafts' / 'dflash'}", "data.limit=2", "decode.max_new_tokens=8"),
     "prepare": (),
+    "plan": (),
     "regenerate": ("data.limit=3", "decode.max_new_tokens=8"),
     "export": (f"checkpoint={RELEASED / 'train'}",),
     "bench": ("bench.shape=tiny", "bench.parts=[]"),
@@ -31,7 +32,7 @@ def plant(folder, names):
     return contents(folder)
 
 
-@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("command", [name for name in COMMANDS if name != "build"])  # whose phases are among these
 def test_a_users_files_survive_under_every_name_that_a_command_writes(command, cluster, chats, tmp_path):
     first = runs.job(command, tmp_path / "first", chats, *NEEDS[command])
     names = [name for name in contents(first) if not name.startswith("wandb/offline-run")]
@@ -52,7 +53,7 @@ def test_a_users_files_survive_under_every_name_that_a_command_writes(command, c
         assert {name: contents(folder)[name] for name in before} == before
 
 
-@pytest.mark.parametrize("writer", COMMANDS)
+@pytest.mark.parametrize("writer", [name for name in COMMANDS if (RELEASED / name).exists()])
 def test_a_folder_of_the_first_release_belongs_to_its_command_alone(writer, cluster, tmp_path):
     folder = shutil.copytree(RELEASED / writer, tmp_path / "out")
     data = RELEASED.parent / "twice.jsonl"

@@ -98,7 +98,8 @@ def test_a_run_leaves_metrics_a_servable_draft_and_its_measurement(full_run):
     assert f"--speculative-algorithm DSPARK --speculative-draft-model-path '{folder / 'draft'}'" in card
     spent = runs.summary(folder)
     seconds, trainers, capturers = np.sum(runs.metrics(folder, "seconds", "trainer_wait", "capturer_wait"), 0)
-    assert 0 < trainers < seconds
+    assert 0 <= trainers < seconds  # capture may be ahead all the time
+    assert trainers + capturers > 0
     assert spent["seconds"] == pytest.approx(seconds)
     assert spent["trainer_wait_share"] == pytest.approx(trainers / seconds)
     assert spent["capturer_wait_share"] == pytest.approx(capturers / seconds)

@@ -67,8 +67,8 @@ def test_the_confidence_loss_is_on_in_every_stage(term):
 
 def test_the_default_schedule_and_its_one_override():
     schedule = runs.settings("schedule.stages.e2e_tv.terms.ce=1").schedule
-    assert [schedule.stage_at(step, 100)[0] for step in range(100)] == ["lk"] * 85 + ["e2e_tv"] * 15
-    assert [schedule.stage_at(step, 2)[0] for step in range(2)] == ["lk", "e2e_tv"]
+    assert [schedule.span_at(step, 100).name for step in range(100)] == ["lk"] * 85 + ["e2e_tv"] * 15
+    assert [schedule.span_at(step, 2).name for step in range(2)] == ["lk", "e2e_tv"]
     first, second = schedule.stages.values()
     assert (first.terms, first.weighting, second.terms) == ({"lk_hybrid": 1}, "dpace", {"e2e_tv": 1, "ce": 1})
 
