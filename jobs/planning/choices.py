@@ -13,7 +13,7 @@ Choices = dict[str, Any]
 DRAFTERS = {"sglang": "dfly", "vllm": "dflash2", "llamacpp": "dspark"}
 EPOCHS = 6
 FEWEST_STEPS = 8000  # the batch shrinks, from the published 512, until a run has this many
-SCORES = 10  # in a run
+SCORES = 6  # in a run
 # Ever smaller needs of a trainer's memory. The first is the published recipe.
 TRAINER_SIZES: tuple[Choices, ...] = (
     {"drafter.layers": 5, "train.row_tokens": 8192, "train.row_blocks": 1024, "train.anchors": 512},
@@ -32,13 +32,17 @@ def drafter_for(serve_with: str, target: TargetSpec, keeps_tokens: bool) -> Choi
     return chosen
 
 
-def on_a_cpu() -> Choices:
+def on_a_cpu(target: TargetSpec) -> Choices:
+    """Follow the demo, which is tuned for a few hundred samples."""
     return {
         "cluster.device": "cpu",
         "cluster.window": 1,  # the target and the trainer take turns, each with every core
         "drafter.layers": 2,
         "drafter.proposals": 3,
-        "train.epochs": 3,
+        "drafter.intermediate_size": min(256, target.hidden_size),
+        "train.epochs": EPOCHS,
+        "train.anchors": 20,
+        "train.learning_rate": 2e-3,
         "cache.budget_gb": 10,
         "decode.max_new_tokens": 96,
         "decode.concurrency": [1, 8],

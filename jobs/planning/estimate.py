@@ -164,7 +164,7 @@ class Estimate:
         start = GPU_START_SECONDS if self.machine.gpus else CPU_START_FLOPS / self.machine.card.flops
         seconds = {
             "regenerate": start + self._answering_seconds(),
-            "train": start + self._training_seconds(),
+            "train": start + self._training_seconds() + self._scoring_seconds(),
             "evaluate": (2 * start if self.machine.gpus else 0) + self._evaluating_seconds(),
         }
         return {name: value / 3600 for name, value in {**seconds, "total": sum(seconds.values())}.items()}
@@ -230,10 +230,8 @@ class Estimate:
         flops = drawn * self.drafter.training_flops(self.sample_tokens, blocks, self._mean_head_size())
         if settings.train.activation_checkpointing:
             flops *= 1.25
-        if self.machine.gpus == 0:
-            return capture + flops / (CPU_TRAINING_SHARE * self.machine.card.flops * self._engine_scale)
-        training = flops / (TRAINING_SHARE * self.machine.card.flops)
-        if self.shares_gpu:
+        training = flops / self._training_rate
+        if self.shares_gpu or self.machine.gpus == 0:
             return capture + training
         return max(capture / settings.cluster.capturers, training / settings.cluster.trainers)
 
@@ -245,12 +243,34 @@ class Estimate:
         frequent = min(whole / 3, 20 * math.sqrt(self.workload.samples * self.answer_tokens))
         return frequent + (whole - frequent) * WHOLE_HEAD_SHARE
 
+    @cached_property
+    def _held_out(self) -> int:
+        prompts = self.settings.eval.prompts
+        if self.settings.eval.path is None:
+            return min(prompts, max(1, int(HELD_OUT_SHARE * self.workload.samples)))
+        return prompts
+
+    def _scoring_seconds(self) -> float:
+        """The target answers the held-out prompts twice, and each score passes every position through the drafter."""
+        every = self.settings.eval.every
+        if not (self._held_out and 0 < every < self.steps):
+            return 0.0
+        tokens = min(USUAL_ANSWER, 0.9 * self.settings.decode.max_new_tokens)
+        answering = 2 * tokens * self._pass_seconds(min(self._held_out, self.settings.decode.batch_size))
+        flops = self.drafter.training_flops(self.sample_tokens, tokens, self.target.vocab_size) / 2
+        return answering + self.steps / every * 2 * self._held_out * flops / self._training_rate
+
+    @cached_property
+    def _training_rate(self) -> float:
+        """A trainer's operations a second."""
+        if self.machine.gpus == 0:
+            return CPU_TRAINING_SHARE * self.machine.card.flops * self._engine_scale
+        return TRAINING_SHARE * self.machine.card.flops
+
     def _evaluating_seconds(self) -> float:
         """With and without the drafter: all prompts in batches, some alone, and two batches at each concurrency."""
         decode = self.settings.decode
-        prompts = self.settings.eval.prompts
-        if self.settings.eval.path is None:
-            prompts = min(prompts, max(1, int(HELD_OUT_SHARE * self.workload.samples)))
+        prompts = self._held_out
         if prompts == 0:
             return 0.0
         batch = min(prompts, decode.batch_size)

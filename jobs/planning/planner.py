@@ -57,7 +57,8 @@ class Planner:
             more = choices.store(machine, cluster.capturers + cluster.trainers, plan.estimate.micro_batch_in_store)
         else:
             plan = self.with_choices(
-                {**choices.on_a_cpu(), **choices.drafter_for(serve_with, self._target, self._keeps_tokens)}, machine
+                {**choices.on_a_cpu(self._target), **choices.drafter_for(serve_with, self._target, self._keeps_tokens)},
+                machine,
             )
             more = {}
         more |= choices.pace(plan.estimate.steps, plan.estimate.hours["train"])

@@ -120,7 +120,9 @@ def test_a_plans_trainer_memory_is_the_traces(name, overrides, tmp_path):
         model = meta_model(config, settings, frequent_tokens=np.arange(32_768))
         batch = fullest_micro_batch(settings)
         trace = trace_step(model, batch, settings.schedule.stages["lk"])
-        assert trace_step(model, batch, settings.schedule.stages["lk"], whole_head=False).peak_bytes < trace.peak_bytes
+        frequent = trace_step(model, batch, settings.schedule.stages["lk"], whole_head=False)
+    assert frequent.product_flops < trace.product_flops
+    assert frequent.peak_bytes <= trace.peak_bytes
     traced = memory_needed(model, trace, replace(settings, cluster=replace(settings.cluster, share_gpu=False)))
     planned = json.loads((tmp_path / "plan.json").read_text())["memory_gb"]["trainer"] * GB
     print(f"{name}: planned {planned / GB:.1f} GB, traced {traced / GB:.1f} GB")
