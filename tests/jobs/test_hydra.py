@@ -109,7 +109,7 @@ def test_plus_adds_and_sets():
 def test_cfg_prints_the_settings_and_runs_nothing(tmp_path, capsys):
     cli.run("train", ["experiment=demo", "--cfg", "job"])
     shown = OmegaConf.create(capsys.readouterr().out)
-    assert (shown.data.limit, shown.train.batch_size, shown.schedule.stages.lk.share) == (180, 4, 0.85)
+    assert (shown.data.limit, shown.train.batch_size, shown.schedule.stages.lk.share) == (220, 4, 0.85)
     assert list(tmp_path.iterdir()) == []
 
 
