@@ -5,6 +5,7 @@ They are real Ray actors of the real classes. Each job gets a new instance, and 
 
 import re
 import sys
+import threading
 from collections import defaultdict
 from contextlib import contextmanager
 from unittest import mock
@@ -27,6 +28,8 @@ def forget(instance):
 
     running = [child for child in psutil.Process().children() if re.search("sglang::|VLLM::", "".join(child.cmdline()))]
     assert not running, "an engine that was not closed has to end with its actor"
+    capturing = [thread for thread in threading.enumerate() if thread.name.startswith("ThreadPoolExecutor")]
+    assert not (capturing and "_capturing" in vars(instance)), "and so does a capture, which may yet start an engine"
     vars(instance).clear()
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()

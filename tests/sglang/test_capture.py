@@ -110,7 +110,7 @@ class UnfixedWorker(TargetWorker):
     def __init__(self, *arguments):
         from actors.engines.sglang import engine
 
-        engine.SGLANG_MODELS = "unfixed_models"
+        engine.MODEL_PACKAGE = "unfixed_models"
         super().__init__(*arguments)
 
 
