@@ -63,7 +63,7 @@ def main(comparison: str, *overrides: str) -> None:
     answers = own_answers(model, default_taps(target.depth), requests, decode_options(settings.decode))
 
     def scores(kind: str, schedule: str, seed: int) -> dict[str, list[list[float]]]:
-        folder = job.folder / f"{kind}-{schedule}-{seed}"
+        folder = job.folder / comparison / f"{kind}-{schedule}-{seed}"
         if not (folder / "scores.json").exists():
             own = [f"drafter={kind}", f"schedule={schedule}", f"seed={seed}", f"output_dir={folder}", "eval.prompts=0"]
             with redirect_stdout(sys.stderr):
