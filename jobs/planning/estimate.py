@@ -33,6 +33,8 @@ ACCEPTED_LENGTH = 1.5  # for the time of the evaluation only
 CPU_TARGET_SHARE = 0.7
 CPU_TRAINING_SHARE = 0.3
 CPU_CORE_GAIN = 0.8  # the power of the cores by which the speed grows
+CPU_DECODING_SLOWDOWN = 1.5
+CPU_LAYER_FLOPS = 3e8  # what a core computes in the time that Python spends on a layer in a pass
 CPU_START_FLOPS = 1.2e12  # what a core computes in the time that a phase takes to start
 
 
@@ -200,8 +202,9 @@ class Estimate:
         reading = (touched * self._weight_bytes + requests * each_request) / (share * self.machine.card.bandwidth)
         with_head = 1 + self.target.vocab_size * self.target.hidden_size / self.size.active
         seconds = reading / self._engine_scale + requests * tokens_each * self._token_seconds * with_head
-        is_slow = self.machine.gpus and not ENGINES[self.settings.target.engine].is_server
-        return seconds * OWN_DECODER_SLOWDOWN if is_slow else seconds
+        if self.machine.gpus == 0:
+            return CPU_DECODING_SLOWDOWN * seconds + self.target.depth * CPU_LAYER_FLOPS / self.machine.card.flops
+        return seconds if ENGINES[self.settings.target.engine].is_server else seconds * OWN_DECODER_SLOWDOWN
 
     @cached_property
     def _answering_batch(self) -> int:
