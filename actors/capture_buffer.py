@@ -4,6 +4,7 @@ It belongs to the target worker and has no name in any file system, so the kerne
 SGLang imports this module in every process on a machine where blockdraft is installed. Keep its imports light.
 """
 
+import ctypes
 import mmap
 import os
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 UNWRITTEN, FINITE, NOT_FINITE = range(3)
+CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 CACHED_TOKENS = 16  # on a CPU, as many are summed while the copy has them in the cache
 
 
@@ -44,7 +46,10 @@ class CaptureBuffer:
 
     @classmethod
     def new(cls, tokens: int, taps: int, hidden: int, dtype: str) -> "CaptureBuffer":
-        descriptor = os.memfd_create("blockdraft-capture")
+        # Conda's builds of Python leave `os.memfd_create` out.
+        descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"blockdraft-capture", CLOSE_ON_EXEC)
+        if descriptor < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         return cls(BufferAddress(os.getpid(), descriptor, os.urandom(4).hex(), tokens, taps, hidden, dtype))
 
     def write(self, start: int, features: Tensor, final_hidden: Tensor) -> None:

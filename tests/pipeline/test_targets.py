@@ -9,75 +9,26 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from actors.engines.protocol import EngineSetup
-from actors.runtime.placement import Hardware
-from actors.target_worker import TargetWorker
 from pipeline.blocks import MicroBatch
 from pipeline.decoding.decoder import Decoder
 from pipeline.decoding.requests import DecodeOptions, Request
-from pipeline.decoding.sequence import Sequence
-from pipeline.decoding.target_cache import NoCache, OwnCache, SharedCache
+from pipeline.decoding.target_cache import NoCache, OwnCache
 from pipeline.drafters.derive import choose_mask_token, default_sizes, default_taps
-from pipeline.drafters.registry import build_drafter
 from pipeline.errors import UserError
 from pipeline.target.config import read_config
 from pipeline.target.fingerprint import target_fingerprint
-from pipeline.target.loading import auto_class, load_config
 from pipeline.target.model import TargetModel, check_loadable
 from pipeline.target.spec import describe, read_target
 from pipeline.target.vocabulary import load_vocabulary
 from pipeline.training.initialisation import Initialisation
 from tests import tiny
 from tests.families import FAMILIES, WRAPPERS, edit_config, save_family, save_fp8, save_lora
-
-TAPS = (0, 2, 4)
-KEEP_THEIR_OWN_CACHE = ("qwen3_5_text", "nemotron_h", "gpt_oss", "deepseek_v3", "lfm2")
-
-
-def capturer(target, dtype="float32"):
-    return TargetWorker(Hardware("cpu", dtype, 1), EngineSetup(target, "transformers", TAPS))
-
-
-def proposing(answers, propose=Sequence.propose):
-    """Propose the known answers, by the length of their prompts, but wrongly at every fifth position."""
-
-    def replaced(sequence, scores, confidence):
-        place = len(sequence.generation.output_ids) + len(sequence._block)
-        token = [*answers[sequence._prompt_length], 0, 0, 0][place]
-        return propose(sequence, torch.eye(len(scores))[token if place % 5 else (token + 1) % 40], confidence)
-
-    return replaced
+from tests.targets import TAPS, assert_same_as_the_models_own, capturer
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, *WRAPPERS])
-@torch.no_grad()
 def test_capture_teacher_and_decoding_equal_the_models_own(family, tmp_path, monkeypatch):
-    target = read_target(str(save_family(tmp_path, family)))
-    assert len(list(tmp_path.glob("*.safetensors"))) > 1
-    assert target.stop_ids == (43, 46)
-    capturer(target).check_capture()
-
-    own = auto_class(load_config(tmp_path, False)).from_pretrained(tmp_path, attn_implementation="eager")
-    model = TargetModel(target, tiny.CPU, torch.float32)
-    shared = load_vocabulary(target, tiny.CPU, torch.float32)
-    ids = np.arange(2, 30)
-    expected = own(input_ids=torch.tensor(ids)[None], output_hidden_states=True)
-    features, final_hidden = model.capture(ids, TAPS)
-    assert_close(features, torch.stack([expected.hidden_states[tap + 1][0] for tap in TAPS], 1), atol=1e-3, rtol=1e-4)
-    assert_close(shared.teacher_logits(final_hidden), expected.logits[0], atol=1e-4, rtol=1e-4)
-    assert_close(shared.embed(torch.tensor(ids), scaled=True), own.get_input_embeddings()(torch.tensor(ids)))
-
-    answers = {}
-    for prompt in tiny.prompts():
-        generated = own.generate(input_ids=torch.tensor([prompt]), max_new_tokens=14, eos_token_id=[43, 46])
-        answers[len(prompt)] = generated[0, len(prompt) :].tolist()
-    monkeypatch.setattr(Sequence, "propose", proposing(answers))
-    decoder = Decoder(model)
-    drafter = build_drafter(tiny.make_config("dfly", target))
-    generations = decoder.decode([Request(p) for p in tiny.prompts()], DecodeOptions(14, batch_size=2), drafter)
-    assert [generation.output_ids for generation in generations] == list(answers.values())
-    assert {0, 3} <= {one.accepted for generation in generations for one in generation.rounds}
-    assert decoder.make_cache.func is (OwnCache if family in KEEP_THEIR_OWN_CACHE else SharedCache)
+    assert_same_as_the_models_own(family, tmp_path, monkeypatch)
 
 
 def test_a_teacher_that_differs_from_the_target_is_refused(tmp_path):
