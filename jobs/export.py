@@ -17,6 +17,7 @@ from jobs.launch.cli import main
 from jobs.reporting.closing import show_serving
 from pipeline.data.chat.template import today
 from pipeline.data.prepared import supervised_counts
+from pipeline.data.sampling.split import hold_out_prompts
 from pipeline.errors import UserError, require
 from pipeline.files import object_in
 from pipeline.serving.card import write_model_card
@@ -53,17 +54,20 @@ def _shrink(original: Original, size: int, settings: Settings) -> None:
     )
     target = read_target(original.pair.target_path, settings.target.trust_remote_code)
     check_draft_vocabulary(size, original.pair.config, target)
-    data = settings.data if settings.data.path else _data_of(original.run, settings)
+    data, held_out = (settings.data, 0) if settings.data.path else _data_of(original.run, settings)
     prepared = prepare_sources(data, target, data_sources(data, "answers.jsonl", outputs_but_answers()), today())
-    counts = supervised_counts(prepared, target.vocab_size)
+    counts = supervised_counts(prepared, target.vocab_size, hold_out_prompts(prepared, held_out).used)
     keep_frequent_tokens(original.drafter, size, target, counts)
 
 
-def _data_of(run: Path, settings: Settings) -> DataSettings:
+def _data_of(run: Path, settings: Settings) -> tuple[DataSettings, int]:
+    """Return the run's data, and how many prompts it held out of that. Counting their answers would flatter a score."""
     file = saved_file(run, "train")
     if file is None:
         raise UserError("export.draft_vocabulary counts the tokens of the target's answers. Set data.path to those.")
-    return validate({**values_of(settings), "data": read_saved(file).get("data", {})}).data
+    saved = read_saved(file)
+    own = validate({**values_of(settings), "data": saved.get("data", {}), "eval": saved.get("eval", {})})
+    return own.data, own.eval.prompts if own.data.path and own.eval.path is None else 0
 
 
 def _measurement_of(exported: Path, run: Path, proposals: int) -> dict[str, Any] | None:

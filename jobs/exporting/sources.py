@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from jobs.config.saving import read_saved, saved_file
 from jobs.config.schema import Settings, TargetSettings
 from jobs.folders.paths import existing_path
 from jobs.inputs.target import is_gone, target_of_drafter
@@ -46,7 +47,11 @@ def _from_folder(name: str, settings: Settings, destination: Path) -> Original:
     require(stored != destination, f"draft is {stored}, which export would write over. Choose another output_dir.")
     target = target_of_drafter(settings.target, stored)
     drafter = read_drafter(name, target, proposals=settings.drafter.proposals)
-    pair = Pair.of_target(drafter.config, target, drafter.draft_vocabulary, settings.target.tensor_parallel)
+    ways = settings.target.tensor_parallel
+    run_settings = saved_file(stored.parent, "train")
+    if ways == 1 and run_settings is not None:  # the target may not load on fewer GPUs than its run gave it
+        ways = read_saved(run_settings).get("target", {}).get("tensor_parallel", 1)
+    pair = Pair.of_target(drafter.config, target, drafter.draft_vocabulary, ways)
     return Original(drafter, pair, stored_dtype(stored), run=stored.parent)
 
 

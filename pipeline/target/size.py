@@ -36,6 +36,9 @@ def target_size(target: TargetSpec, config: TargetConfig, folder: Path) -> Targe
     counts = _layer_counts(target, values)
     mixing = counts["attention"] * parts.attention() + counts["mamba"] * parts.recurrent()
     dense = mixing + counts["mlp"] * parts.mlp() + counts["moe"] * parts.shared_experts()
+    cache_width = counts["attention"] * parts.cache_width()
+    if values.get("block_configs") and not target.has_experts:
+        dense, cache_width = _pruned_layers(target, values["block_configs"])
     experts = counts["moe"] * parts.expert() * _first(values, *EXPERT_COUNTS)
     chosen = counts["moe"] * parts.expert() * (_first(values, *CHOSEN_COUNTS) or 1)
     tables = target.vocab_size * target.hidden_size * (1 if target.tied else 2)
@@ -49,7 +52,7 @@ def target_size(target: TargetSpec, config: TargetConfig, folder: Path) -> Targe
         parameters=tables + dense + experts,
         active=dense + chosen,
         weight_bytes=stored or counted,
-        cache_bytes=2 * counts["attention"] * parts.cache_width(),
+        cache_bytes=2 * cache_width,
         state_bytes=4 * counts["mamba"] * parts.state_size(),
         weights_known=stored is not None,
     )
@@ -80,6 +83,22 @@ def _layer_counts(target: TargetSpec, values: Values) -> dict[str, int]:
         sparse = target.depth // (_first(values, "interleave_moe_layer_step") or 1)
         sparse -= _first(values, "first_k_dense_replace")
     return {"attention": target.depth - recurrent, "mamba": recurrent, "moe": sparse, "mlp": target.depth - sparse}
+
+
+def _pruned_layers(target: TargetSpec, blocks: list[Values]) -> tuple[int, int]:
+    """Return the parameters and the cache's width of a Llama Nemotron, whose layers each have sizes of their own."""
+    hidden = target.hidden_size
+    parameters = 0
+    cache_width = 0
+    for block in blocks:
+        heads_in_group = _first(block.get("attention") or {}, "n_heads_in_group")
+        if heads_in_group:
+            own_width = 2 * hidden // heads_in_group
+            cache_width += own_width
+            parameters += hidden * (2 * hidden + own_width)
+        # Three matrices, each two thirds as wide as `ffn_mult` says.
+        parameters += round(2 * ((block.get("ffn") or {}).get("ffn_mult") or 0) * hidden**2)
+    return parameters, cache_width
 
 
 class _Parts:

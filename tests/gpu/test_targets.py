@@ -1,6 +1,5 @@
 """The target's side on a GPU: every family, pinned capture buffers, and sampling."""
 
-
 import pytest
 import torch
 

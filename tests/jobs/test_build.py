@@ -93,14 +93,18 @@ def test_a_users_file_stops_a_build_before_it_begins(name, prompts, tmp_path):
     assert not (tmp_path / ".journal.jsonl").exists()
 
 
-def test_a_smaller_vocabulary_comes_from_the_runs_own_answers(built, prompts, target, tmp_path):
+def test_a_smaller_vocabulary_comes_from_the_runs_own_answers(built, prompts, target, tmp_path, capsys):
     small = tmp_path / "small"
     cli.run("export", [f"checkpoint={built}", "export.draft_vocabulary=12", f"output_dir={small}"])
     kept = {row + int(offset) for row, offset in enumerate(load_file(small / "model.safetensors")["d2t"])}
     written = [
         token for record in tiny.read_lines(built / "data.jsonl") for token in record["messages"][-1]["token_ids"]
     ]
+    for held_out in tiny.read_lines(built / "eval" / "generations.jsonl"):
+        for token in held_out["output_ids"]:
+            written.remove(token)
     assert max(written.count(token) for token in set(written) - kept) <= min(map(written.count, kept - {46}))
+    assert f"make up {sum(map(written.count, kept)) / len(written):.1%} of the answers" in capsys.readouterr().out
     assert "Not measured" in (small / "README.md").read_text()
 
     measured = runs.job("eval", tmp_path / "eval", prompts, f"draft={small}", f"target.path={target}", "data.limit=3")
@@ -110,6 +114,14 @@ def test_a_smaller_vocabulary_comes_from_the_runs_own_answers(built, prompts, ta
         runs.job("train", tmp_path / "warm", built / "data.jsonl", f"train.init_from={small}")
     with pytest.raises(UserError, match="would write over"):
         cli.run("export", [f"draft={small}", f"output_dir={small}"])
+
+
+def test_a_runs_drafter_is_exported_for_as_many_gpus_as_its_target_had(built, tmp_path):
+    run = shutil.copytree(built, tmp_path / "run")
+    for file in run.glob("config*.yaml"):
+        file.write_text(file.read_text().replace("tensor_parallel: 1", "tensor_parallel: 4"))
+    cli.run("export", [f"draft={run / 'draft'}", f"output_dir={tmp_path / 'again'}"])
+    assert "--tensor-parallel-size 4" in (tmp_path / "again" / "README.md").read_text()
 
 
 def test_an_upload_is_private_and_has_the_figures_and_no_local_path(built, tmp_path, monkeypatch):

@@ -18,6 +18,7 @@ from pipeline.target.size import target_size
 from pipeline.target.spec import describe
 from tests import runs, tiny
 from tests.configs import save_config
+from tests.families import edit_config
 
 
 def plan(name, folder, *overrides):
@@ -98,6 +99,15 @@ def test_the_hours_follow_the_data(chats, tmp_path):
 def test_a_targets_size_is_the_published_one(name, billions, active, tmp_path):
     size = target_size(spec_of(name, tmp_path), read_config(tmp_path, False), tmp_path)
     assert (size.parameters / 1e9, size.active / 1e9) == pytest.approx((billions, active), rel=0.05)
+
+
+def test_pruned_layers_count_as_what_is_left_of_them(tmp_path):
+    whole = target_size(spec_of("llama-70b-fp8", tmp_path), read_config(tmp_path, False), tmp_path)
+    kept = {"attention": {"n_heads_in_group": 8}, "ffn": {"ffn_mult": 5.25}}
+    removed = {"attention": {"n_heads_in_group": None, "no_op": True}, "ffn": {"ffn_mult": None, "no_op": True}}
+    config = read_config(edit_config(tmp_path, block_configs=[kept, removed] * 40), False)
+    half = target_size(describe(config, str(tmp_path)), config, tmp_path)
+    assert (2 * half.active, 2 * half.cache_bytes) == (whole.active, whole.cache_bytes)
 
 
 @pytest.mark.parametrize("kind", ["dflash", "dspark", "dfly", "dflash2"])
