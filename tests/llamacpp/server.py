@@ -51,16 +51,18 @@ def parameters(flags, is_exact):
     return chosen
 
 
+def answer(server, input_ids, tokens):
+    greedy = {"temperature": 0, "top_k": 1, "cache_prompt": False, "return_tokens": True, "verbose": True}
+    reply = server.handle_completions({"prompt": input_ids, "max_tokens": tokens, **greedy})
+    return {"tokens": reply["__verbose"]["tokens"], **reply["timings"]}
+
+
 def main(arguments):
     split = arguments.index("--")
     prompts, tokens, *modes = arguments[:split]
     server = xllamacpp.Server(parameters(arguments[split + 1 :], "exact" in modes))
     for line in Path(prompts).read_text().splitlines():
-        greedy = {"temperature": 0, "top_k": 1, "cache_prompt": False, "return_tokens": True, "verbose": True}
-        reply = server.handle_completions(
-            {"prompt": json.loads(line)["input_ids"], "max_tokens": int(tokens), **greedy}
-        )
-        print("RESULT", json.dumps({"tokens": reply["__verbose"]["tokens"], **reply["timings"]}), flush=True)
+        print("RESULT", json.dumps(answer(server, json.loads(line)["input_ids"], int(tokens))), flush=True)
 
 
 if __name__ == "__main__":
