@@ -68,7 +68,7 @@ def main(arguments):
     settings = read_job("comparison", arguments[:split]).settings
     prompts = read_prompts(settings)
     shared, *added = arguments[split + 1 :]
-    # A process for each: servers that share one slow each other down, even while they are idle.
+    # A process for each, as when they are served.
     spawn = multiprocessing.get_context("spawn")
     servers = [(ProcessPoolExecutor(1, spawn), f"{shared} {flags}") for flags in ("", *added)]
 
