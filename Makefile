@@ -70,9 +70,7 @@ test-gpu-dry: install
 
 # A check of the environment that you train in, so it installs nothing.
 test-gpu:
-	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU. Try make test-gpu-dry.")'
-	$(PYTHON) -m pytest -m gpu -rs
-	$(PYTHON) -m pipeline.bench
+	@$(PYTHON) -m tests.gpu $(PARTS) $(if $(DEVICE),--device $(DEVICE)) $(if $(LIMIT),--limit $(LIMIT))
 
 lint: install
 	$(BIN)/ruff check

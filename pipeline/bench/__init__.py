@@ -1,1 +1,1 @@
-"""The benchmark. It needs only torch, transformers and triton: `python -m pipeline.bench` runs it without Hydra."""
+"""The benchmark. It needs only torch, transformers and triton, so that `make test-gpu` runs it without Hydra."""

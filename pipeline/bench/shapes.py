@@ -59,7 +59,8 @@ class Problem:
         anchors = np.sort(random.permutation(shape.tokens - 1)[: shape.anchors])
         ids = random.integers(0, shape.vocab_size, shape.tokens)
         self.batch = MicroBatch.of_sample(ids, np.ones(shape.tokens, bool), anchors, PROPOSALS)
-        self.drafter = build_drafter(self.config).to(device, self.dtype)
+        with device:
+            self.drafter = build_drafter(self.config).to(self.dtype)
         head = self.random(shape.vocab_size, shape.hidden_size).mul_(2 * shape.hidden_size**-0.5)
         self.vocabulary = Vocabulary(head, head)
         self.features = self.random(shape.tokens, TAPS, shape.hidden_size)

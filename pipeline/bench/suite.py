@@ -21,8 +21,10 @@ from pipeline.losses.head import HeadInput
 from pipeline.losses.terms import Objective
 from pipeline.training.loss import MicroBatchLoss
 
-PARTS = ("head", "attention", "step")
+PRODUCTS = {"head": head_products, "attention": attention_products, "step": step_products}
+PARTS = tuple(PRODUCTS)
 LOSSES = ("lk_hybrid", "e2e_tv")
+CASES = (*(f"head/{term}" for term in LOSSES), "attention", *(f"step/{term}" for term in LOSSES))
 
 
 def head_ways(problem: Problem, term: str) -> dict[str, Work]:
@@ -89,7 +91,7 @@ def _with_ratios(figures: dict[str, Any]) -> dict[str, Any]:
     return figures
 
 
-def _peer(name: str, problem: Problem, repeats: int) -> dict[str, Any]:
+def measure_peer(name: str, problem: Problem, repeats: int) -> dict[str, Any]:
     build, term = PEERS[name]
     try:
         ways = {"ours": step_ways(problem, term)["ours"], "baseline": build(problem)}
@@ -98,23 +100,28 @@ def _peer(name: str, problem: Problem, repeats: int) -> dict[str, Any]:
         return {"error": f"{type(error).__name__}: {first_line(error)}"}
 
 
+def case_ways(problem: Problem, case: str) -> dict[str, Work]:
+    part, _, term = case.partition("/")
+    if part == "attention":
+        return attention_ways(problem)
+    return head_ways(problem, term) if part == "head" else step_ways(problem, term)
+
+
+def measure_case(problem: Problem, case: str, repeats: int = 3, baseline: bool = True) -> dict[str, Any]:
+    ways = {name: work for name, work in case_ways(problem, case).items() if baseline or name == "ours"}
+    ways["floor"] = floor(problem, PRODUCTS[case.partition("/")[0]](problem))
+    return _with_ratios(compare(ways, problem.device, repeats))
+
+
 def run_suite(
     shape: Shape, device: torch.device, parts: Collection[str] = PARTS, repeats: int = 3, baseline: bool = True
 ) -> dict[str, Any]:
     """Measure the parts. `baseline` can be left out for shapes at which it does not fit in memory."""
     problem = Problem(shape, device)
-    cases = {
-        **{f"head/{term}": (head_ways(problem, term), head_products) for term in LOSSES},
-        "attention": (attention_ways(problem), attention_products),
-        **{f"step/{term}": (step_ways(problem, term), step_products) for term in LOSSES},
-    }
-    results = {}
-    for name, (ways, products) in cases.items():
-        if name.partition("/")[0] in parts:
-            ways = {**(ways if baseline else {"ours": ways["ours"]}), "floor": floor(problem, products(problem))}
-            results[name] = _with_ratios(compare(ways, device, repeats))
+    chosen = [case for case in CASES if case.partition("/")[0] in parts]
+    results = {case: measure_case(problem, case, repeats, baseline) for case in chosen}
     if baseline and "step" in parts:
-        results |= {f"step/{name}": _peer(name, problem, repeats) for name in PEERS if find_spec(name)}
+        results |= {f"step/{name}": measure_peer(name, problem, repeats) for name in PEERS if find_spec(name)}
     head, step = (results.get(f"{part}/lk_hybrid", {}) for part in ("head", "step"))
     return {
         "head_speedup": head.get("speedup"),
