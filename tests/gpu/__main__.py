@@ -14,7 +14,7 @@ from tests.gpu.report import FINE, Report, summary
 from tests.gpu.runner import run_part
 
 # The most telling come first. Each is a file of tests beside this one.
-PARTS = ("attention", "head", "train", "job", "resume", "layers", "targets", "drafters", "bench", "sglang", "vllm")
+PARTS = ("attention", "head", "train", "layers", "job", "resume", "targets", "drafters", "bench", "sglang", "vllm")
 PACKAGES = ("torch", "triton", "transformers", "ray", "deepspeed", "sglang", "vllm")
 SECONDS = 540  # so that one part, with the start and the table, ends within 10 minutes
 

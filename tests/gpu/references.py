@@ -15,12 +15,13 @@ MULTIPLES = {"norm": 2, "largest": 4}  # the largest of millions of errors varie
 
 
 def _softmax_attention(query, key, value, hidden):
-    scores = (query @ key.mT * query.shape[-1] ** -0.5).masked_fill(hidden, -torch.inf)
-    return scores.softmax(-1) @ value
+    """Keep the scores in fp32, as kernels do. Rounding them would make the bar five times as lenient."""
+    scores = (query.float() @ key.float().mT * query.shape[-1] ** -0.5).masked_fill(hidden, -torch.inf)
+    return scores.softmax(-1).to(value.dtype) @ value
 
 
 def plain_attention(rule, batch, block_size, device):
-    """Work in the inputs' own type, one key head at a time. At the recipes' shape, its fp32 scores take 2 GB."""
+    """Take one key head at a time. At the recipes' shape, its scores take 2 GB."""
     hidden = ~dense_mask(rule, batch, block_size, device)
 
     def attend(query, key, value, context_key, context_value):

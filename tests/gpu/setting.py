@@ -52,14 +52,13 @@ class Recipe:
         return np.random.default_rng(0).integers(0, self.sizes["vocab_size"], (self.samples, self.max_length))
 
     def micro_batch(self, seed=0, full=True):
-        """Draw anchors behind a prompt. Unless it is full, each sample is cut short and has fewer anchors."""
+        """Draw anchors behind a prompt. Unless it is full, it has fewer, and is shorter but pads to the same size."""
         random = np.random.default_rng(seed)
         prompt = self.max_length // 20
         samples = []
         for ids in self.tokens():
-            length, count = (
-                most if full else random.integers(most * 5 // 8, most) for most in (self.max_length, self.anchors)
-            )
+            length = self.max_length if full else random.integers(self.max_length // 2 + 1, self.max_length)
+            count = self.anchors if full else random.integers(self.anchors // 4, self.anchors)
             drawn = random.permutation(np.arange(prompt, length - 2))[: count - 1]
             anchors = np.append(np.sort(drawn), length - 2)  # the last block is cut short by the sample's end
             supervised = np.arange(length) >= prompt

@@ -7,44 +7,41 @@ from tests.gpu.references import ROUNDING
 from tests.gpu.setting import DEVICE, MARKS, ON_GPU, needs
 
 pytestmark = [*MARKS, needs("ray", "deepspeed", "hydra")]
-STEPS = 40
+STEPS = 60
 EVERY = 10
 # A GPU adds some gradients in no fixed order, so a weight may round the other way. A CPU gives the same bits.
 TOLERANCE = 2 * ROUNDING if ON_GPU else 0.0
 
 
-def test_a_killed_run_ends_with_the_unbroken_runs_losses(chats, tmp_path, record_property):
+def test_a_killed_run_ends_with_the_unbroken_runs_losses(chats, folder, record_property):
     from tests import runs
     from tests.whole_job import save_wide_target
 
-    target = save_wide_target(tmp_path / "target")
+    target = save_wide_target(folder / "target")
     given = [f"target.path={target}", f"cluster.device={DEVICE}", "cluster.dtype=bfloat16", "cluster.timeout=240"]
     given += [f"train.steps={STEPS}", f"train.checkpoint_every={EVERY}"]
-    log = tmp_path / "log"
-    broken = tmp_path / "broken"
-    unbroken = tmp_path / "unbroken"
+    log = folder / "train.log"
+    broken = folder / "broken"
+    unbroken = folder / "unbroken"
 
-    def started(folder):
-        command = runs.command_line("train", folder, chats, *given)
-        return runs.background(command, log, TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "inductor"))
+    def started(run):
+        command = runs.command_line("train", run, chats, *given)
+        return runs.background(command, log, TORCHINDUCTOR_CACHE_DIR=str(folder / "inductor"))
 
     def is_past_a_checkpoint():
         return any(broken.glob("checkpoints/step-*")) and runs.steps_logged(broken) >= EVERY + 2
 
-    try:
-        with started(broken) as job:  # leaving the block kills the job and all of its actors
-            runs.wait_until(lambda: job.poll() is not None or is_past_a_checkpoint(), seconds=300)
-            assert job.poll() is None, f"train ended by itself: {log.read_text()[-500:]}"
-        job.wait()
-        killed_at = runs.steps_logged(broken)
-        record_property("killed_at_step", killed_at)
-        assert killed_at < STEPS
-        kept = (broken / "metrics.jsonl").read_bytes().splitlines()[:EVERY]
-        for folder in (broken, unbroken):
-            with started(folder) as job:
-                assert job.wait() == 0, f"train failed: {log.read_text()[-500:]}"
-    finally:
-        print(log.read_text())
+    with started(broken) as job:  # leaving the block kills the job and all of its actors
+        runs.wait_until(lambda: job.poll() is not None or is_past_a_checkpoint(), seconds=300)
+        assert job.poll() is None, f"train ended by itself: {log.read_text()[-500:]}"
+    job.wait()
+    killed_at = runs.steps_logged(broken)
+    record_property("killed_at_step", killed_at)
+    assert killed_at < STEPS
+    kept = (broken / "metrics.jsonl").read_bytes().splitlines()[:EVERY]
+    for run in (broken, unbroken):
+        with started(run) as job:
+            assert job.wait() == 0, f"train failed: {log.read_text()[-500:]}"
 
     # These rows hold times, so a run that began again would have written others.
     assert (broken / "metrics.jsonl").read_bytes().splitlines()[:EVERY] == kept
