@@ -11,7 +11,8 @@ def test_a_drafter_learns_the_targets_answers(folder, monkeypatch, record_proper
 
     overrides = ["target.engine=sglang", "train.compile=true"]
     if not ON_GPU:
-        overrides = on_cpu.OVERRIDES
+        # In bf16, SGLang's drafters call a kernel that gives NaN in Triton's interpreter.
+        overrides = [*on_cpu.OVERRIDES, "cluster.dtype=float32"]
         for name, value in on_cpu.ENVIRONMENT.items():
             monkeypatch.setenv(name, value)
     record_property("accept_length", assert_the_whole_job_works(folder, f"cluster.device={DEVICE}", *overrides))

@@ -116,8 +116,8 @@ def headline(figures):
         "mfu": "MFU {:.0%}",
         "peak_memory_gb": "{:.1f} GB",
         "recompiles": "{} graphs after warm-up",
-        "loss_before": "loss from {:.3f}",
-        "loss_after": "to {:.3f}",
+        "loss_before": "loss {:.3f} before",
+        "loss_after": "{:.3f} after",
     }
     return ", ".join(form.format(figures[name]) for name, form in forms.items() if figures[name] is not None)
 
