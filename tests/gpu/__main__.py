@@ -52,7 +52,7 @@ def main():
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the running part is ended too
     os.environ["REHEARSAL_DEVICE"] = given.device
     if given.device == "cpu":
-        os.environ["TRITON_INTERPRET"] = "1"
+        os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
     file = Path(os.environ.get("OUT") or "outputs/test-gpu").resolve() / f"rehearsal-{given.device}.json"
     here = machine(given.device)
     print(", ".join(f"{name} {value}" for name, value in here.items() if value))
