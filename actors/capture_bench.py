@@ -43,7 +43,8 @@ class Capturer:
     def __init__(self, hardware: Hardware, tokens: int) -> None:
         hardware.claim()
         self._tokens = tokens
-        self._capturing = Capturing(cast(Engine, _ReadyStates(tokens)), TAPS, HIDDEN, "bfloat16", cache=None)
+        engine = cast(Engine, _ReadyStates(tokens))
+        self._capturing = Capturing(engine, TAPS, HIDDEN, "bfloat16", cache=None, pulse=hardware.pulse)
 
     def begin_capture(self, batch: MicroBatch) -> None:
         self._capturing.begin(batch)

@@ -1,7 +1,7 @@
 """Two micro-batches in flight: the engine fills one capture buffer while Ray stores the other."""
 
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from itertools import pairwise
 
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from actors.capture import Capture, Receipt
 from actors.capture_buffer import FINITE, UNWRITTEN, CaptureBuffer
 from actors.engines.protocol import Engine
+from actors.runtime.pulse import BEAT_SECONDS, Pulse
 from pipeline.blocks import Ints, MicroBatch
 from pipeline.data.feature_cache import FeatureCache
 
@@ -17,9 +18,12 @@ FEWEST_TOKENS = 256
 
 
 class Capturing:
-    def __init__(self, engine: Engine, taps: int, hidden: int, dtype: str, cache: FeatureCache | None) -> None:
+    def __init__(
+        self, engine: Engine, taps: int, hidden: int, dtype: str, cache: FeatureCache | None, pulse: Pulse
+    ) -> None:
         self._engine = engine
         self._cache = cache
+        self._pulse = pulse
         self._layout = (taps, hidden, dtype)
         self._thread = ThreadPoolExecutor(1)
         self._free = [CaptureBuffer.new(FEWEST_TOKENS, *self._layout) for _ in range(BUFFERS)]
@@ -35,6 +39,11 @@ class Capturing:
         """Return the oldest capture. It is valid until the next call, by when Ray has copied it into the store."""
         self._move_on()
         self._lent, result = self._begun.popleft()
+        written = 0
+        while not wait([result], BEAT_SECONDS).done:
+            before, written = written, int((self._lent.status != UNWRITTEN).sum())
+            if written != before:
+                self._pulse.beat()
         return result.result()
 
     def close(self) -> None:

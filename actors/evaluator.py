@@ -25,6 +25,7 @@ class Evaluator:
         options: DecodeOptions,
     ) -> None:
         self._where = hardware.claim()
+        self._pulse = hardware.pulse
         self._target = target
         self._taps = taps
         self._requests = requests
@@ -32,15 +33,16 @@ class Evaluator:
 
     @cached_property
     def _model(self) -> TargetModel:
-        return TargetModel(self._target, *self._where)
+        with self._pulse.loading():
+            return TargetModel(self._target, *self._where)
 
     @cached_property
     def _decoder(self) -> Decoder:
-        return Decoder(self._model)
+        return Decoder(self._model, self._pulse.beat)
 
     @cached_property
     def _answers(self) -> dict[str, list[Answer]]:
-        return own_answers(self._model, self._taps, self._requests, self._options)
+        return own_answers(self._model, self._decoder, self._taps, self._requests, self._options)
 
     def load(self) -> None:
         """Do all that does not depend on the drafter, so that a target that cannot be scored is known at the start."""

@@ -32,7 +32,6 @@ ROUND_SECONDS = 0.25  # `answer` gathers for at least this long, so that the dri
 class CacheSetup:
     folder: Path
     budget_bytes: int
-    target_fingerprint: str
 
 
 class TargetWorker:
@@ -52,7 +51,7 @@ class TargetWorker:
         self._dialogues: dict[str, Dialogue] = {}
         self._cache = None
         if cache is not None:
-            identity = (cache.target_fingerprint, setup.taps, hardware.dtype, setup.name)
+            identity = (setup.target.fingerprint, setup.taps, hardware.dtype, setup.name)
             self._cache = FeatureCache(cache.folder, cache.budget_bytes, *identity)
 
     @cached_property
@@ -62,11 +61,15 @@ class TargetWorker:
     @cached_property
     def _capturing(self) -> Capturing:
         setup = self._setup
-        return Capturing(self._engine, len(setup.taps), setup.target.hidden_size, self._hardware.dtype, self._cache)
+        layout = (len(setup.taps), setup.target.hidden_size, self._hardware.dtype)
+        return Capturing(self._engine, *layout, self._cache, self._hardware.pulse)
 
     @cached_property
     def _chat(self) -> ChatFormat:
         return ChatFormat(self._setup.target, self._template_options, self._date)
+
+    def check_installation(self) -> str | None:
+        return ENGINES[self._setup.name].check_installation(for_capture=bool(self._setup.taps))
 
     def check_capture(self) -> str | None:
         """Refuse an engine whose captures are not the target's states. Return a warning if that is not fully known."""
@@ -78,7 +81,8 @@ class TargetWorker:
 
         warning = None
         try:
-            reference = first_layer_states(target, input_ids, layers=taps[0] + 2, dtype=self._dtype)
+            with self._hardware.pulse.loading():
+                reference = first_layer_states(target, input_ids, layers=taps[0] + 2, dtype=self._dtype)
         except Exception as error:  # a serving engine may know a model that Transformers does not
             reference = None
             warning = (
@@ -102,10 +106,6 @@ class TargetWorker:
     def capture(self, batch: MicroBatch) -> tuple[Receipt, Capture]:
         self.begin_capture(batch)
         return self.finish_capture()
-
-    def continue_plainly(self, requests: list[Request], options: DecodeOptions) -> list[Generation]:
-        """Generate on the engine that captures, which saves starting another for a few requests."""
-        return self._engine.generate(requests, options)
 
     def generate(
         self, requests: list[Request], options: DecodeOptions, draft: Draft | None

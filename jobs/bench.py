@@ -8,6 +8,7 @@ import torch
 
 from actors.capture_bench import measure_capture
 from actors.runtime.cluster import connected
+from actors.runtime.gpus import check_driver
 from actors.stream_bench import measure_stream
 from jobs.cluster.layout import report_loss
 from jobs.config.saving import save_config
@@ -38,6 +39,8 @@ CAPTURE_FIGURES = (
 def run(settings: Settings, folder: Path) -> dict[str, Any]:
     bench = settings.bench
     cluster = settings.cluster
+    if cluster.device != "cpu":
+        check_driver()
     on_gpu = cluster.device == "cuda" or (cluster.device == "auto" and torch.cuda.is_available())
     require(torch.cuda.is_available() or not on_gpu, "cluster.device is cuda, but torch sees no GPU. Set it to cpu.")
     shape = _shape(bench, on_gpu)

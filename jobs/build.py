@@ -25,6 +25,7 @@ from jobs.planning.planner import Plan, Planner
 from jobs.planning.workload import count_workload
 from jobs.reporting.console import say
 from jobs.training.run import checked_initialisation
+from pipeline.drafters.config import DrafterConfig
 from pipeline.errors import require
 from pipeline.training.checkpoint import Checkpoints
 
@@ -43,7 +44,7 @@ def run(settings: Settings, folder: Path, given: Collection[str]) -> dict[str, A
     planned = plan.estimate.settings
     hours = plan.estimate.hours
     training = replace(planned, data=_as_answers(planned.data, folder))
-    _check_training(training)
+    drafter = _checked_drafter(training)
     if not has_begun(folder):
         save_config(planned, folder, "build")
 
@@ -55,7 +56,7 @@ def run(settings: Settings, folder: Path, given: Collection[str]) -> dict[str, A
     with connected(planned.cluster.address, planned.cluster.store_gb, report_loss):
         _announce("regenerate", hours)
         with owned(folder, "regenerate", {}):
-            regenerate.run(planned, folder, is_final=bool(Checkpoints(folder / "checkpoints").steps()))
+            regenerate.run(planned, folder, drafter, is_final=bool(Checkpoints(folder / "checkpoints").steps()))
         with owned(folder, "train", {}):
             return train.run(training, folder, on_phase)
 
@@ -81,12 +82,13 @@ def _as_answers(data: DataSettings, folder: Path) -> DataSettings:
     return replace(data, path=str(folder / ANSWERS), **{name: getattr(usual, name) for name in reading})
 
 
-def _check_training(settings: Settings) -> None:
+def _checked_drafter(settings: Settings) -> DrafterConfig:
     """Find now what would otherwise stop the job only after all the answers are written."""
     check_layout(settings.cluster, settings.target, training=True)
-    checked_initialisation(settings, open_target(settings.target))
+    initialisation = checked_initialisation(settings, open_target(settings.target))
     if settings.eval.path:
         eval_sources(settings.eval.path, settings.data.encoding)
+    return initialisation.config
 
 
 def _announce(phase: str, hours: dict[str, float]) -> None:

@@ -19,8 +19,7 @@ from jobs.reporting.closing import show_measurement
 from jobs.reporting.console import say
 from pipeline.drafters.config import DrafterConfig
 from pipeline.errors import UserError, require
-from pipeline.hub import portable_name
-from pipeline.serving.folder import drafter_folder, read_drafter
+from pipeline.serving.folder import drafter_folder, find_drafter, read_drafter
 from pipeline.serving.pair import Pair
 
 
@@ -31,7 +30,8 @@ def run(settings: Settings, folder: Path) -> dict[str, Any]:
     sources = data_sources(settings.data, "held-out.jsonl", outputs_but_answers())
     name = existing_path(settings.draft)
     stored = drafter_folder(name, "draft")
-    draft = Draft(portable_name(name, stored), settings.drafter.proposals)
+    files = find_drafter(name, "draft")
+    draft = Draft(files.name, settings.drafter.proposals, files.commit)
     target = target_of_drafter(settings.target, stored)
     drafter = read_drafter(draft.path, target, proposals=draft.proposals)
     config = drafter.config

@@ -35,7 +35,7 @@ def run(settings: Settings, folder: Path) -> dict[str, Any]:
     pair = replace(original.pair, draft_vocabulary=drafter.draft_vocabulary)
 
     save_config(settings, folder, "export")
-    write_drafter(folder, drafter, getattr(torch, original.dtype), pair.target_path)
+    write_drafter(folder, drafter, getattr(torch, original.dtype), pair)
     measured = _measurement_of(folder, original.run, pair.config.proposals)
     show_serving(pair, write_model_card(pair, folder, measured))
     return {
@@ -52,7 +52,7 @@ def _shrink(original: Original, size: int, settings: Settings) -> None:
         original.drafter.draft_vocabulary is None,
         "draft has a smaller vocabulary already. Export from its checkpoint, or leave export.draft_vocabulary unset.",
     )
-    target = read_target(original.pair.target_path, settings.target.trust_remote_code)
+    target = read_target(original.pair.target_path, settings.target.trust_remote_code, original.pair.target_commit)
     check_draft_vocabulary(size, original.pair.config, target)
     data, held_out = (settings.data, 0) if settings.data.path else _data_of(original.run, settings)
     prepared = prepare_sources(data, target, data_sources(data, "answers.jsonl", outputs_but_answers()), today())

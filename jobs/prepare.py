@@ -32,7 +32,7 @@ BAR_WIDTH = 40
 
 def run(settings: Settings, folder: Path) -> dict[str, Any]:
     sources = data_sources(settings.data, "answers.jsonl", outputs_but_answers())
-    target = open_target(settings.target)
+    target = open_target(settings.target, with_weights=False)
     rules = token_rules(settings.data, target, today())
     chat = rules.chat_format(target)
     _show_template(chat)

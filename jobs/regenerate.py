@@ -10,24 +10,26 @@ from actors.answering import answer_all
 from jobs.cluster.layout import check_layout, check_target, open_layout
 from jobs.config.saving import save_config
 from jobs.config.schema import DecodeSettings, Settings
-from jobs.folders.outputs import ANSWERS, JOURNAL
+from jobs.folders.outputs import ANSWERS, JOURNAL, has_begun
 from jobs.inputs.prompts import PromptReader, decode_options
 from jobs.inputs.sources import data_sources, outputs_but_answers, warn_of_test_sets
 from jobs.inputs.target import open_target
 from jobs.launch.cli import main
 from jobs.reporting.console import Bar, say, warn
 from pipeline.data.chat.answering import Question, content_key
-from pipeline.data.journal import Journal, format_of
+from pipeline.data.journal import Journal, header_of
 from pipeline.data.reading.sources import Source
 from pipeline.data.reading.tally import Tally
+from pipeline.drafters.config import DrafterConfig
 from pipeline.errors import require
 from pipeline.files import digest
-from pipeline.target.fingerprint import target_fingerprint
 from pipeline.target.spec import TargetSpec
 
 
-def run(settings: Settings, folder: Path, is_final: bool = False) -> dict[str, Any]:
-    """`is_final` says that a drafter is in training on the answers, so that there must be no new ones."""
+def run(
+    settings: Settings, folder: Path, drafter: DrafterConfig | None = None, is_final: bool = False
+) -> dict[str, Any]:
+    """`drafter` is to train on the answers. `is_final` says that it has begun, so that there must be no new ones."""
     check_layout(settings.cluster, settings.target)
     given = settings
     settings = replace(given, decode=_own_decode_settings(given, folder))
@@ -37,7 +39,8 @@ def run(settings: Settings, folder: Path, is_final: bool = False) -> dict[str, A
     check_target(settings.target, target)
     reader = PromptReader(settings.data, settings.decode, target, settings.seed)
     keys = [question.key for question in _questions(reader, sources, report=True)]
-    journal = Journal(folder / JOURNAL, _identity(target, reader, settings.decode, settings.seed), reader.chat.date)
+    identity = _identity(target, reader, settings.decode, settings.seed, folder)
+    journal = Journal(folder / JOURNAL, identity, reader.chat.date)
     count = sum(key not in journal for key in keys)
     require(
         not is_final or count <= journal.damaged_lines,
@@ -50,7 +53,7 @@ def run(settings: Settings, folder: Path, is_final: bool = False) -> dict[str, A
         say(f"Resuming: {len(keys) - count} of {len(keys)} records are answered already.")
     if count:
         left = (question for question in _questions(reader, sources) if question.key not in journal)
-        _answer(settings, target, reader, left, count, journal)
+        _answer(settings, target, reader, left, count, journal, drafter)
 
     result = folder / ANSWERS
     truncated = journal.write_out(keys, result)
@@ -66,7 +69,7 @@ def run(settings: Settings, folder: Path, is_final: bool = False) -> dict[str, A
 def _own_decode_settings(settings: Settings, folder: Path) -> DecodeSettings:
     own = settings.regenerate
     decode = replace(settings.decode, batch_size=own.batch_size or settings.decode.batch_size)
-    if own.max_new_tokens is None or format_of(folder / JOURNAL) == 1:  # those were begun with decode's limit
+    if own.max_new_tokens is None or header_of(folder / JOURNAL).get("format") == 1:  # that began with decode's limit
         return decode
     return replace(decode, max_new_tokens=own.max_new_tokens)
 
@@ -83,9 +86,19 @@ def _questions(reader: PromptReader, sources: list[Source], report: bool = False
             reader.account(source, tally)
 
 
-def _identity(target: TargetSpec, reader: PromptReader, decode: DecodeSettings, seed: int) -> dict[str, Any]:
+def _known_fingerprint(target: TargetSpec, folder: Path) -> str:
+    """Return the target's, in the form that the folder's journal has it in."""
+    match header_of(folder / JOURNAL):
+        case {"identity": {"target.path": str(stored)}} if has_begun(folder) and target.has_fingerprint(stored):
+            return stored
+    return target.fingerprint
+
+
+def _identity(
+    target: TargetSpec, reader: PromptReader, decode: DecodeSettings, seed: int, folder: Path
+) -> dict[str, Any]:
     return {
-        "target.path": target_fingerprint(target),
+        "target.path": _known_fingerprint(target, folder),
         "the tokenizer or data.template_options": reader.chat.fingerprint(),
         "the grammar": digest(asdict(reader.grammar)) if reader.grammar else None,
         "seed": seed,
@@ -94,13 +107,21 @@ def _identity(target: TargetSpec, reader: PromptReader, decode: DecodeSettings, 
 
 
 def _answer(
-    settings: Settings, target: TargetSpec, reader: PromptReader, left: Iterator[Question], count: int, journal: Journal
+    settings: Settings,
+    target: TargetSpec,
+    reader: PromptReader,
+    left: Iterator[Question],
+    count: int,
+    journal: Journal,
+    drafter: DrafterConfig | None,
 ) -> None:
     options = decode_options(settings.decode)
     engines = settings.regenerate.engines
     cluster = replace(settings.cluster, capturers=engines or settings.cluster.capturers)
     with (
-        open_layout(cluster, settings.target, journal.path.parent, every_gpu=engines is None) as layout,
+        open_layout(
+            cluster, settings.target, journal.path.parent, every_gpu=engines is None, drafter=drafter
+        ) as layout,
         layout.target_pool(target, options.batch_size, template_options=reader.chat.options, date=journal.date) as pool,
         Bar(count) as bar,
     ):

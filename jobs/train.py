@@ -22,7 +22,9 @@ def run(settings: Settings, folder: Path, on_phase: Callable[[str], None] = lamb
     checkpoint = checkpoints.latest(warn)
     planned = plan_run(settings, checkpoint.state if checkpoint else None)
     if checkpoint is not None:
-        check_continues(checkpoint.state, planned.identity, settings.cluster.dtype, folder)
+        check_continues(
+            checkpoint.state, planned.identity, planned.initialisation.target, settings.cluster.dtype, folder
+        )
         say(f"Resuming from step {checkpoint.state.step} of {planned.steps}.")
     on_phase("train")
     save_config(settings, folder, "train")

@@ -1,71 +1,155 @@
-"""Turn a folder or a Hub id into a local folder."""
+"""A model's files: in a folder, or on the Hub at one commit, where each is fetched when it is needed."""
 
 import re
-from functools import cache
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any
 
 from pipeline.errors import UserError, first_line, require
 
-MODEL_FILES = ("*.json", "*.safetensors", "*.jinja", "*.model", "*.txt")
 ADAPTER_CONFIG = "adapter_config.json"
+TEMPLATES = "additional_chat_templates/*.jinja"
+ANSWER_SECONDS = 10  # after which the Hub counts as out of reach
+DOWNLOADS = 8
 
 
 def looks_like_hub_id(name: str) -> bool:
     return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) is not None
 
 
-def local_folder(name: str, key: str, with_code: bool = False, also: tuple[str, ...] = ()) -> Path:
-    """Find or fetch a model. `key` is the setting that `name` came from, for the message when there is none."""
-    folder = Path(name).expanduser()
-    if not folder.exists() and looks_like_hub_id(name):
-        folder = _download(name, key, MODEL_FILES + also + (("*.py",) if with_code else ()))
-    require(folder.is_dir(), f"{key}: there is no folder {name}. Give a model's folder or its Hub id.")
-    require(_has_config(folder), f"{key}: {name} has no config.json. Give the folder that holds it.")
-    return folder.resolve()
+@dataclass(frozen=True)
+class ModelFiles:
+    """Every node that is given this reads the same commit."""
+
+    name: str  # a folder's absolute path, or a Hub id
+    key: str = "target.path"  # the setting that it came from
+    commit: str | None = None
+    listed: tuple[str, ...] = ()  # the commit's files
+
+    def matching(self, *patterns: str) -> list[str]:
+        """List the files that match one of these globs."""
+        if self.commit is None:
+            folder = Path(self.name)
+            found = (file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
+            return sorted({str(file.relative_to(folder)) for file in found})
+        return sorted(name for name in self.listed if any(PurePosixPath("/", name).match(f"/{p}") for p in patterns))
+
+    def fetch(self, names: Iterable[str]) -> Path:
+        """Return a local folder that holds at least these files."""
+        if self.commit is None:
+            return Path(self.name)
+        from huggingface_hub import hf_hub_download
+
+        try:
+            with ThreadPoolExecutor(DOWNLOADS) as pool:
+                list(pool.map(lambda name: hf_hub_download(self.name, name, revision=self.commit), names))
+        except Exception as error:  # the Hub client raises its own, httpx's and the system's
+            raise _not_fetched(self.name, self.key, error) from error
+        return _cache_of(self.name, "model") / "snapshots" / self.commit
 
 
-def described_folder(name: str, key: str, files: tuple[str, ...]) -> Path:
-    """Likewise, with no more than a model's config and these files."""
+def find_model(name: str, key: str, revision: str | None = None) -> ModelFiles:
+    """Find a folder or a Hub model, and fetch nothing. A folder has no revisions."""
     folder = Path(name).expanduser()
     if folder.exists() or not looks_like_hub_id(name):
-        return local_folder(name, key)
-    folder = _download(name, key, ("config.json", ADAPTER_CONFIG, *files), with_weights=False)
-    require(_has_config(folder), f"{key}: {name} has no config.json. Give a causal language model.")
-    return folder
+        require(folder.is_dir(), f"{key}: there is no folder {name}. Give a model's folder or its Hub id.")
+        files = ModelFiles(str(folder.resolve()), key)
+    else:
+        try:
+            files = ModelFiles(name, key, *_current().resolve(name, "model", revision))
+        except Exception as error:
+            raise _not_fetched(name if revision is None else f"{name} at {revision}", key, error) from error
+    require(
+        files.matching("config.json", ADAPTER_CONFIG),
+        f"{key}: {name} has no config.json. Give the folder or the Hub id that holds it.",
+    )
+    return files
 
 
-def portable_name(name: str, folder: Path) -> str:
-    """Return what other nodes should open: a local folder's absolute path, or the Hub id for them to fetch."""
-    return str(folder) if Path(name).expanduser().exists() else name
+def data_set_commit(name: str, revision: str | None) -> str | None:
+    """Return the revision as it is if the Hub cannot say. `datasets` has a cache of its own, and tells the cause."""
+    with suppress(Exception):
+        return _current().resolve(name, "dataset", revision)[0]
+    return revision
 
 
-@cache
-def _download(name: str, key: str, patterns: tuple[str, ...], with_weights: bool = True) -> Path:
-    from huggingface_hub import snapshot_download
+@dataclass
+class Commits:
+    """What each name on the Hub means to one job. It is asked once, so a branch cannot move under the job."""
 
-    # A complete copy in the cache is used as it is: a run needs no network, and its target cannot change under it.
+    pinned: dict[str, str] = field(default_factory=dict)  # by KIND:ID@REVISION. Journals and checkpoints store this.
+    prefer_cached: bool = False  # for a run that began before commits were stored, and so with the cached ones
+    _listed: dict[str, tuple[str, ...]] = field(default_factory=dict)
+
+    def resolve(self, name: str, kind: str, revision: str | None) -> tuple[str, tuple[str, ...]]:
+        """Return the commit, and a model's files."""
+        revision = revision or "main"
+        key = f"{kind}:{name}@{revision}"
+        if key not in self._listed:
+            cached = _cached_commit(name, kind, revision) if self.prefer_cached else None
+            self.pinned[key], self._listed[key] = _look_up(name, kind, self.pinned.get(key) or cached or revision)
+        return self.pinned[key], self._listed[key]
+
+
+_commits: ContextVar[Commits] = ContextVar("commits")
+
+
+@contextmanager
+def resolving_with(commits: Commits) -> Iterator[None]:
+    token = _commits.set(commits)
     try:
-        cached = Path(
-            snapshot_download(name, allow_patterns=list(patterns), ignore_patterns="*/*", local_files_only=True)
-        )
-        if _is_complete(cached) or (not with_weights and _has_config(cached)):
-            return cached
-    except OSError:
-        pass
+        yield
+    finally:
+        _commits.reset(token)
+
+
+def pinned_commits() -> dict[str, str]:
+    return dict(_current().pinned)
+
+
+def _current() -> Commits:
+    return _commits.get(Commits())
+
+
+def _look_up(name: str, kind: str, revision: str) -> tuple[str, tuple[str, ...]]:
+    """Ask the Hub. If it does not answer, take what the cache holds, as Transformers does."""
+    from huggingface_hub import HfApi
+
+    cache = _cache_of(name, kind)
     try:
-        return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns="*/*"))
-    except Exception as error:  # the Hub client raises its own, httpx's and the system's
-        raise UserError(
-            f"{key}: {name} is not a folder here and could not be fetched from the Hub ({first_line(error)}). "
-            "Check the spelling and the network; for a private or gated model, set HF_TOKEN."
-        ) from error
+        info: Any = HfApi().repo_info(name, repo_type=kind, revision=revision, timeout=ANSWER_SECONDS)
+    except Exception:
+        commit = _cached_commit(name, kind, revision)
+        if commit is None:
+            raise
+        return commit, tuple(ModelFiles(str(cache / "snapshots" / commit)).matching("*", TEMPLATES))
+    commit = str(info.sha)
+    if commit != revision:
+        with suppress(OSError):  # a cache may be read-only
+            (cache / "refs" / revision).parent.mkdir(parents=True, exist_ok=True)
+            (cache / "refs" / revision).write_text(commit)
+    return commit, tuple(file.rfilename for file in info.siblings or ())
 
 
-def _is_complete(folder: Path) -> bool:
-    shards = [file.name for file in folder.glob("*.safetensors")]
-    total = re.search(r"-of-(\d+)", shards[0]) if shards else None
-    return _has_config(folder) and len(shards) >= (int(total[1]) if total else 1)
+def _cached_commit(name: str, kind: str, revision: str) -> str | None:
+    cache = _cache_of(name, kind)
+    reference = cache / "refs" / revision
+    commit = reference.read_text().strip() if reference.is_file() else revision
+    return commit if commit and (cache / "snapshots" / commit).is_dir() else None
 
 
-def _has_config(folder: Path) -> bool:
-    return (folder / "config.json").exists() or (folder / ADAPTER_CONFIG).exists()
+def _cache_of(name: str, kind: str) -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE).expanduser().resolve() / f"{kind}s--{name.replace('/', '--')}"
+
+
+def _not_fetched(name: str, key: str, error: Exception) -> UserError:
+    return UserError(
+        f"{key}: {name} is not a folder here and could not be fetched from the Hub ({first_line(error)}). "
+        "Check the spelling, any revision and the network; for a private or gated model, set HF_TOKEN."
+    )

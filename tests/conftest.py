@@ -1,4 +1,6 @@
 import os
+import shutil
+import sys
 
 import pytest
 
@@ -6,6 +8,7 @@ from jobs.launch.quiet import quieten
 
 quieten()
 os.environ.pop("RAY_ADDRESS", None)
+TEST_SECONDS = 900  # for a test with its fixtures
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -27,11 +30,42 @@ def cluster(private_caches):
         yield
 
 
+@pytest.fixture(autouse=True)
+def no_leaks():
+    yield
+    if warm := sys.modules.get("tests.warm"):
+        found, warm.leaks[:] = list(warm.leaks), []
+        assert found == []
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path_factory):
+    from tests.hub import stand_in_hub
+
+    with stand_in_hub(monkeypatch, tmp_path_factory.mktemp("hf")) as server:
+        yield server
+
+
+@pytest.fixture
+def model(tmp_path):
+    """A copy of the tiny target, for a test to change."""
+    from tests import tiny
+
+    return shutil.copytree(tiny.TARGET, tmp_path / "model")
+
+
 @pytest.fixture(scope="session")
 def chats(tmp_path_factory):
     from tests import tiny
 
     return tiny.write_lines(tmp_path_factory.mktemp("data") / "chats.jsonl", tiny.chat_records(40))
+
+
+def pytest_collection_modifyitems(config, items):
+    """The GPU's rehearsal runs without this plugin, and has limits of its own."""
+    if config.pluginmanager.hasplugin("timeout"):
+        for item in items:
+            item.add_marker(pytest.mark.timeout(TEST_SECONDS))
 
 
 def pytest_ignore_collect(collection_path, config):

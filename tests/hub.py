@@ -1,12 +1,44 @@
-"""A stand-in for the Hub on loopback, which takes uploads as the real one does."""
+"""A stand-in for the Hub on loopback, which takes uploads and gives downloads as the real one does.
+
+Like some mirrors, it cannot list a commit's tree.
+"""
 
 import base64
+import hashlib
 import json
+import re
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 TOKEN = "hf_standin"
+INFO = re.compile(r"/api/(?:models|datasets)/([^/]+/[^/]+)(?:/revision/(.+))?")
+FILE = re.compile(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)")
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.address = f"http://127.0.0.1:{self.server_port}"
+        self.repositories = {}
+        self.requests = []
+        self.downloaded = []  # the names of files
+
+    def publish(self, name, folder, branch="main"):
+        """Move the branch to a new commit of the folder's files, and return that commit."""
+        files = {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+        commit = hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
+        repository = self.repositories.setdefault(name, {"private": False, "files": files, "revisions": {}})
+        repository["revisions"] |= {branch: (commit, files), commit: (commit, files)}
+        return commit
+
+    def commit_and_files(self, name, revision):
+        repository = self.repositories[name]
+        return repository.get("revisions", {"main": ("0" * 40, repository["files"])})[revision or "main"]
+
+    def environment(self, home):
+        return {"HF_ENDPOINT": self.address, "HF_TOKEN": TOKEN, "HF_HOME": str(home), "HF_HUB_OFFLINE": "0"}
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -14,27 +46,47 @@ class Handler(BaseHTTPRequestHandler):
         """Keep quiet."""
 
     def reply(self, value, status=200, code=None):
-        body = json.dumps(value).encode()
+        self.send(json.dumps(value).encode(), status, {"X-Error-Code": code} if code else {})
+
+    def send(self, body, status, headers):
         self.send_response(status)
-        self.send_header("Content-Length", str(len(body)))
-        if code:
-            self.send_header("X-Error-Code", code)
+        for name, value in {"Content-Length": str(len(body)), **headers}.items():
+            self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body)
+        if self.command != "HEAD":
+            self.wfile.write(body)
 
     def do_GET(self):
-        name = self.path.partition("?")[0].removeprefix("/api/models/")
-        repository = self.server.repositories.get(name)
+        path = unquote(self.path.partition("?")[0])
+        self.server.requests.append(path)
         if self.headers.get("Authorization") != f"Bearer {TOKEN}":
-            self.reply({"error": "Invalid token"}, 401)
-        elif name == "/api/whoami-v2":
-            self.reply({"name": "me"})
-        elif repository is None:
-            self.reply({"error": "Not found"}, 404, "RepoNotFound")
-        else:
-            tags = ["blockdraft"] if b"- blockdraft" in repository["files"].get("README.md", b"") else []
-            siblings = [{"rfilename": file} for file in repository["files"]]
-            self.reply({"id": name, "private": repository["private"], "tags": tags, "siblings": siblings})
+            return self.reply({"error": "Invalid token"}, 401)
+        if path == "/api/whoami-v2":
+            return self.reply({"name": "me"})
+        try:
+            if asked := FILE.fullmatch(path):
+                return self.send_file(*asked.groups())
+            if asked := INFO.fullmatch(path):
+                return self.send_info(*asked.groups())
+        except KeyError:
+            pass
+        return self.reply({"error": "Not found"}, 404, "RepoNotFound")
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def send_info(self, name, revision):
+        commit, files = self.server.commit_and_files(name, revision)
+        tags = ["blockdraft"] if b"- blockdraft" in files.get("README.md", b"") else []
+        siblings = [{"rfilename": file} for file in files]
+        private = self.server.repositories[name]["private"]
+        self.reply({"id": name, "sha": commit, "private": private, "tags": tags, "siblings": siblings})
+
+    def send_file(self, name, revision, file):
+        commit, files = self.server.commit_and_files(name, revision)
+        self.send(files[file], 200, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(files[file]).hexdigest()}"'})
+        if self.command == "GET":
+            self.server.downloaded.append(file)
 
     def do_POST(self):
         lines = [json.loads(line) for line in self.rfile.read(int(self.headers["Content-Length"])).splitlines()]
@@ -62,18 +114,19 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def stand_in_hub(monkeypatch):
-    """Yield its repositories, by name."""
+def stand_in_hub(monkeypatch, home):
+    """Point this process at it, with an empty cache under `home`."""
     from huggingface_hub import constants
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.repositories = {}
-        server.address = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setattr(constants, "ENDPOINT", server.address)
+    with Hub() as hub:
+        template = hub.address + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", hub.address)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(home / "hub"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setenv("HF_TOKEN", TOKEN)
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
         try:
-            yield server.repositories
+            yield hub
         finally:
-            server.shutdown()
+            hub.shutdown()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from pipeline.blocks import MicroBatch
 from pipeline.drafters.derive import derive_config
@@ -39,6 +39,13 @@ def target():
     from pipeline.target.model import TargetModel
 
     return TargetModel(spec(), CPU, torch.float32)
+
+
+def retrained(folder):
+    """Write other weights of the same size over the folder's."""
+    weights = {name: weight * 1.5 for name, weight in load_file(folder / "model.safetensors").items()}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
 
 
 @cache

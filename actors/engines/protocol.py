@@ -32,6 +32,7 @@ class EngineSetup:
 class Draft:
     path: str
     proposals: int | None = None  # for a folder that leaves its block size out
+    commit: str | None = None  # on the Hub
 
 
 class Engine(Protocol):
@@ -41,8 +42,8 @@ class Engine(Protocol):
     def __init__(self, setup: EngineSetup, hardware: Hardware) -> None: ...
 
     @staticmethod
-    def check_installation(for_capture: bool) -> None:
-        """Refuse to go on where this machine lacks what the engine needs."""
+    def check_installation(for_capture: bool) -> str | None:
+        """Refuse to go on where this machine lacks what the engine needs. Return any warning."""
 
     @staticmethod
     def check_target(target: TargetSpec, drafter: DrafterConfig | None) -> None:
@@ -68,6 +69,6 @@ class Engine(Protocol):
         """Add a request to those under way."""
 
     def collect(self) -> dict[str, Generation]:
-        """Wait until some of the submitted requests are answered, and return those."""
+        """Go on with the submitted requests for a moment, and return those that are answered, if any are."""
 
     def close(self) -> None: ...

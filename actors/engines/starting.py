@@ -4,27 +4,30 @@ import importlib.metadata
 import os
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
-import psutil
+from packaging.version import Version
 
 from actors.runtime.logs import Log
-from pipeline.errors import StartFailed, first_line, require
+from actors.runtime.pulse import kill_children
+from pipeline.errors import StartFailed, in_one_line, require
 
 
-def check_version(name: str, distributions: tuple[str, ...], tested: str) -> None:
-    """Refuse an engine that is absent or untested. The first of `distributions` is its makers' own."""
+def check_version(name: str, distributions: tuple[str, ...], tested: str) -> str | None:
+    """Refuse an engine that is absent or too old, and return a warning about a newer one.
+
+    The first of `distributions` is its makers' own.
+    """
     versions = [found.version for one in distributions for found in importlib.metadata.distributions(name=one)]
-    require(
-        versions,
-        f"{name} is not installed. Run pip install {distributions[0]}=={tested}, or set target.engine=transformers.",
-    )
+    install = f"pip install {distributions[0]}=={tested}"
+    require(versions, f"{name} is not installed. Run {install}, or set target.engine=transformers.")
+    installed = Version(Version(versions[0]).public)
+    found = f"{name} {versions[0]} is installed, and blockdraft is tested with {tested}."
     switch = f"BLOCKDRAFT_ALLOW_UNTESTED_{name.upper()}"
-    require(
-        versions[0].partition("+")[0] == tested or os.environ.get(switch),
-        f"{name} {versions[0]} is installed, and blockdraft is tested with {tested} only. "
-        f"Install that version, or set {switch}=1 to try this one.",
-    )
+    if os.environ.get(switch) or installed == Version(tested):
+        return None
+    require(installed > Version(tested), f"{found} Run {install}, or set {switch}=1 to try this older one.")
+    return f"{found} Its captures must still pass the start-up check. If it fails you, run {install}."
 
 
 @contextmanager
@@ -34,13 +37,11 @@ def starting(name: str, log: Log) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # whatever the engine, its kernels or the target's code raise
-        cause = f"{type(error).__name__}: {first_line(error).rstrip('.')}"
+        cause = in_one_line(error)
         if isinstance(error, ChildProcessError | RuntimeError):
             cause = log.first_cause(offset) or cause
         traceback.print_exc()
-        for child in psutil.Process().children(recursive=True):
-            with suppress(psutil.NoSuchProcess):
-                child.kill()
+        kill_children()
         raise StartFailed(
             f"{name} could not start ({cause}). Check target.options and target.tensor_parallel. "
             f"The rest of its output is in {log.file}."

@@ -1,5 +1,6 @@
 """The target in Transformers, with blockdraft's own decoder."""
 
+from collections.abc import Iterator
 from functools import cached_property
 from typing import ClassVar
 
@@ -26,14 +27,17 @@ class TransformersEngine:
     def __init__(self, setup: EngineSetup, hardware: Hardware) -> None:
         self._setup = setup
         self._where = hardware.claim()
-        self._model = TargetModel(setup.target, *self._where)
+        self._pulse = hardware.pulse
+        with self._pulse.loading():
+            self._model = TargetModel(setup.target, *self._where)
         self._draft: Draft | None = None
         self._drafter: Drafter | None = None
         self._submitted: dict[DecodeOptions, dict[str, Request]] = {}
+        self._passes = self._answer_submitted()
 
     @staticmethod
-    def check_installation(for_capture: bool) -> None:
-        """Do nothing: Transformers comes with blockdraft."""
+    def check_installation(for_capture: bool) -> str | None:
+        return None  # Transformers comes with blockdraft
 
     @staticmethod
     def check_target(target: TargetSpec, drafter: DrafterConfig | None) -> None:
@@ -45,7 +49,7 @@ class TransformersEngine:
 
     @cached_property
     def _decoder(self) -> Decoder:
-        return Decoder(self._model)
+        return Decoder(self._model, self._pulse.beat)
 
     def capture(self, samples: dict[int, Ints], buffer: CaptureBuffer) -> None:
         # One pass each: no padding, and a sample's states do not depend on its neighbours.
@@ -62,7 +66,8 @@ class TransformersEngine:
         if draft is None:
             self._drafter = None
         elif draft != self._draft:
-            self._drafter = read_drafter(draft.path, self._setup.target, proposals=draft.proposals).to(*self._where)
+            drafter = read_drafter(draft.path, self._setup.target, proposals=draft.proposals, commit=draft.commit)
+            self._drafter = drafter.to(*self._where)
         self._draft = draft
 
     def generate(self, requests: list[Request], options: DecodeOptions) -> list[Generation]:
@@ -72,8 +77,15 @@ class TransformersEngine:
         self._submitted.setdefault(options, {})[key] = request
 
     def collect(self) -> dict[str, Generation]:
-        options, requests = self._submitted.popitem()
-        return dict(zip(requests, self.generate(list(requests.values()), options), strict=True))
+        return next(self._passes)
+
+    def _answer_submitted(self) -> Iterator[dict[str, Generation]]:
+        """A batch's caches are sized for its requests, so those submitted meanwhile wait for the next."""
+        while True:
+            options, requests = self._submitted.popitem()
+            keys = list(requests)
+            for ended in self._decoder.passes(list(requests.values()), options, self._drafter):
+                yield {keys[index]: generation for index, generation in ended.items()}
 
     def close(self) -> None:
         """Do nothing: the model goes with the process."""

@@ -2,17 +2,22 @@
 
 import os
 import sys
+import uuid
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import ray
 from ray._private.ray_constants import WORKER_PROCESS_SETUP_HOOK_ENV_VAR
+from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 import blockdraft
 from actors.runtime.hardware import Hardware
 from actors.runtime.placement import Placement
+from actors.runtime.pulse import Pulse
+from pipeline.errors import UserError, first_line, in_one_line
 
 A = TypeVar("A", covariant=True)
 P = ParamSpec("P")
@@ -25,9 +30,11 @@ class Actor(Generic[A]):
         self, placement: Placement, kind: Callable[Concatenate[Hardware, P], A], *arguments: P.args, **named: P.kwargs
     ) -> None:
         self.node = placement.node
-        self._log = placement.hardware.log
-        self._log_start = self._log.size()
-        self._handle = start_process(placement, kind, (placement.hardware, *arguments), named)
+        self.log = placement.hardware.log
+        self.pulse = Pulse(f"blockdraft/{uuid.uuid4().hex}")
+        self._log_start = self.log.size()
+        hardware = replace(placement.hardware, pulse=self.pulse)
+        self._handle = start_process(placement, kind, (hardware, *arguments), named)
         self._storing_methods: dict[str, Any] = {}
 
     def call(self, method: Callable[Concatenate[A, P], R], *arguments: P.args, **named: P.kwargs) -> Future[R]:
@@ -44,17 +51,28 @@ class Actor(Generic[A]):
             self._storing_methods[method] = getattr(self._handle, method).options(num_returns=2)
         return self._storing_methods[method].remote()
 
-    def logged_cause(self) -> str | None:
-        return self._log.first_cause(self._log_start)
+    def cause_of(self, error: RayError) -> str:
+        """Say in one line why a call failed, and leave the whole error in the actor's log."""
+        if isinstance(error, RayTaskError):
+            if not isinstance(error.cause, UserError):
+                self.log.add(str(error))
+            return in_one_line(error.cause)
+        return self.pulse.last_words() or self.log.first_cause(self._log_start) or _how_it_died(error)
 
     def end(self) -> None:
         end_process(self._handle)
+        self.pulse.forget()
+
+
+def _how_it_died(error: RayError) -> str:
+    return f"{type(error).__name__}: {first_line(error).rstrip('.')}"
 
 
 def start_process(placement: Placement, kind: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
     variables = {
         "OMP_NUM_THREADS": str(placement.hardware.threads),
         "DS_ACCELERATOR": placement.hardware.device,
+        "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "0",  # or every actor of a node would take its first GPU
         # Actors that share cores must not spin while they wait, and large buffers should stay mapped.
         "GOMP_SPINCOUNT": "3000",
         "MALLOC_MMAP_THRESHOLD_": str(2**29),

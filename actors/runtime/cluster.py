@@ -16,6 +16,7 @@ from ray._private import ray_constants
 from actors.runtime.environment import environment
 from actors.runtime.watchdog import NodeProbe, dead_process, watching
 from pipeline.errors import UserError, first_line
+from pipeline.files import cache_home
 
 LOOPBACK_ONLY = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -26,6 +27,7 @@ LOOPBACK_ONLY = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
+KERNEL_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 FOLDER_PREFIX = "blockdraft-"
 BOOTSTRAP_FILE = "ray_bootstrap_config.yaml"
 LONGEST_ROOT = 11  # bytes. Ray's sockets lie below it, and their paths may not pass 107.
@@ -97,7 +99,9 @@ def _private_cluster(store_gb: float | None) -> Iterator[Path]:
 
 
 def _start_head(folder: Path, store_gb: float | None) -> None:
-    actors_environment = {"HOME": str(Path.home()), "TMPDIR": str(folder)}
+    # Inductor would keep its compiled kernels under TMPDIR, which goes with the cluster.
+    kernels = os.environ.get(KERNEL_CACHE) or str(cache_home() / "kernels")
+    actors_environment = {"HOME": str(Path.home()), "TMPDIR": str(folder), KERNEL_CACHE: kernels}
     try:
         with environment(private_home(folder)):
             ray.init(

@@ -1,10 +1,12 @@
 """Tell what a user must put right from what a restart may cure."""
 
 import re
+from typing import Any
 
-from ray.exceptions import ActorDiedError, OutOfMemoryError, RayError, RayTaskError
+from ray.exceptions import RayError, RayTaskError
 
-from pipeline.errors import StartFailed, UserError, first_line
+from actors.runtime.actor import Actor
+from pipeline.errors import StartFailed, UserError
 
 OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemoryError|can't allocate memory|\bMemoryError")
 
@@ -13,24 +15,22 @@ class Fault(Exception):
     """A process died, hung or raised."""
 
 
-def describe(error: RayError, who: str, memory_cure: str, logged: str | None, restarting: bool = False) -> Fault:
-    """Return the fault that an actor's error amounts to, or raise UserError where trying again cannot help.
-
-    `logged` is the first cause in the actor's log. An engine that dies takes its actor with it, and leaves only that.
-    """
-    cause = error.cause if isinstance(error, RayTaskError) else error
-    if isinstance(cause, StartFailed) and restarting:  # the dead engine may still hold its memory or its port
-        return Fault(str(cause).rstrip("."))
-    if isinstance(cause, UserError):
-        raise UserError(str(cause)) from None
-    text = f"{type(cause).__name__}: {first_line(cause).rstrip('.')}"
-    if isinstance(cause, ActorDiedError) and logged:
-        text = logged
-    if isinstance(cause, OutOfMemoryError) or OUT_OF_MEMORY.search(text):
-        raise UserError(f"{who.capitalize()} ran out of memory ({text}). {memory_cure}") from error
-    fault = Fault(f"{who} failed with {text}")
+def describe(error: RayError, actor: Actor[Any], who: str, memory_cure: str, restarting: bool = False) -> Fault:
+    """Return the fault that an actor's error amounts to, or raise UserError where trying again cannot help."""
+    raised = error.cause if isinstance(error, RayTaskError) else error
+    if isinstance(raised, StartFailed) and restarting:  # the dead engine may still hold its memory or its port
+        return Fault(str(raised).rstrip("."))
+    if isinstance(raised, UserError):
+        raise UserError(str(raised)) from None
+    fault = failure(actor.cause_of(error), actor, who, memory_cure)
     fault.__cause__ = error
     return fault
+
+
+def failure(cause: str, actor: Actor[Any], who: str, memory_cure: str) -> Fault:
+    if OUT_OF_MEMORY.search(cause):
+        raise UserError(f"{who.capitalize()} ran out of memory ({cause}). {memory_cure}")
+    return Fault(f"{who} failed: {cause}" + (f". Its log is {actor.log.file}" if actor.log.file else ""))
 
 
 class Attempts:

@@ -4,14 +4,15 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast
 
-from ray.exceptions import RayError
+from ray.exceptions import RayActorError, RayError
 
 from actors.runtime.actor import Actor
 from actors.runtime.faults import Fault, describe
 
 POLL_SECONDS = 0.1
+ECHO_SECONDS = 2
 MEMORY_CURE = "Lower train.row_blocks, train.anchors or train.row_tokens, or set train.activation_checkpointing=true."
 
 A = TypeVar("A", covariant=True)
@@ -76,18 +77,24 @@ class Group(Generic[A]):
 
     def running(self) -> list[Future[Any]]:
         """Return each rank's oldest unfinished call. Raise if any call has failed, or none has ended for too long."""
-        for rank, calls in enumerate(self._calls):
+        for calls in self._calls:
             while calls and calls[0].done():
-                try:
-                    calls[0].result()
-                except RayError as error:
-                    raise describe(error, f"trainer {rank}", MEMORY_CURE, logged=None) from error
+                if calls[0].exception() is not None:
+                    raise self._fault()
                 calls.popleft()
                 self._last_progress = time.monotonic()
         running = [calls[0] for calls in self._calls if calls]
         if running and time.monotonic() - self._last_progress > self.timeout:
             raise Fault(f"the trainers gave no answer within cluster.timeout={self.timeout:g} seconds")
         return running
+
+    def _fault(self) -> Fault:
+        """Blame a rank that has died before one that has raised, which may only have lost its peer."""
+        wait([calls[0] for calls in self._calls if calls], ECHO_SECONDS)
+        ended = [(rank, call) for rank, calls in enumerate(self._calls) for call in calls if call.done()]
+        errors = [(rank, call.exception()) for rank, call in ended if call.exception() is not None]
+        rank, error = min(errors, key=lambda failed: not isinstance(failed[1], RayActorError))
+        return describe(cast(RayError, error), self._actors[rank], f"trainer {rank}", MEMORY_CURE)
 
     def idle_share(self) -> float:
         return sum(not calls for calls in self._calls) / len(self)

@@ -6,6 +6,7 @@ import torch
 
 import blockdraft
 from actors.runtime.logs import Log
+from actors.runtime.pulse import Pulse
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,7 @@ class Hardware:
     dtype: str
     threads: int
     log: Log = field(default_factory=Log)
+    pulse: Pulse = field(default_factory=Pulse)
 
     def claim(self) -> tuple[torch.device, torch.dtype]:
         """Set the calling actor's process up. Ray has left only the actor's own GPUs visible."""

@@ -6,15 +6,19 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-# The line that ends a traceback: the first one after its header that is not indented.
-RAISED = re.compile(r"Traceback \(most recent call last\):\n(?:[ \t].*\n)+(\S.*)")
+from pipeline.errors import joined_lines
+
+# What leads up to a cause: a Python traceback, a C++ exception that ends the process, or a crash of Python itself.
+BEFORE_CAUSE = r"Traceback \(most recent call last\):\n(?:[ \t].*\n)+|  what\(\): +|(?=Fatal Python error: )"
+# A cause takes one line, except that torch puts NCCL's own words on later ones.
+RAISED = re.compile(rf"(?:{BEFORE_CAUSE})(\S.*(?:\nnccl\w+:.*)?(?:\nLast error:\n.*)?)")
 # What an engine prints as it goes down, about semaphores that are already unlinked.
 CLEAN_UP_NOISE = "FileNotFoundError: [Errno 2] No such file or directory"
-# What vLLM's processes put before each line.
+# What vLLM's processes and torch's ranks put before each line.
 LINE_PREFIX = re.compile(
-    r"^(\x1b\[[\d;]*m)?\([\w ]+ pid=\d+\)(\x1b\[[\d;]*m)? (ERROR [\d: -]+\[[^\]]*\] )?", re.MULTILINE
+    r"^(\x1b\[[\d;]*m)?\([\w ]+ pid=\d+\)(\x1b\[[\d;]*m)? (ERROR [\d: -]+\[[^\]]*\] )?|^\[rank\d+\]: ",
+    re.MULTILINE,
 )
-LONGEST_CAUSE = 400
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,11 @@ class Log:
             os.dup2(opened.fileno(), 1)
             os.dup2(opened.fileno(), 2)
 
+    def add(self, text: str) -> None:
+        if self.file is not None and self.file.is_file():
+            with self.file.open("a", encoding="utf-8", errors="replace") as opened:
+                opened.write(text + "\n")
+
     def size(self) -> int:
         return self.file.stat().st_size if self.file and self.file.is_file() else 0
 
@@ -54,7 +63,7 @@ class Log:
             return None
         text = self.file.read_bytes()[offset:].decode(errors="replace")
         causes = [line for line in RAISED.findall(LINE_PREFIX.sub("", text)) if line != CLEAN_UP_NOISE]
-        return causes[0][:LONGEST_CAUSE].rstrip(".") if causes else None
+        return joined_lines(causes[0]) if causes else None
 
     def hide_secrets(self) -> None:
         """Overwrite them in place: engines print their arguments. A filter in between would lose a crash's words."""

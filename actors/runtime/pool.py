@@ -5,16 +5,19 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 import ray
 from ray.exceptions import RayError
 
 from actors.runtime.actor import Actor, Ref
-from actors.runtime.faults import Attempts, Fault, describe
+from actors.runtime.faults import Attempts, Fault, describe, failure
 from actors.runtime.placement import Placement
 
 POLL_SECONDS = 0.1
+PULSE_SECONDS = 1
+START_SECONDS = 120  # that a new process gets for its imports, however short the timeout
 CLOSE_SECONDS = 30
 WHO = "an actor running the target"
 MEMORY_CURE = "Lower train.row_tokens, data.max_length or decode.batch_size, or raise target.tensor_parallel."
@@ -27,7 +30,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Supervision:
-    timeout: float  # for any one call
+    timeout: float  # for a call without progress
     restarts: int
     warn: Callable[[str], None]
     check: Callable[[], None] = lambda: None  # runs all through every wait, and may raise to end it
@@ -38,9 +41,10 @@ class Call(Generic[R]):
     method: str
     arguments: tuple[Any, ...] = ()
     named: dict[str, Any] = field(default_factory=dict)
-    # A method that takes the arguments instead, and is sent at once, so that the actor can work ahead.
+    # A method that takes the arguments instead, and is sent early, so that the actor can work ahead.
     # Such a call has two results. The first is fetched, and the second stays in the store.
     beginning: str | None = None
+    has_begun: bool = False
     movable: bool = False  # to another actor, if its own dies
     attempts: Attempts | None = None
     node: str = ""  # of the actor that has it
@@ -62,7 +66,10 @@ class _Worker:
     attempts: Attempts
     calls: deque[Call[Any]] = field(default_factory=deque)  # only the oldest has been made
     answer: Future[Any] = field(default_factory=Future)  # to that one
-    since: float = 0.0  # when it was made
+    since: float = 0.0  # when it was made, or last showed progress
+    beat: bytes | None = None
+    felt: float = 0.0  # when its pulse was last read
+    has_answered: bool = False
     is_restarting: bool = False
 
 
@@ -74,7 +81,7 @@ class Pool(Generic[A]):
     ) -> None:
         self._supervision = supervision
         self._start = start
-        self._opening: str | None = None
+        self._openings: list[str] = []
         self._workers = [_Worker(place, start(place), Attempts(supervision.restarts)) for place in placements]
 
     def __len__(self) -> int:
@@ -128,7 +135,7 @@ class Pool(Generic[A]):
 
         An error ends whatever wait it meets. Text that the check returns is shown as a warning.
         """
-        self._opening = check.__name__
+        self._openings.append(check.__name__)
         self.on_each(check)
 
     def result(self, call: Call[R]) -> R:
@@ -154,12 +161,26 @@ class Pool(Generic[A]):
         self._supervision.check()
         busy = [worker for worker in self._workers if worker.calls]
         wait([*(worker.answer for worker in busy), *others], seconds, FIRST_COMPLETED)
-        timeout = self._supervision.timeout
-        for worker in busy:
-            if worker.answer.done():
+        for worker in self._workers:
+            if worker.calls and worker.answer.done():
                 self._collect(worker)
-            elif time.monotonic() - worker.since > timeout:
-                self._replace(worker, Fault(f"{WHO} gave no answer within cluster.timeout={timeout:g} seconds"))
+            elif time.monotonic() - worker.felt > PULSE_SECONDS:
+                self._feel_pulse(worker)
+
+    def _feel_pulse(self, worker: _Worker) -> None:
+        """Replace an actor whose engine has died, busy or not, and one whose call makes no progress."""
+        worker.felt = time.monotonic()
+        timeout = self._supervision.timeout
+        allowed = timeout if worker.has_answered else max(timeout, START_SECONDS)
+        cause = worker.actor.pulse.last_words()
+        beat = worker.actor.pulse.latest_beat()
+        if cause is not None:
+            self._replace(worker, failure(cause, worker.actor, WHO, MEMORY_CURE))
+        elif beat != worker.beat:
+            worker.beat = beat
+            worker.since = worker.felt
+        elif worker.calls and worker.felt - worker.since > allowed:
+            self._replace(worker, Fault(f"{WHO} made no progress within cluster.timeout={timeout:g} seconds"))
 
     def _least_busy(self, node: str | None = None) -> _Worker:
         def rank(worker: _Worker) -> tuple[bool, bool, int]:
@@ -169,19 +190,31 @@ class Pool(Generic[A]):
         return min(self._workers, key=rank)
 
     def _send(self, worker: _Worker, call: Call[R]) -> Call[R]:
-        if call.beginning is not None:
-            worker.actor.send(call.beginning, call.arguments, call.named)  # a failure shows in the call itself
         call.node = worker.placement.node
+        call.has_begun = False
         worker.calls.append(call)
         if len(worker.calls) == 1:
             self._make_oldest(worker)
+        else:
+            self._begin(worker, islice(worker.calls, 1, None))
         return call
+
+    def _begin(self, worker: _Worker, calls: Iterable[Call[Any]]) -> None:
+        """Send beginnings, but none past a plain call, which would then run beside its work."""
+        for call in calls:
+            if call.beginning is None:
+                return
+            if not call.has_begun:
+                call.has_begun = True
+                worker.actor.send(call.beginning, call.arguments, call.named)  # a failure shows in the call itself
 
     def _make_oldest(self, worker: _Worker) -> None:
         call = worker.calls[0]
         if call.beginning is None:
             answer = worker.actor.send(call.method, call.arguments, call.named)
+            self._begin(worker, islice(worker.calls, 1, None))
         else:
+            self._begin(worker, worker.calls)
             answer, call.stored = worker.actor.send_storing(call.method)
         worker.answer = answer.future()
         worker.since = time.monotonic()
@@ -191,15 +224,15 @@ class Pool(Generic[A]):
         try:
             call.result = worker.answer.result()
         except RayError as error:
-            fault = describe(error, WHO, MEMORY_CURE, worker.actor.logged_cause(), worker.attempts.restarting)
-            self._replace(worker, fault)
+            self._replace(worker, describe(error, worker.actor, WHO, MEMORY_CURE, worker.attempts.restarting))
             return
-        call.done = True
-        worker.is_restarting = False
+        call.done = worker.has_answered = True
         worker.calls.popleft()
+        if [call.method] == self._openings[-1:]:
+            worker.is_restarting = False
         if worker.calls:
             self._make_oldest(worker)
-        if call.method != self._opening:
+        if call.method not in self._openings:
             worker.attempts.succeeded()
         elif call.result and worker is self._workers[0]:
             self._supervision.warn(call.result)
@@ -209,15 +242,16 @@ class Pool(Generic[A]):
         worker.actor.end()
         worker.attempts.failed(fault)
         calls = worker.calls
-        # A call that ends every actor that it is given to would otherwise wander among them for ever.
-        calls[0].attempts = calls[0].attempts or Attempts(self._supervision.restarts)
-        calls[0].attempts.failed(fault)
+        if calls:  # one that ends every actor that it is given to would otherwise wander among them for ever
+            calls[0].attempts = calls[0].attempts or Attempts(self._supervision.restarts)
+            calls[0].attempts.failed(fault)
         self._supervision.warn(f"Restarting an actor: {fault}.")
         worker.actor = self._start(worker.placement)
         worker.calls = deque()
-        if self._opening:
-            worker.is_restarting = True
-            self._send(worker, Call(self._opening))
+        worker.has_answered = False
+        worker.is_restarting = bool(self._openings)
+        for check in self._openings:
+            self._send(worker, Call(check))
         for call in calls:
-            if call.method != self._opening:
+            if call.method not in self._openings:
                 self._send(self._least_busy() if call.movable else worker, call)

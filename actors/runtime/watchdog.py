@@ -9,11 +9,13 @@ import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 import ray
+
+from actors.runtime.pulse import kill_children
 
 POLL_SECONDS = 0.5
 ANSWER_SECONDS = 5
@@ -85,10 +87,7 @@ def watching(
 
 
 def _end_this_process(scratch: Path | None) -> None:
-    children = psutil.Process().children(recursive=True)
-    for child in children:
-        with suppress(psutil.NoSuchProcess):
-            child.kill()
+    children = kill_children()
     if scratch is not None:
         psutil.wait_procs(children, timeout=1)
         shutil.rmtree(scratch, ignore_errors=True)

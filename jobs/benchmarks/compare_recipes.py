@@ -18,6 +18,7 @@ from jobs.inputs.prompts import PromptReader, decode_options
 from jobs.inputs.sources import CORPUS, eval_sources
 from jobs.inputs.target import open_target
 from jobs.launch import cli
+from pipeline.decoding.decoder import Decoder
 from pipeline.decoding.estimate import expected_accepted_counts
 from pipeline.decoding.own_answers import own_answers
 from pipeline.decoding.statistics import acceptance
@@ -60,7 +61,7 @@ def main(comparison: str, *overrides: str) -> None:
     reader = PromptReader(settings.data, settings.decode, target, settings.seed)
     (requests,) = reader.request_sets(sources, settings.eval.prompts).values()
     model = TargetModel(target, torch.device("cpu"), torch.float32)
-    answers = own_answers(model, default_taps(target.depth), requests, decode_options(settings.decode))
+    answers = own_answers(model, Decoder(model), default_taps(target.depth), requests, decode_options(settings.decode))
 
     def scores(kind: str, schedule: str, seed: int) -> dict[str, list[list[float]]]:
         folder = job.folder / comparison / f"{kind}-{schedule}-{seed}"

@@ -6,10 +6,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from actors.engines.protocol import EngineSetup
 from actors.engines.registry import ENGINES
 from actors.runtime.actor import Actor
 from actors.runtime.cluster import cluster_address, connected
+from actors.runtime.gpus import NodeCheck, check_driver
 from actors.runtime.hardware import Hardware
 from actors.runtime.logs import Log
 from actors.runtime.placement import Placement, ResourceRequest, cluster_gpus, free_places, reserve
@@ -24,6 +27,7 @@ from pipeline.errors import require
 from pipeline.target.spec import TargetSpec
 
 HALF_A_GPU = 0.5
+SMALLEST_FLEX_HEAD = 16
 
 
 @dataclass(frozen=True)
@@ -57,11 +61,13 @@ class Layout:
             capture_requests=capture_requests,
             decode_requests=decode_requests,
         )
-        return Pool(
+        pool = Pool(
             self.capturers,
             self.supervision,
             lambda place: Actor(place, TargetWorker, setup, cache, template_options, date),
         )
+        pool.on_every_start(TargetWorker.check_installation)
+        return pool
 
 
 def check_layout(cluster: ClusterSettings, engine: TargetSettings, training: bool = False) -> None:
@@ -72,6 +78,23 @@ def check_layout(cluster: ClusterSettings, engine: TargetSettings, training: boo
     )
     if cluster_address(cluster.address) is None:  # on a cluster, only the actors' nodes need the engine
         ENGINES[engine.engine].check_installation(for_capture=training)
+        if cluster.device != "cpu":
+            check_driver()
+
+
+def check_drafter(cluster: ClusterSettings, drafter: DrafterConfig) -> None:
+    """Refuse a drafter that cannot train on GPUs, where it is known without a cluster that it would have to."""
+    has_own_gpus = cluster_address(cluster.address) is None and torch.cuda.device_count() > 0
+    if cluster.device == "cuda" or (cluster.device == "auto" and has_own_gpus):
+        _check_head_size(drafter)
+
+
+def _check_head_size(drafter: DrafterConfig) -> None:
+    require(
+        drafter.head_dim >= SMALLEST_FLEX_HEAD,
+        f"The drafter has heads of {drafter.head_dim}, and flex attention on a GPU needs {SMALLEST_FLEX_HEAD} or more. "
+        f"Set drafter.head_dim={SMALLEST_FLEX_HEAD}, or cluster.device=cpu.",
+    )
 
 
 def check_target(engine: TargetSettings, target: TargetSpec, drafter: DrafterConfig | None = None) -> None:
@@ -94,11 +117,17 @@ def open_layout(
     training: bool = False,
     scoring: bool = False,
     every_gpu: bool = False,
+    drafter: DrafterConfig | None = None,
     while_waiting: Callable[[], None] = lambda: None,
 ) -> Iterator[Layout]:
-    """Reserve the places. `scoring` asks for the evaluator, if there is to be one."""
+    """Reserve the places. `scoring` asks for the evaluator, if there is to be one.
+
+    GPUs are checked to be fit to train `drafter`, whether this layout does that or a later one.
+    """
     with connected(cluster.address, cluster.store_gb, report_loss):
         on_gpus = cluster.device == "cuda" or (cluster.device == "auto" and cluster_gpus() > 0)
+        if on_gpus and drafter is not None:
+            _check_head_size(drafter)
         if on_gpus and every_gpu:
             free = free_places(engine.tensor_parallel, cluster.capturer_resource)
             cluster = replace(cluster, capturers=max(cluster.capturers, free))
@@ -115,7 +144,16 @@ def open_layout(
 
         most_busy = cluster.window if training else None
         with reserve(requests, hardware, cluster.wait_seconds, new_log, most_busy, on_scaling=say) as placements:
+            if on_gpus:
+                _check_nodes(placements, supervision, drafter is not None or ENGINES[engine.engine].is_server)
             yield Layout(engine, hardware, supervision, **placements)
+
+
+def _check_nodes(placements: dict[str, list[Placement]], supervision: Supervision, uses_triton: bool) -> None:
+    one_each = {place.node: place for role in placements.values() for place in role}
+    with Pool(list(one_each.values()), supervision, lambda place: Actor(place, NodeCheck)) as pool:
+        for call in pool.on_each(NodeCheck.run, uses_triton):
+            pool.result(call)
 
 
 def _is_one_of_each(cluster: ClusterSettings, engine: TargetSettings) -> bool:

@@ -27,7 +27,8 @@ FIRST_RECIPES: dict[str, Values] = {
 
 def earlier_values(folder: Path, settings: Settings, experiment: str | None, given: Collection[str]) -> Values:
     """Return what the run in this folder began with, among the keys that have changed since and are not given."""
-    if Checkpoints(folder / "checkpoints").defaults_version() != 1:
+    state = Checkpoints(folder / "checkpoints").unchecked_state()
+    if state is None or state.get("defaults_version", 1) != 1:
         return {}
     values: Values = dict(FIRST_DEFAULTS)
     for name, old in FIRST_RECIPES.items():

@@ -32,6 +32,12 @@ def _hub_id(name: str) -> str:
     return name
 
 
+def _git_name(name: str) -> str:
+    if not re.fullmatch(r"\w[^\s:?*~^\\]*", name) or ".." in name:
+        raise ValueError("It should be a commit, a tag or a branch")
+    return name
+
+
 def _usable_path(path: str) -> str:
     try:
         Path(path).expanduser()
@@ -62,6 +68,7 @@ NotNegative = Annotated[float, Field(ge=0, le=1e18)]
 Seconds = Annotated[float, Field(gt=0, le=1e9)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
+Revision = Annotated[str, AfterValidator(_git_name)]
 PathText = Annotated[str, AfterValidator(_usable_path)]
 Paths = PathText | Annotated[list[PathText], Field(min_length=1)] | None
 
@@ -70,6 +77,9 @@ Paths = PathText | Annotated[list[PathText], Field(min_length=1)] | None
 class TargetSettings:
     path: PathText | None = option(
         DEMO_TARGET, "A folder or Hub id. For `eval` and `export`, the default is the one that the drafter names"
+    )
+    revision: Revision | None = option(
+        None, "The commit, tag or branch of a Hub model. Unset: `main`. A run keeps the commit that it began with"
     )
     engine: Annotated[str, AfterValidator(_known_engine)] = option(
         "transformers", f"What runs the target: {', '.join(f'`{name}`' for name in ENGINES)}"
@@ -282,7 +292,7 @@ class ClusterSettings:
         None, "The object store of a private cluster. Unset: Ray's choice"
     )
     wait_seconds: Seconds = option(20, "How long to wait for GPUs that other jobs hold")
-    timeout: Seconds = option(1800, "Seconds after which a silent actor counts as hung")
+    timeout: Seconds = option(1800, "Seconds without progress after which an actor counts as hung")
     max_restarts: CountOrZero = option(3, "Restarts in a row without progress")
 
 

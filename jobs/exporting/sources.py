@@ -12,7 +12,6 @@ from pipeline.drafters.backbone import Drafter
 from pipeline.errors import UserError, require
 from pipeline.serving.folder import drafter_folder, drafter_with, read_drafter, stored_dtype
 from pipeline.serving.pair import Pair
-from pipeline.target.fingerprint import target_fingerprint
 from pipeline.target.spec import read_target
 from pipeline.training.checkpoint import STATE, Checkpoint, Checkpoints, DamagedCheckpoint, RunState, open_checkpoint
 
@@ -73,18 +72,18 @@ def _find(path: Path) -> Checkpoint:
 
 def _with_present_target(state: RunState, chosen: TargetSettings) -> RunState:
     """Let the launch commands name the target where it is now."""
-    given = chosen.path
-    if given is None or given == state.target_path:
+    given = chosen.path or state.target_path
+    if given == state.target_path and chosen.revision is None:
         if is_gone(state.target_path):
             warn(
                 f"The target is no longer in {state.target_path}, which the launch commands name. "
                 "Export again with target.path set to its new place."
             )
         return state
-    target = read_target(given, chosen.trust_remote_code)
+    target = read_target(given, chosen.trust_remote_code, chosen.revision)
     require(
-        target_fingerprint(target).startswith(state.identity["target.path"]),
+        target.has_fingerprint(state.identity["target.path"]),
         f"target.path is {given}, whose weights or config differ from those of {state.target_path}, which the drafter "
         "was trained for. Give that target's present place, or leave target.path out.",
     )
-    return replace(state, target_path=target.path)
+    return replace(state, target_path=target.path, target_commit=target.files.commit)

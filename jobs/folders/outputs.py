@@ -12,6 +12,7 @@ from pipeline.files import object_in
 from pipeline.serving.folder import is_our_export
 
 RUN_ID = ".run-id"
+HELD_OUT_ANSWERS = ".held-out-answers.json"
 JOURNAL = ".journal.jsonl"
 ANSWERS = "data.jsonl"
 PLAN = "plan.json"
@@ -75,7 +76,7 @@ OUTPUTS = {
             *("summary.json", "report.html", "eval/summary.json", "eval/generations.jsonl"),
         ),
         growing=(
-            *("draft/*", "metrics.jsonl", "eval/history.jsonl"),
+            *("draft/*", "metrics.jsonl", "eval/history.jsonl", HELD_OUT_ANSWERS),
             *("checkpoints/step-*", "checkpoints/best", "checkpoints/.writing", RUN_ID, MARKER, RENDEZVOUS),
         ),
         recognise=_is_run,

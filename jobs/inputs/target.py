@@ -1,5 +1,6 @@
 """From settings to the target."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from actors.engines.registry import ENGINES
@@ -7,25 +8,30 @@ from jobs.config.schema import DEMO_TARGET, TargetSettings
 from jobs.reporting.console import say, warn
 from pipeline.errors import require
 from pipeline.hub import looks_like_hub_id
-from pipeline.serving.folder import trained_for
+from pipeline.serving.folder import trained_at, trained_for
 from pipeline.target.adapter import is_adapter
-from pipeline.target.spec import TargetSpec, read_target
+from pipeline.target.spec import TargetSpec, find_target, read_target
 from pipeline.target.vocabulary import locate_vocabulary
 
 SPARE_POSITIONS = 8  # SGLang keeps this many between the longest sequence and the target's limit
 
 
-def open_target(chosen: TargetSettings, default_path: str = DEMO_TARGET) -> TargetSpec:
+def open_target(chosen: TargetSettings, with_weights: bool = True) -> TargetSpec:
     servers = " or ".join(name for name, engine in ENGINES.items() if engine.is_server)
     require(
         ENGINES[chosen.engine].is_server or (chosen.tensor_parallel == 1 and not chosen.options),
         "target.tensor_parallel and target.options are for a serving engine. "
         f"Set target.engine={servers}, or leave them out.",
     )
-    target = read_target(chosen.path or default_path, chosen.trust_remote_code)
-    if is_adapter(Path(chosen.path or default_path).expanduser()):
-        say(f"The adapter is merged into its base model in {target.path}. That is the model to serve.")
-    locate_vocabulary(target)
+    path = chosen.path or DEMO_TARGET
+    files = find_target(path, chosen.revision)
+    if files.commit:
+        say(f"{path} is at commit {files.commit}.")
+    target = read_target(path, chosen.trust_remote_code, chosen.revision, with_weights)
+    if with_weights:
+        if is_adapter(files):
+            say(f"The adapter is merged into its base model in {target.path}. That is the model to serve.")
+        locate_vocabulary(target)
     return target
 
 
@@ -49,4 +55,4 @@ def target_of_drafter(chosen: TargetSettings, drafter: Path) -> TargetSpec:
         f"target.trust_remote_code would run the code of {named}, which the drafter names. Set target.path yourself.",
     )
     say(f"The target is {named}, which the drafter was trained for.")
-    return open_target(chosen, named)
+    return open_target(replace(chosen, path=named, revision=chosen.revision or trained_at(drafter)))

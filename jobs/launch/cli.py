@@ -87,6 +87,8 @@ def run(command: str, arguments: Sequence[str]) -> None:
 def _run_job(command: str, job: "Job", swept: list[Finished]) -> None:
     from jobs.config.values import input_paths
     from jobs.folders.ownership import owned
+    from jobs.inputs.commits import commits_for
+    from pipeline.hub import resolving_with
 
     if job.label:
         say(f"\n{job.label}")
@@ -95,7 +97,7 @@ def _run_job(command: str, job: "Job", swept: list[Finished]) -> None:
     given = [job.given] if COMMANDS[command].plans else []
     summary = None
     try:
-        with owned(job.folder, command, input_paths(job.settings)):
+        with owned(job.folder, command, input_paths(job.settings)), resolving_with(commits_for(command, job.folder)):
             summary = importlib.import_module(f"jobs.{command}").run(job.settings, job.folder, *given)
     except UserError as error:
         if job.label:  # the sweep goes on, and ends with its first error

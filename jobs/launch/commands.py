@@ -40,8 +40,8 @@ COMMANDS = {
     "prepare": Command(
         "tokenise data, and show what training would use",
         (
-            *("target.path", "target.trust_remote_code", *_PROMPTS, "data.max_length", "data.last_turn_only"),
-            *("data.preview", "data.cache_dir", "data.workers"),
+            *("target.path", "target.revision", "target.trust_remote_code", *_PROMPTS, "data.max_length"),
+            *("data.last_turn_only", "data.preview", "data.cache_dir", "data.workers"),
         ),
     ),
     "regenerate": Command(
@@ -50,7 +50,7 @@ COMMANDS = {
     ),
     "export": Command(
         "turn a checkpoint or a drafter into a servable folder, and upload it",
-        ("checkpoint", "draft", "target.path", "data.path", "export."),
+        ("checkpoint", "draft", "target.path", "target.revision", "data.path", "export."),
     ),
     "bench": Command(
         "time the training step against a dense baseline",

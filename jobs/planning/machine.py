@@ -10,6 +10,7 @@ import psutil
 import torch
 
 from actors.runtime.cluster import cluster_address, connected
+from actors.runtime.gpus import check_driver
 from actors.runtime.placement import gpu_nodes
 from jobs.config.schema import ClusterSettings, PlanSettings
 from pipeline.errors import UserError, require
@@ -71,6 +72,7 @@ def find_machine(plan: PlanSettings, cluster: ClusterSettings) -> Machine:
 
 def _gpus_at_hand(plan: PlanSettings, cluster: ClusterSettings) -> Machine | None:
     if cluster_address(cluster.address) is None:
+        check_driver()
         count = torch.cuda.device_count()
         if count == 0:
             return None

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from actors.engines.registry import ENGINES
 from jobs.config.schema import DEMO_TARGET, Settings
@@ -15,13 +14,13 @@ from jobs.planning.machine import CARDS, Machine
 from jobs.planning.workload import Workload
 from jobs.training.drafter import config_from_sizes
 from pipeline.errors import require
-from pipeline.hub import described_folder, portable_name
 from pipeline.serving.commands import refusals
 from pipeline.serving.pair import Pair
-from pipeline.target.adapter import base_name, is_adapter
+from pipeline.target.adapter import base_of, is_adapter
 from pipeline.target.config import read_config
-from pipeline.target.size import QUANTISATION_FILE, WEIGHT_INDEX, target_size
-from pipeline.target.spec import describe
+from pipeline.target.contents import WEIGHT_INDEX
+from pipeline.target.size import QUANTISATION_FILE, target_size
+from pipeline.target.spec import describe, find_target
 
 SERVER_NAMES = {"sglang": "SGLang", "vllm": "vLLM", "llamacpp": "llama.cpp"}
 MOST_GPUS = 64  # that a suggestion may name
@@ -42,10 +41,11 @@ class Planner:
         self._given = set(given)
         self._workload = workload
         self._keeps_tokens = settings.export.draft_vocabulary is not None
-        name = settings.target.path or DEMO_TARGET
-        folder = _described(name)
+        files = find_target(settings.target.path or DEMO_TARGET, settings.target.revision)
+        model = base_of(files) if is_adapter(files) else files
+        folder = model.fetch(model.matching("config.json", QUANTISATION_FILE, WEIGHT_INDEX))
         config = read_config(folder, trust_remote_code=False)
-        self._target = describe(config, portable_name(name, folder))
+        self._target = describe(config, files.name)
         self._size = target_size(self._target, config, folder)
 
     def plan(self, machine: Machine) -> Plan:
@@ -133,12 +133,3 @@ class Planner:
         shared_out = replace(machine, gpus=gpus)
         for split in choices.splits(shared_out, wanted["target.tensor_parallel"], capturers, trainers):
             yield self.with_choices({**wanted, **split}, machine)
-
-
-def _described(name: str) -> Path:
-    """Return the folder with the config: the target's own, or that of an adapter's base."""
-    files = (QUANTISATION_FILE, WEIGHT_INDEX)
-    folder = described_folder(name, "target.path", files)
-    if is_adapter(folder):
-        return described_folder(base_name(folder), "The adapter's base_model_name_or_path", files)
-    return folder

@@ -14,8 +14,7 @@ from pipeline.drafters.derive import SHARED_WITH_TARGET, choose_mask_token, deri
 from pipeline.drafters.dfly import with_narrow_correction
 from pipeline.drafters.registry import config_type, drafter_types
 from pipeline.errors import UserError, require
-from pipeline.hub import portable_name
-from pipeline.serving.folder import drafter_folder, read_drafter, read_drafter_config
+from pipeline.serving.folder import find_drafter, read_drafter, read_drafter_config
 from pipeline.target.spec import TargetSpec
 from pipeline.training.initialisation import Initialisation, warm_config
 from pipeline.training.schedule import Schedule
@@ -32,12 +31,12 @@ def choose_initialisation(
     seed: int,
     began_with: DrafterConfig | None = None,
 ) -> Initialisation:
-    source = None
+    source = commit = None
     if train.init_from is None:
         config, why_this_mask = _new_config(chosen, train, target)
     else:
-        name = existing_path(train.init_from)
-        source = portable_name(name, drafter_folder(name, "train.init_from"))
+        files = find_drafter(existing_path(train.init_from), "train.init_from")
+        source, commit = files.name, files.commit
         inherited = read_drafter(source, target, "train.init_from", chosen.proposals)
         require(
             inherited.draft_vocabulary is None,
@@ -59,14 +58,14 @@ def choose_initialisation(
             f"drafter.sliding_window={config.sliding_window} is shorter than a block of {config.block_size}. Engines "
             "disagree on what such a layer sees to its right, so some will serve it differently from how it trains."
         )
-    return Initialisation(config, target, seed, init_from=source, copy_target_layers=train.copy_target_layers)
+    return Initialisation(config, target, seed, source, train.copy_target_layers, commit)
 
 
 def config_from_sizes(chosen: DrafterSettings, train: TrainSettings, target: TargetSpec) -> DrafterConfig:
     """Return the config as far as it is known without a tokenizer or any weights. Its mask token is arbitrary."""
     if train.init_from is None:
         return _new_config(replace(chosen, mask_token_id=chosen.mask_token_id or 0), train, target)[0]
-    folder = drafter_folder(existing_path(train.init_from), "train.init_from")
+    folder = find_drafter(existing_path(train.init_from), "train.init_from").fetch(["config.json"])
     stored = read_drafter_config(folder, target, "train.init_from", chosen.proposals)
     kind = chosen.kind or stored.kind
     return warm_config(stored, kind, target, _checked_options(chosen, kind))

@@ -23,6 +23,7 @@ from jobs.config.values import values_of
 from jobs.evaluation.measure import Measurement, evaluate
 from jobs.exporting.hub import push
 from jobs.exporting.vocabulary import keep_frequent_tokens
+from jobs.folders.outputs import HELD_OUT_ANSWERS
 from jobs.folders.paths import lasting_path
 from jobs.inputs.prompts import decode_options
 from jobs.reporting.closing import show_measurement, show_serving
@@ -36,13 +37,13 @@ from jobs.training.resume import lasting_run_id, rewind_logs
 from jobs.training.run import Run
 from jobs.training.sizing import warn_of_idle_gpus
 from jobs.training.stopping import Stopper
-from jobs.training.walk import Walk
+from jobs.training.walk import Walk, held_out_answers
 from pipeline.data.prepared import MASK_RULES
 from pipeline.files import cache_home, write_json
+from pipeline.hub import pinned_commits
 from pipeline.serving.card import write_model_card
 from pipeline.serving.folder import drafter_with, weights_digest, write_drafter
 from pipeline.serving.pair import Pair
-from pipeline.target.fingerprint import target_fingerprint
 from pipeline.training.checkpoint import Checkpoint, Checkpoints, RunState
 
 
@@ -78,10 +79,11 @@ class Driver:
             evaluators = stack.enter_context(self._start_evaluators(layout)) if layout.evaluators else None
             tracker = stack.enter_context(Tracker(settings.wandb, self._folder, run_id, self._shown_settings))
             scores = Scores(self._run.prompts, settings.eval.every, self._checkpoints, self._history, tracker)
+            if evaluators is None and self._is_scored and step < self._run.steps:
+                scores.start_walking(self._walk(capturers))
+            capturers.on_every_start(TargetWorker.check_capture)
             if evaluators is not None:
                 scores.start_evaluator(evaluators, step)
-            elif self._is_scored and step < self._run.steps:
-                scores.start_walking(Walk(capturers, self._run.prompts.requests, decode_options(settings.decode)))
 
             loop = Loop(
                 plan=self._run.plan,
@@ -135,6 +137,7 @@ class Driver:
                 self._folder,
                 training=True,
                 scoring=self._is_scored,
+                drafter=self._config,
                 while_waiting=self._stopper.check,
             )
         )
@@ -156,16 +159,20 @@ class Driver:
         cache = None
         if chosen.budget_gb:
             folder = lasting_path(chosen.dir) if chosen.dir else cache_home() / "features"
-            cache = CacheSetup(folder, int(chosen.budget_gb * 1e9), target_fingerprint(self._target))
-        capturers = layout.target_pool(
+            cache = CacheSetup(folder, int(chosen.budget_gb * 1e9))
+        return layout.target_pool(
             self._target,
             self._settings.decode.most_requests,
             drafter=self._config,
             capture_requests=self._run.plan.most_samples(),
             cache=cache,
         )
-        capturers.on_every_start(TargetWorker.check_capture)
-        return capturers
+
+    def _walk(self, capturers: Pool[TargetWorker]) -> Walk:
+        requests = self._run.prompts.requests
+        options = decode_options(self._settings.decode)
+        answers = held_out_answers(capturers, self._target, requests, options, self._folder / HELD_OUT_ANSWERS)
+        return Walk(capturers, requests, answers, options.sampling.greedy)
 
     def _start_evaluators(self, layout: Layout) -> Pool[Evaluator]:
         requests = self._run.prompts.requests
@@ -209,6 +216,8 @@ class Driver:
             mask_rules=MASK_RULES,
             date=self._run.reader.chat.date,
             kept_steps=self._run.kept_steps,
+            target_commit=self._target.files.commit,
+            commits=pinned_commits(),
         )
 
     def _export(self, final: Checkpoint, pair: Pair) -> Path:
@@ -216,7 +225,7 @@ class Driver:
         drafter = drafter_with(self._config, final.weights())
         if pair.draft_vocabulary is not None:
             keep_frequent_tokens(drafter, pair.draft_vocabulary, self._target, self._run.token_counts)
-        write_drafter(folder, drafter, getattr(torch, final.state.dtype), pair.target_path)
+        write_drafter(folder, drafter, getattr(torch, final.state.dtype), pair)
         return write_model_card(pair, folder)
 
     def _measure(self, capturers: Pool[TargetWorker]) -> dict[str, Any] | None:

@@ -16,7 +16,7 @@ from pipeline.data.prepared import MASK_RULES, Prepared
 from pipeline.errors import require
 from pipeline.files import digest, file_digest, replacing
 from pipeline.serving.folder import drafter_folder
-from pipeline.target.fingerprint import target_fingerprint
+from pipeline.target.spec import TargetSpec
 from pipeline.training.checkpoint import RunState
 from pipeline.training.initialisation import Initialisation
 
@@ -26,6 +26,7 @@ DECIDING = (
 )
 STAGE_RATE = re.compile(r"schedule\.stages\.[^.]+\.(rate|cooldown)")
 SHOWN_CHANGES = 4
+TARGET = "target.path"
 DATA = "data.path (its tokens and masks)"
 HELD_OUT_SAMPLES = "eval.prompts (rows held out)"
 
@@ -36,7 +37,7 @@ def run_identity(
     """Return every setting and fingerprint that decides the result. Checkpoints store these keys."""
     config = initialisation.config
     identity = {
-        "target.path": target_fingerprint(initialisation.target)[:16],
+        TARGET: initialisation.target.fingerprint[:16],
         DATA: _data_fingerprint(prepared),
         "data.weights": settings.data.weights,
         HELD_OUT_SAMPLES: sum(map(len, prepared)) - train_samples,
@@ -69,10 +70,14 @@ def steps_to_keep(state: RunState, prepared: list[Prepared]) -> int | None:
     return state.kept_steps
 
 
-def check_continues(state: RunState, identity: dict[str, Any], dtype: str | None, folder: Path) -> None:
+def check_continues(
+    state: RunState, identity: dict[str, Any], target: TargetSpec, dtype: str | None, folder: Path
+) -> None:
     """Refuse a checkpoint that this run would not have produced."""
     before = {"train.rate_schedule": "cosine", **state.identity, "cluster.dtype": state.dtype}
     now = {**identity, "cluster.dtype": dtype or state.dtype}
+    if target.has_fingerprint(before[TARGET]):
+        before[TARGET] = now[TARGET]
     is_corrected = _has_corrected_data(state, identity[DATA])
     if is_corrected:
         before |= {name: now[name] for name in (DATA, HELD_OUT_SAMPLES)}

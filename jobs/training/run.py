@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jobs.cluster.layout import check_target
+from jobs.cluster.layout import check_drafter, check_target
 from jobs.config.earlier import DEFAULTS_VERSION
 from jobs.config.schema import Settings
 from jobs.evaluation.measure import check_decode_settings
@@ -80,6 +80,7 @@ def checked_initialisation(settings: Settings, target: TargetSpec, began: RunSta
     )
     config = initialisation.config
     check_target(settings.target, target, config)
+    check_drafter(settings.cluster, config)
     check_own_terms(settings.schedule)
     check_draft_vocabulary(settings.export.draft_vocabulary, config, target)
     if settings.eval.prompts:

@@ -1,7 +1,9 @@
 """Held-out scores with no GPU set aside: the trainers walk the target's own answers, from captured states."""
 
+import math
 from dataclasses import dataclass, replace
-from typing import cast
+from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,6 +18,8 @@ from pipeline.decoding.requests import DecodeOptions, Request
 from pipeline.decoding.sampling import Sampling
 from pipeline.decoding.statistics import acceptance
 from pipeline.errors import require
+from pipeline.files import digest, object_in, write_json
+from pipeline.target.spec import TargetSpec
 
 
 @dataclass(frozen=True)
@@ -25,22 +29,44 @@ class _Answer:
     sampled: bool
 
 
+def held_out_answers(
+    capturers: Pool[TargetWorker], target: TargetSpec, requests: list[Request], options: DecodeOptions, file: Path
+) -> dict[bool, list[list[int]]]:
+    """Return the target's greedy and sampled answers, without any grammar. A run writes them once, and keeps them.
+
+    Call this before the workers capture. An engine that captures runs few requests at once, without CUDA graphs.
+    """
+    plain = [replace(request, grammar=None) for request in requests]
+    asked = [target.fingerprint, [(request.input_ids, request.seed) for request in plain], options.max_new_tokens]
+    stored = object_in(file.read_bytes()) if file.is_file() else {}
+    answers: Any = stored.get("answers")
+    if stored.get("checksum") != digest([asked, answers]):
+        size = max(options.batch_size, math.ceil(len(plain) / len(capturers)))
+        shares = [plain[start : start + size] for start in range(0, len(plain), size)]
+        kinds = [replace(options, sampling=Sampling(temperature)) for temperature in (0.0, 1.0)]
+        calls = [[capturers.submit(TargetWorker.generate, share, kind, None) for share in shares] for kind in kinds]
+        answers = [[one.output_ids for call in own for one in capturers.result(call)[0]] for own in calls]
+        write_json(file, {"checksum": digest([asked, answers]), "answers": answers})
+    return dict(zip((False, True), answers, strict=True))
+
+
 class Walk:
-    def __init__(self, capturers: Pool[TargetWorker], requests: list[Request], options: DecodeOptions) -> None:
-        """Have the target answer the requests, greedily and at temperature 1, without any grammar."""
+    def __init__(
+        self,
+        capturers: Pool[TargetWorker],
+        requests: list[Request],
+        answers: dict[bool, list[list[int]]],
+        is_greedy: bool,
+    ) -> None:
+        """`answers` holds the greedy ones under False, and those at temperature 1 under True."""
         self._capturers = capturers
-        self._is_greedy = options.sampling.greedy
+        self._is_greedy = is_greedy
         self._answers = []
-        plain = [replace(request, grammar=None) for request in requests]
-        shares = [plain[index :: len(capturers)] for index in range(min(len(plain), len(capturers)))]
-        for sampled in (False, True):
-            own_options = replace(options, sampling=Sampling(float(sampled)))
-            calls = [capturers.submit(TargetWorker.continue_plainly, share, own_options) for share in shares]
-            for share, call in zip(shares, calls, strict=True):
-                for request, generation in zip(share, capturers.result(call), strict=True):
-                    ids = np.array(request.input_ids + generation.output_ids)
-                    batch = MicroBatch.of_sample(ids, np.ones(len(ids), bool), np.zeros(0, np.int64), proposals=1)
-                    self._answers.append(_Answer(batch, len(request.input_ids), sampled))
+        for sampled, own in answers.items():
+            for request, output_ids in zip(requests, own, strict=True):
+                ids = np.array(request.input_ids + output_ids)
+                batch = MicroBatch.of_sample(ids, np.ones(len(ids), bool), np.zeros(0, np.int64), proposals=1)
+                self._answers.append(_Answer(batch, len(request.input_ids), sampled))
 
     def score(self, trainers: TrainerGroup) -> Metrics:
         counts: dict[bool, list[list[float]]] = {False: [], True: []}

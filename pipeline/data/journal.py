@@ -1,7 +1,7 @@
 """The answers that `regenerate` has so far, kept so that a kill loses none and a rerun repeats none.
 
-The first line holds the settings. Each further line is a key, a colon and the record's CRC-32, a space, and the
-record. Format 1 has no colon or CRC.
+The first line holds the settings, and the commits of what came from the Hub. Each further line is a key, a colon and
+the record's CRC-32, a space, and the record. Format 1 has no colon or CRC.
 """
 
 import json
@@ -13,6 +13,7 @@ from typing import Any
 
 from pipeline.errors import require
 from pipeline.files import object_in, replacing
+from pipeline.hub import pinned_commits
 
 FORMAT_VERSION = 2
 
@@ -21,11 +22,11 @@ def _checksum(text: bytes) -> bytes:
     return b"%08x" % zlib.crc32(text)
 
 
-def format_of(path: Path) -> object:
+def header_of(path: Path) -> dict[str, Any]:
     if not path.is_file():
-        return None
+        return {}
     with path.open("rb") as file:
-        return object_in(file.readline()).get("format")
+        return object_in(file.readline())
 
 
 class Journal:
@@ -37,7 +38,8 @@ class Journal:
         header = self._read() if path.exists() else {}
         if not self._offsets:
             with replacing(path) as file:
-                file.write_text(json.dumps({"format": FORMAT_VERSION, "identity": identity, "date": date}) + "\n")
+                header = {"format": FORMAT_VERSION, "identity": identity, "date": date, "commits": pinned_commits()}
+                file.write_text(json.dumps(header) + "\n")
             return
         require(
             isinstance(header.get("format"), int) and isinstance(header.get("identity"), dict),

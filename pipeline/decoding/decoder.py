@@ -1,7 +1,9 @@
 """Draft and verify, in a batch that refills as sequences end. Without a drafter this is plain decoding."""
 
 from collections import deque
+from collections.abc import Callable, Iterator
 from functools import cached_property
+from itertools import count
 
 import numpy as np
 import torch
@@ -20,36 +22,47 @@ PREFILL_TOKENS = 2048
 
 
 class Decoder:
-    def __init__(self, target: TargetModel) -> None:
+    def __init__(self, target: TargetModel, after_pass: Callable[[], None] = lambda: None) -> None:
         self._target = target
+        self._after_pass = after_pass
         self.make_cache = choose_cache(target)
 
     @cached_property
     def _grammars(self) -> GrammarCompiler:
         return GrammarCompiler(self._target.spec)
 
-    @torch.no_grad()
     def decode(
         self, requests: list[Request], options: DecodeOptions, drafter: Drafter | None = None
     ) -> list[Generation]:
         """Return the generations, in the order of the requests."""
+        ended = {index: one for some in self.passes(requests, options, drafter) for index, one in some.items()}
+        return [ended[index] for index in range(len(requests))]
+
+    @torch.no_grad()
+    def passes(
+        self, requests: list[Request], options: DecodeOptions, drafter: Drafter | None = None
+    ) -> Iterator[dict[int, Generation]]:
+        """After each pass of the target, yield the generations that it has ended, by their requests' indices."""
         proposals = drafter.config.proposals if drafter else 0
         longest = max((len(request.input_ids) for request in requests), default=0)
         lanes = min(options.batch_size, len(requests))
         length = longest + options.max_new_tokens + proposals
         batch = _Batch(self._target, self.make_cache(lanes, length), drafter, KVCache(lanes, length))
         waiting = deque(requests)
-        generations = []
+        indices: dict[Sequence, int] = {}
+        admitted_count = count()
         while waiting or batch.sequences:
             if waiting and len(batch.sequences) < lanes:
                 admitted = _take_equally_long(waiting, lanes - len(batch.sequences))
                 sequences = [self._sequence(request, options, proposals) for request in admitted]
-                generations += [sequence.generation for sequence in sequences]
+                indices.update(zip(sequences, admitted_count, strict=False))
                 batch.admit(sequences, [request.input_ids for request in admitted])
             else:
                 batch.run_round()
+            ended = {indices.pop(sequence): sequence.generation for sequence in batch.sequences if sequence.done}
             batch.drop_finished()
-        return generations
+            self._after_pass()
+            yield ended
 
     def _sequence(self, request: Request, options: DecodeOptions, proposals: int) -> Sequence:
         matcher = self._grammars.matcher(request.grammar) if request.grammar else None

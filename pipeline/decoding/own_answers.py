@@ -12,12 +12,11 @@ from pipeline.target.model import TargetModel
 
 
 def own_answers(
-    model: TargetModel, taps: tuple[int, ...], requests: list[Request], options: DecodeOptions
+    model: TargetModel, decoder: Decoder, taps: tuple[int, ...], requests: list[Request], options: DecodeOptions
 ) -> dict[str, list[Answer]]:
     """Generate the target's "greedy" and "sampled" answers, without any grammar."""
     answers: dict[str, list[Answer]] = {"greedy": [], "sampled": []}
     requests = [replace(request, grammar=None) for request in requests]
-    decoder = Decoder(model)
     for name, temperature in (("greedy", 0.0), ("sampled", 1.0)):
         generations = decoder.decode(requests, replace(options, sampling=Sampling(temperature)))
         for request, generation in zip(requests, generations, strict=True):

@@ -15,9 +15,10 @@ from pipeline.drafters.config import DrafterConfig
 from pipeline.drafters.registry import build_drafter
 from pipeline.errors import UserError, first_line, require
 from pipeline.files import file_digest, object_in, read_json, replacing, write_json
-from pipeline.hub import local_folder
+from pipeline.hub import ModelFiles, find_model
 from pipeline.serving.card import target_on_card
 from pipeline.serving.dialects import FORMAT_KEY, FORMAT_VERSION, parse_config
+from pipeline.serving.pair import Pair
 from pipeline.target.spec import TargetSpec
 from pipeline.target.vocabulary import load_vocabulary
 
@@ -25,6 +26,7 @@ ALIASES = {"context_proj": "fc", "context_norm": "hidden_norm", "final_norm": "n
 # speculators stores these beside the drafter. They are the target's, or map a vocabulary onto itself.
 NOT_OURS = ("verifier_lm_head.weight", "verifier_norm.weight", "d2t", "t2d")
 TARGET_KEY = "blockdraft_target"
+COMMIT_KEY = "blockdraft_target_revision"
 # What reading raises when a config holds the wrong kind of value somewhere, or the weights are cut short.
 DAMAGE = (
     *(ArithmeticError, AttributeError, LookupError, TypeError, ValueError),
@@ -60,7 +62,7 @@ def _filled(drafter: Drafter, weights: dict[str, Tensor]) -> Drafter:
     return drafter
 
 
-def write_drafter(folder: Path, drafter: Drafter, dtype: torch.dtype, target_path: str | None = None) -> None:
+def write_drafter(folder: Path, drafter: Drafter, dtype: torch.dtype, pair: Pair | None = None) -> None:
     config = drafter.config
     weights = _renamed(drafter.state_dict(), config.stored_names)
     stored = {name: tensor.to("cpu", dtype).contiguous() for name, tensor in weights.items()}
@@ -69,8 +71,10 @@ def write_drafter(folder: Path, drafter: Drafter, dtype: torch.dtype, target_pat
         values["draft_vocab_size"] = len(drafter.kept_tokens)
         stored["lm_head.weight"] = drafter.kept_head.to("cpu", dtype)
         stored["d2t"] = drafter.kept_tokens.cpu() - torch.arange(len(drafter.kept_tokens))  # as offsets
-    if target_path is not None:
-        values[TARGET_KEY] = target_path
+    if pair is not None:
+        values[TARGET_KEY] = pair.target_path
+        if pair.target_commit:
+            values[COMMIT_KEY] = pair.target_commit
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with replacing(folder / "model.safetensors") as file:
@@ -107,11 +111,22 @@ def trained_for(folder: Path) -> str | None:
     return target_on_card(folder)
 
 
-def drafter_folder(name: str, key: str) -> Path:
+def trained_at(folder: Path) -> str | None:
+    """Return that target's commit, if it is on the Hub."""
+    commit = object_in((folder / "config.json").read_bytes()).get(COMMIT_KEY)
+    return commit if isinstance(commit, str) else None
+
+
+def find_drafter(name: str, key: str, commit: str | None = None) -> ModelFiles:
     given = Path(name).expanduser()
-    if (given / "draft" / "config.json").exists() and not (given / "config.json").exists():  # a run's folder
-        return (given / "draft").resolve()
-    return local_folder(name, key, also=("pytorch_model.bin",))
+    is_run = (given / "draft" / "config.json").exists() and not (given / "config.json").exists()
+    return find_model(str(given / "draft") if is_run else name, key, commit)
+
+
+def drafter_folder(name: str, key: str, commit: str | None = None) -> Path:
+    files = find_drafter(name, key, commit)
+    weights = files.matching("model*.safetensors") or files.matching("pytorch_model.bin")
+    return files.fetch([*files.matching("config.json"), *weights])
 
 
 def read_drafter_config(folder: Path, target: TargetSpec, key: str, proposals: int | None = None) -> DrafterConfig:
@@ -119,9 +134,11 @@ def read_drafter_config(folder: Path, target: TargetSpec, key: str, proposals: i
         return parse_config(read_json(folder / "config.json", "Copy or export it again."), target, proposals)
 
 
-def read_drafter(name: str, target: TargetSpec, key: str = "draft", proposals: int | None = None) -> Drafter:
+def read_drafter(
+    name: str, target: TargetSpec, key: str = "draft", proposals: int | None = None, commit: str | None = None
+) -> Drafter:
     """Load a folder or a Hub id in fp32, on the CPU. `key` is the setting that `name` came from."""
-    folder = drafter_folder(name, key)
+    folder = drafter_folder(name, key, commit)
     with _reading(key, name):
         stored = read_json(folder / "config.json", "Copy or export it again.")
         drafter = build_drafter(parse_config(stored, target, proposals))

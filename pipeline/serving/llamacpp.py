@@ -34,7 +34,8 @@ def command(pair: Pair, draft: str) -> str:
     folders = {"target": pair.target_path, "draft": draft}
     for name, place in folders.items():
         if looks_like_hub_id(place):
-            lines.append(["hf", "download", place, "--local-dir", name])
+            revision = ["--revision", pair.target_commit] if name == "target" and pair.target_commit else []
+            lines.append(["hf", "download", place, *revision, "--local-dir", name])
             folders[name] = name
     speculation = ["--spec-type", str(pair.config.llamacpp_type), "--spec-draft-n-max", str(pair.config.proposals)]
     lines += [

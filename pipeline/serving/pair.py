@@ -14,6 +14,7 @@ class Pair:
     target_path: str
     target_type: str
     target_architecture: str | None
+    target_commit: str | None = None  # on the Hub
     tensor_parallel: int = 1  # what an engine needed to load the target
     trust_remote_code: bool = False
     draft_vocabulary: int | None = None  # how many tokens the drafter keeps, unless it keeps all
@@ -27,6 +28,7 @@ class Pair:
             target_path=state.target_path,
             target_type=state.target_type,
             target_architecture=state.target_architecture,
+            target_commit=state.target_commit,
             tensor_parallel=state.tensor_parallel,
             trust_remote_code=state.trust_remote_code,
             draft_vocabulary=draft_vocabulary,
@@ -43,6 +45,7 @@ class Pair:
             target_path=target.path,
             target_type=target.model_type,
             target_architecture=target.architecture,
+            target_commit=target.files.commit,
             tensor_parallel=tensor_parallel,
             trust_remote_code=target.trust_remote_code,
             draft_vocabulary=draft_vocabulary,
@@ -50,7 +53,7 @@ class Pair:
 
     def loading_flags(self) -> list[str]:
         """Return the flags that SGLang and vLLM, which spell them alike, need to load the target."""
-        flags = []
+        flags = ["--revision", self.target_commit] if self.target_commit else []
         if self.tensor_parallel > 1:
             flags += ["--tensor-parallel-size", str(self.tensor_parallel)]
         if self.trust_remote_code:

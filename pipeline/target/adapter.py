@@ -9,72 +9,82 @@ from filelock import FileLock
 from safetensors import safe_open
 
 from pipeline.errors import UserError, first_line, require
-from pipeline.files import cache_home, object_in, read_json
-from pipeline.hub import ADAPTER_CONFIG, local_folder
+from pipeline.files import cache_home, digest, object_in, read_json
+from pipeline.hub import ADAPTER_CONFIG, ModelFiles, find_model
 from pipeline.target.config import read_config
-from pipeline.target.fingerprint import files_fingerprint, model_files
+from pipeline.target.contents import CODE, TOKENIZER, describing_files, weight_files
+from pipeline.target.fingerprint import digests_of
 from pipeline.target.loading import auto_class, load_config
 
 WEIGHTS = "adapter_model.safetensors"
 # What a model needs beside its config and weights. The adapter's own take the place of the base's.
-BESIDE = (
-    *("tokenizer*.json", "*.model", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.*", "generation_config.json", "*processor_config.json", "*.py"),
-)
+BESIDE = (*TOKENIZER, "generation_config.json", "*processor_config.json")
 
 
-def is_adapter(folder: Path) -> bool:
-    return (folder / ADAPTER_CONFIG).exists()
+def is_adapter(files: ModelFiles) -> bool:
+    return bool(files.matching(ADAPTER_CONFIG))
 
 
-def merged(adapter: Path, trust_remote_code: bool) -> Path:
-    """Return the folder of the merged model."""
-    base = _base_of(adapter, trust_remote_code)
-    beside = {file.name: file for folder in (base, adapter) for pattern in BESIDE for file in folder.glob(pattern)}
-    own_settings = adapter / "tokenizer_config.json"
-    if own_settings.exists() and "chat_template" in object_in(own_settings.read_bytes()):
-        # A file of the base's would win over the template in there.
-        beside = {name: file for name, file in beside.items() if file.parent == adapter or "template" not in name}
-    files = [*model_files(base), adapter / ADAPTER_CONFIG, adapter / WEIGHTS, *sorted(beside.values())]
-    folder = cache_home() / "merged" / files_fingerprint(files)[:16]
+def base_of(adapter: ModelFiles) -> ModelFiles:
+    file = adapter.fetch([ADAPTER_CONFIG]) / ADAPTER_CONFIG
+    settings = read_json(file, "Save the adapter again.")
+    name = settings.get("base_model_name_or_path")
+    require(isinstance(name, str) and name, f"{file} names no base model. Set base_model_name_or_path in it.")
+    base = find_model(str(name), f"base_model_name_or_path in {file}", settings.get("revision"))
+    require(not is_adapter(base), f"The base of {adapter.name} is an adapter too. Merge that one first.")
+    return base
+
+
+def merged(adapter: ModelFiles, trust_remote_code: bool, with_weights: bool = True) -> Path:
+    """Return the folder of the merged model, or one with its config and tokenizer alone."""
+    base = base_of(adapter)
+    base_folder = base.fetch(describing_files(base))
+    _check_can_merge(adapter, base, trust_remote_code)
+    beside = _files_beside(adapter, base)
+    digests = digests_of(base, ["config.json", *(weight_files(base) if with_weights else ())])
+    digests |= digests_of(adapter, [ADAPTER_CONFIG, *([WEIGHTS] if with_weights else ())])
+    for name, owner in beside.items():
+        digests |= digests_of(owner, [name])
+    folder = cache_home() / "merged" / digest(list(digests.values()))[:16]
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
             partial = folder.with_suffix(".partial")
             shutil.rmtree(partial, ignore_errors=True)
-            _merge(base, adapter, trust_remote_code).save_pretrained(partial)
-            for name, file in beside.items():
-                shutil.copyfile(file, partial / name)
+            if with_weights:
+                _merge(base_folder, adapter.fetch([]), trust_remote_code).save_pretrained(partial)
+            else:
+                beside["config.json"] = base
+            for name, owner in beside.items():
+                (partial / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(owner.fetch([]) / name, partial / name)
             partial.rename(folder)
     return folder
 
 
-def base_name(adapter: Path) -> str:
-    file = adapter / ADAPTER_CONFIG
-    name = read_json(file, "Save the adapter again.").get("base_model_name_or_path")
-    require(isinstance(name, str) and name, f"{file} names no base model. Set base_model_name_or_path in it.")
-    return str(name)
+def _files_beside(adapter: ModelFiles, base: ModelFiles) -> dict[str, ModelFiles]:
+    """Return whose each file is."""
+    inherited = set(base.matching(*BESIDE, CODE)) & set(describing_files(base))
+    own = adapter.matching(*BESIDE, CODE)
+    settings = adapter.fetch(own) / "tokenizer_config.json"
+    if settings.exists() and "chat_template" in object_in(settings.read_bytes()):
+        # A file of the base's would win over the template in there.
+        inherited = {name for name in inherited if "template" not in name}
+    return {name: adapter if name in own else base for name in sorted({*inherited, *own})}
 
 
-def _base_of(adapter: Path, trust_remote_code: bool) -> Path:
-    file = adapter / ADAPTER_CONFIG
-    name = base_name(adapter)
+def _check_can_merge(adapter: ModelFiles, base: ModelFiles, trust_remote_code: bool) -> None:
     require(
-        not any(adapter.glob("model*.safetensors")),
-        f"{adapter} holds both a whole model and an adapter, and engines differ on which they load. Move one out.",
+        not adapter.matching("model*.safetensors"),
+        f"{adapter.name} holds both a whole model and an adapter, and engines differ on which they load. Move one out.",
     )
+    require(adapter.matching(WEIGHTS), f"{adapter.name} has no {WEIGHTS}. Save the adapter with save_pretrained().")
     require(
-        (adapter / WEIGHTS).exists(),
-        f"{adapter} has no {WEIGHTS}. Save the adapter with save_pretrained().",
+        read_config(base.fetch([]), trust_remote_code).quantisation is None,
+        f"The base of {adapter.name}, {base.name}, is quantised, so nothing can be merged into it. Set "
+        f"base_model_name_or_path in its {ADAPTER_CONFIG} to the plain model, or give the merged model that you serve "
+        "as target.path.",
     )
-    base = local_folder(name, f"base_model_name_or_path in {file}", with_code=trust_remote_code)
-    require(not is_adapter(base), f"The base of {adapter} is an adapter too. Merge that one first.")
-    require(
-        read_config(base, trust_remote_code).quantisation is None,
-        f"The base of {adapter}, {name}, is quantised, so nothing can be merged into it. Set base_model_name_or_path "
-        f"in {file} to the plain model, or give the merged model that you serve as target.path.",
-    )
-    return base
 
 
 def _untie_if_changed(model: Any, adapter: Path) -> None:

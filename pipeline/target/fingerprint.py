@@ -2,21 +2,32 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from pipeline.files import cache_home, digest, file_digest
+from pipeline.hub import ModelFiles
 
-if TYPE_CHECKING:
-    from pipeline.target.spec import TargetSpec
+LARGE_BYTES = 2**26
 
 
-def _remembered_digest(file: Path) -> str:
-    """Read a large file once, and keep the result for as long as its size and times stay the same."""
+def digests_of(files: ModelFiles, names: list[str]) -> dict[str, str]:
+    folder = files.fetch(names)
+    with ThreadPoolExecutor(8) as pool:
+        return dict(zip(names, pool.map(_digest, (folder / name for name in names)), strict=True))
+
+
+def _digest(file: Path) -> str:
     stat = file.stat()
-    if stat.st_size < 2**26:
+    if stat.st_size < LARGE_BYTES:
         return file_digest(file)
-    note = cache_home() / "digests" / digest([str(file.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
+    return _remembered_digest(file.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+
+
+@cache
+def _remembered_digest(file: Path, *size_and_times: int) -> str:
+    """Read a large file once, and keep the result for as long as its size and times stay the same."""
+    note = cache_home() / "digests" / digest([str(file), *size_and_times])
     known = note.read_text(errors="replace") if note.exists() else ""
     if len(known) == 64:
         return known
@@ -25,16 +36,3 @@ def _remembered_digest(file: Path) -> str:
         note.parent.mkdir(parents=True, exist_ok=True)
         note.write_text(found)
     return found
-
-
-def model_files(folder: Path) -> list[Path]:
-    return [folder / "config.json", *sorted(folder.glob("*.safetensors"))]
-
-
-def files_fingerprint(files: list[Path]) -> str:
-    with ThreadPoolExecutor(8) as pool:
-        return digest(list(pool.map(_remembered_digest, files)))
-
-
-def target_fingerprint(target: "TargetSpec") -> str:
-    return files_fingerprint(model_files(target.folder()))

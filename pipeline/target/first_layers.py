@@ -47,7 +47,8 @@ def _load_first_layers(target: TargetSpec, layers: int, dtype: torch.dtype) -> t
     short: Any = type(whole.__name__, (whole,), {"__init__": shortened, "__module__": whole.__module__})
     # Only the eager implementation applies an attention cap.
     options = {"dtype": dtype, "attn_implementation": "eager", **_on_a_cpu(target)}
-    model, report = short.from_pretrained(target.folder(), output_loading_info=True, **options)
+    with target.loading() as folder:
+        model, report = short.from_pretrained(folder, output_loading_info=True, **options)
     decoder = text_decoder(model)
     check_all_loaded(target, report, model, decoder, len(kept[-1]))
     return decoder, kept[-1]

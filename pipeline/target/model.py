@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -56,25 +57,35 @@ def check_all_loaded(
     )
 
 
+def _load(spec: TargetSpec, folder: Path, device: torch.device, dtype: torch.dtype) -> tuple[Any, dict[str, Any]]:
+    try:
+        model, report = auto_class(load_config(folder, spec.trust_remote_code)).from_pretrained(
+            folder,
+            dtype=dtype,
+            trust_remote_code=spec.trust_remote_code,
+            output_loading_info=True,
+            device_map=device if spec.quantisation else None,  # quantised weights are made for their device
+        )
+    except (OSError, ValueError, RuntimeError, ImportError) as error:
+        raise UserError(
+            f"target.path: {spec.path} cannot be loaded ({first_line(error)}). "
+            "Check its files, or set target.engine=sglang."
+        ) from error
+    if not spec.quantisation:
+        for parameter in model.parameters():  # on a CPU it would stay mapped, and change if its file were written over
+            parameter.data = parameter.data.to(device, copy=True)
+        model.to(device)
+    return model, report
+
+
 class TargetModel:
     def __init__(self, spec: TargetSpec, device: torch.device, dtype: torch.dtype) -> None:
         check_loadable(spec)
         self.spec = spec
         self.device = device
-        try:
-            model, report = auto_class(load_config(spec.folder(), spec.trust_remote_code)).from_pretrained(
-                spec.folder(),
-                dtype=dtype,
-                trust_remote_code=spec.trust_remote_code,
-                output_loading_info=True,
-                device_map=device if spec.quantisation else None,  # quantised weights are made for their device
-            )
-        except (OSError, ValueError, RuntimeError, ImportError) as error:
-            raise UserError(
-                f"target.path: {spec.path} cannot be loaded ({first_line(error)}). "
-                "Check its files, or set target.engine=sglang."
-            ) from error
-        self._model = (model if spec.quantisation else model.to(device)).eval().requires_grad_(False)
+        with spec.loading() as folder:
+            model, report = _load(spec, folder, device, dtype)
+        self._model = model.eval().requires_grad_(False)
         if device.type == "cpu" and not spec.quantisation:
             speed_up_products(model)
         self.decoder = text_decoder(model)

@@ -6,9 +6,9 @@ from typing import Any
 
 from pipeline.files import object_in
 from pipeline.target.config import TargetConfig
+from pipeline.target.contents import WEIGHT_INDEX
 from pipeline.target.spec import EXPERT_COUNTS, TargetSpec
 
-WEIGHT_INDEX = "model.safetensors.index.json"
 QUANTISATION_FILE = "hf_quant_config.json"
 CHOSEN_COUNTS = ("num_experts_per_tok", "num_experts_per_token", "experts_per_token", "top_k_experts", "moe_top_k")
 SHARED_WIDTHS = (

@@ -1,6 +1,8 @@
 """What can be known of a target without loading its weights."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,11 +10,13 @@ import numpy as np
 
 from pipeline.blocks import Ints
 from pipeline.errors import UserError, first_line, require
-from pipeline.files import read_json
-from pipeline.hub import local_folder, portable_name
+from pipeline.files import digest, read_json
+from pipeline.hub import ModelFiles, find_model
 from pipeline.target.adapter import is_adapter, merged
 from pipeline.target.config import TargetConfig, read_config
+from pipeline.target.contents import describing_files, weight_files
 from pipeline.target.families import Family, family_of
+from pipeline.target.fingerprint import digests_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -31,7 +35,7 @@ LONG_CONTEXT = 32_768
 
 @dataclass(frozen=True)
 class TargetSpec:
-    path: str  # a folder or a Hub id
+    files: ModelFiles
     trust_remote_code: bool
     model_type: str
     depth: int
@@ -54,13 +58,52 @@ class TargetSpec:
     has_latent_attention: bool = False
     quantisation: str | None = None
     unknown_because: str | None = None  # why Transformers cannot read the config
+    # Of the files as the job found them, by name. Whoever reads them later, on any node, must find the same.
+    describing_digests: dict[str, str] = field(default_factory=dict)
+    weight_digests: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def path(self) -> str:
+        """A folder or a Hub id."""
+        return self.files.name
+
+    @property
+    def fingerprint(self) -> str:
+        """A digest of all that decides the hidden states: the config, the weights and the target's own code."""
+        code = [found for name, found in self.describing_digests.items() if name.endswith(".py")]
+        return digest([self.describing_digests["config.json"], *self.weight_digests.values(), *code])
+
+    def has_fingerprint(self, stored: str) -> bool:
+        """Checkpoints store 16 digits of it. Before their format 3, it covered all safetensors files and no code."""
+        if stored in (self.fingerprint, self.fingerprint[:16]):
+            return True
+        earlier = digest(list(digests_of(self.files, ["config.json", *self.files.matching("*.safetensors")]).values()))
+        return stored in (earlier, earlier[:16])
 
     @property
     def family(self) -> Family:
         return family_of(self.model_type)
 
     def folder(self) -> Path:
-        return local_folder(self.path, "target.path", with_code=self.trust_remote_code)
+        """Return a local folder with all but the weights."""
+        self._check_unchanged(self.describing_digests, describing_files(self.files))
+        return self.files.fetch([])
+
+    @contextmanager
+    def loading(self) -> Iterator[Path]:
+        """Yield a local folder with the weights too. They are checked before they are loaded, and again after."""
+        self._check_unchanged(self.weight_digests, weight_files(self.files))
+        yield self.folder()
+        self.folder()
+        self._check_unchanged(self.weight_digests, weight_files(self.files))
+
+    def _check_unchanged(self, expected: dict[str, str], names: list[str]) -> None:
+        changed = sorted({name for name, _ in expected.items() ^ digests_of(self.files, names).items()})
+        require(
+            not changed,
+            f"The target in {self.files.fetch([])} is not the one that this job began with: {', '.join(changed[:3])} "
+            "changed, or differs between nodes. Put that one back and run the same command again.",
+        )
 
     def by_frequency(self, counts: Ints) -> Ints:
         """Rank all tokens: the stop tokens, and then the most counted. Of equals, lower ids are the commoner."""
@@ -97,15 +140,28 @@ def inherited_rope(parameters: dict[str, Any] | None, theta: float | None = None
     return {**rope, "rope_type": kind, "rope_theta": base}
 
 
-def read_target(path: str, trust_remote_code: bool = False) -> TargetSpec:
-    folder = local_folder(path, "target.path", with_code=trust_remote_code)
-    if is_adapter(folder):
-        folder = merged(folder, trust_remote_code)
-        path = str(folder)
+def find_target(path: str, revision: str | None = None) -> ModelFiles:
+    files = find_model(path, "target.path", revision)
+    require(
+        files.commit or revision is None,
+        f"target.revision is for a model on the Hub, and {path} is a folder. Set target.revision=null.",
+    )
+    return files
+
+
+def read_target(
+    path: str, trust_remote_code: bool = False, revision: str | None = None, with_weights: bool = True
+) -> TargetSpec:
+    """Without its weights, a target serves to tokenise and no more."""
+    files = find_target(path, revision)
+    if is_adapter(files):
+        files = ModelFiles(str(merged(files, trust_remote_code, with_weights)))
+    digests = digests_of(files, describing_files(files))
+    folder = files.fetch([])
     config = read_config(folder, trust_remote_code)
-    target = describe(config, portable_name(path, folder), trust_remote_code)
-    require(any(folder.glob("*.safetensors")), f"{path} has no safetensors weights. Save it with save_pretrained().")
-    return replace(target, stop_ids=_stop_ids(folder, config, target.tokenizer()))
+    target = replace(describe(config, files.name, trust_remote_code), files=files, describing_digests=digests)
+    target = replace(target, stop_ids=_stop_ids(folder, config, target.tokenizer()))
+    return replace(target, weight_digests=digests_of(files, weight_files(files))) if with_weights else target
 
 
 def describe(config: TargetConfig, path: str, trust_remote_code: bool = False) -> TargetSpec:
@@ -124,7 +180,7 @@ def describe(config: TargetConfig, path: str, trust_remote_code: bool = False) -
     theta = values.get("rope_theta") or (1e6 if positions > LONG_CONTEXT else None)
     try:
         return TargetSpec(
-            path=path,
+            files=ModelFiles(path),
             trust_remote_code=trust_remote_code,
             model_type=model_type,
             depth=values[family.depth_key],

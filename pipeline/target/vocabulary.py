@@ -104,8 +104,9 @@ def _is_table(module: Module, target: TargetSpec) -> bool:
 
 
 def load_vocabulary(target: TargetSpec, device: torch.device, dtype: torch.dtype) -> Vocabulary:
-    stored = locate_vocabulary(target)
-    embedding = stored.embedding.read().to(device, dtype)
-    head = embedding if stored.head == stored.embedding else stored.head.read().to(device, dtype)
-    head_bias = stored.head_bias.read().to(device, dtype) if stored.head_bias else None
+    with target.loading():
+        stored = locate_vocabulary(target)
+        embedding = stored.embedding.read().to(device, dtype)
+        head = embedding if stored.head == stored.embedding else stored.head.read().to(device, dtype)
+        head_bias = stored.head_bias.read().to(device, dtype) if stored.head_bias else None
     return Vocabulary.of(target, embedding, head, head_bias)

@@ -21,16 +21,17 @@ class Stored:
 
     def read(self) -> Tensor:
         with safe_open(self.file, "pt") as opened:
-            return opened.get_tensor(self.name)
+            return opened.get_tensor(self.name).clone()  # or it would change with the file
 
 
 Module = dict[str, Stored]  # its own tensors, such as weight and bias
 
 
 def stored_modules(target: TargetSpec) -> dict[str, Module]:
-    """List the target's tensors by module, from the files' headers alone."""
+    """List the target's tensors by module, from the files' headers alone. Read them under `target.loading()`."""
+    folder = target.files.fetch(target.weight_digests)
     modules: dict[str, Module] = {}
-    for file in sorted(target.folder().glob("*.safetensors")):
+    for file in (folder / name for name in target.weight_digests):
         try:
             with safe_open(file, "pt") as opened:
                 for name in opened.keys():  # noqa: SIM118

@@ -20,7 +20,7 @@ from pipeline.drafters.registry import config_type
 from pipeline.errors import UserError, first_line, require
 from pipeline.files import digest, file_digest, object_in, replacing, sync, write_json
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 WEIGHTS = "weights.safetensors"
 OPTIMIZER = "optimizer.safetensors"
 STATE = "state.json"
@@ -52,6 +52,9 @@ class RunState:
     date: str | None = None  # on which the run began, for chat templates that write it
     kept_steps: int | None = None  # the length of a run whose samples have since been corrected
     defaults_version: int = 1  # of the defaults and the recipes that the run began with
+    # Format 2 has none of the rest.
+    target_commit: str | None = None  # on the Hub
+    commits: dict[str, str] | None = None  # of all that the run takes from the Hub
 
     def with_progress_of(self, other: "RunState") -> "RunState":
         return replace(
@@ -154,13 +157,13 @@ class Checkpoints:
         require(not steps, f"Every checkpoint in {self.root} is damaged. Restore one, or choose another output_dir.")
         return None
 
-    def defaults_version(self) -> int | None:
-        """Read it from the newest state that can be read, without checking the weights beside it."""
+    def unchecked_state(self) -> dict[str, Any] | None:
+        """Return the newest state that can be read, without checking it or the weights beside it."""
         for step in reversed(self.steps()):
             file = self.folder(step) / STATE
             match object_in(file.read_bytes()) if file.is_file() else None:
                 case {"state": dict(state)}:
-                    return state.get("defaults_version", 1)
+                    return state
         return None
 
     def write(self, state: RunState, weights: dict[str, Tensor], optimizer: dict[str, Tensor]) -> None:

@@ -24,6 +24,7 @@ class Initialisation:
     seed: int
     init_from: str | None = None
     copy_target_layers: bool = False
+    init_commit: str | None = None  # of a drafter on the Hub
 
     def drafter(self, fresh: bool = False) -> Drafter:
         """Build the drafter. `fresh` takes no weights from anywhere, for a caller about to load a checkpoint."""
@@ -31,9 +32,11 @@ class Initialisation:
         if fresh:
             return drafter
         if self.init_from is not None:
-            drafter.inherit(read_drafter(self.init_from, self.target, "train.init_from", self.config.proposals))
+            proposals = self.config.proposals
+            drafter.inherit(read_drafter(self.init_from, self.target, "train.init_from", proposals, self.init_commit))
         elif self.copy_target_layers and not self.target.family.has_norms_after_branches:
-            self._copy_last_layers(drafter)
+            with self.target.loading():
+                self._copy_last_layers(drafter)
         return drafter
 
     def _copy_last_layers(self, drafter: Drafter) -> None:

@@ -171,13 +171,16 @@ def test_shards_tokens_and_named_columns_give_it_too(prepare, expected, tmp_path
     assert prepare(odd, "data.columns.prompt=Ask", "data.columns.response=Say", "data.encoding=cp1252") == expected
 
 
-def test_a_hub_id_is_loaded_with_its_config_and_split(prepare, expected, tmp_path, monkeypatch):
-    """The Hub's part is played by a local repository, which the real `datasets` loads."""
+def test_a_hub_id_is_loaded_with_its_config_and_split(prepare, expected, hub, tmp_path, monkeypatch):
+    """The stand-in names the commits. Their files come from a local repository, which the real `datasets` loads."""
     import datasets
 
     card = "---\nconfigs:\n- config_name: sums\n  data_files:\n  - {split: check, path: a.jsonl}\n---\n"
     save(tmp_path / "repository" / "README.md", card)
     save(tmp_path / "repository" / "a.jsonl", lines(ROWS))
+    tagged = hub.publish("someone/maths", tmp_path / "repository", "v2")
+    save(tmp_path / "repository" / "LICENSE", "MIT")
+    main = hub.publish("someone/maths", tmp_path / "repository")
     load = datasets.load_dataset
     asked = []
 
@@ -186,10 +189,10 @@ def test_a_hub_id_is_loaded_with_its_config_and_split(prepare, expected, tmp_pat
         return load(str(tmp_path / "repository"), *arguments, streaming=streaming, **options, cache_dir=tmp_path / "hf")
 
     monkeypatch.setattr(datasets, "load_dataset", load_local)
-    assert prepare("someone/maths", "data.config=sums", "data.split=check", "data.revision=0123") == expected
+    assert prepare("someone/maths", "data.config=sums", "data.split=check", f"data.revision='{tagged}'") == expected
     assert prepare("someone/maths@v2:sums:check") == expected
     assert prepare("someone/maths:sums:check", "data.limit=3")["kept"] == 3
-    assert asked == [("someone/maths", "0123", False), ("someone/maths", "v2", False), ("someone/maths", None, True)]
+    assert asked == [("someone/maths", *how) for how in ((tagged, False), (tagged, False), (main, True))]
     with pytest.raises(UserError, match=r"Check the spelling, the config and the split"):
         prepare("someone/maths")
     assert find_source("gsm8k").hub == HubData("openai/gsm8k", "main", "test")

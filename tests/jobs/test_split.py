@@ -103,7 +103,7 @@ def test_a_stray_folder_does_not_hide_a_hub_id(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "Qwen").mkdir()
-    assert hub.local_folder("Qwen/Tiny", "target.path") == tiny.TARGET
+    assert hub.find_model("Qwen/Tiny", "target.path").fetch([]).resolve() == tiny.TARGET
 
 
 def test_named_columns_apply_to_the_evaluation_file_only_where_it_has_them(tmp_path):

@@ -17,7 +17,7 @@ from jobs.config.schema import DEMO_TARGET
 from pipeline.decoding.decoder import Decoder
 from pipeline.decoding.requests import DecodeOptions, Request
 from pipeline.drafters.registry import build_drafter
-from pipeline.hub import local_folder
+from pipeline.hub import find_model
 from pipeline.losses.terms import Objective
 from pipeline.serving.folder import read_drafter, write_drafter
 from pipeline.target.model import TargetModel
@@ -41,8 +41,9 @@ def target(tmp_path_factory):
     config = LlamaConfig(vocab_size=49152, num_hidden_layers=6, eos_token_id=2, max_position_embeddings=512, **sizes)
     torch.manual_seed(0)
     tiny.randomise(AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
-    for file in local_folder(DEMO_TARGET, "the tokenizer").glob("tokenizer*.json"):
-        shutil.copyfile(file, folder / file.name)
+    real = find_model(DEMO_TARGET, "the tokenizer")
+    for name in real.matching("tokenizer*.json"):
+        shutil.copyfile(real.fetch([name]) / name, folder / name)
     return TargetModel(read_target(str(folder)), tiny.CPU, torch.float32)
 
 

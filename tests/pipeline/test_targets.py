@@ -16,7 +16,6 @@ from pipeline.decoding.target_cache import NoCache, OwnCache
 from pipeline.drafters.derive import choose_mask_token, default_sizes, default_taps
 from pipeline.errors import UserError
 from pipeline.target.config import read_config
-from pipeline.target.fingerprint import target_fingerprint
 from pipeline.target.model import TargetModel, check_loadable
 from pipeline.target.spec import describe, read_target
 from pipeline.target.vocabulary import load_vocabulary
@@ -167,7 +166,7 @@ def test_a_missing_head_is_the_embedding_only_when_tied(tied, tmp_path):
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps({**config, "tie_word_embeddings": tied}))
     target = read_target(str(folder))
-    assert target_fingerprint(target) != target_fingerprint(tiny.spec())
+    assert target.fingerprint != tiny.spec().fingerprint
     if tied:
         assert torch.equal(load_vocabulary(target, tiny.CPU, torch.float32).head, weights["model.embed_tokens.weight"])
     else:
@@ -177,7 +176,7 @@ def test_a_missing_head_is_the_embedding_only_when_tied(tied, tmp_path):
 
 def test_a_moved_target_keeps_its_fingerprint(tmp_path):
     moved = read_target(str(shutil.copytree(tiny.TARGET, tmp_path / "moved")))
-    assert target_fingerprint(moved) == target_fingerprint(tiny.spec())
+    assert moved.fingerprint == tiny.spec().fingerprint
 
 
 @pytest.mark.parametrize(("depth", "taps"), [(36, (1, 9, 17, 25, 33)), (6, (1, 2, 3)), (4, (1,)), (2, (0,))])

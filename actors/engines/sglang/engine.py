@@ -3,6 +3,8 @@
 import asyncio
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -15,6 +17,7 @@ from actors.engines.protocol import Draft, EngineSetup
 from actors.engines.rolling import generate_rolling
 from actors.engines.sglang.launch import check_installation, free_port, launch
 from actors.engines.sglang.switches import capture_algorithm, check_can_tap
+from actors.engines.watch import Watch
 from actors.runtime.environment import environment
 from actors.runtime.hardware import Hardware
 from pipeline.blocks import Ints
@@ -27,6 +30,7 @@ from pipeline.serving.sglang import MODEL_PACKAGE, needs_model_package, refusal
 from pipeline.target.spec import TargetSpec
 
 CAPTURE = "capture"
+WAIT_SECONDS = 0.25
 # SGLang fills a share of whatever is free when it starts. Beside a trainer, a count of tokens has to bound it instead.
 SHARED_GPU_OPTIONS = {"mem_fraction_static": 0.9, "max_total_tokens": 32_768}
 
@@ -35,6 +39,7 @@ class SGLangEngine:
     """Capturing, plain generation and each drafter need an engine of their own, so one replaces another on demand."""
 
     is_server: ClassVar[bool] = True
+    _watch: Watch  # of the engine that runs
 
     def __init__(self, setup: EngineSetup, hardware: Hardware) -> None:
         check_installation(for_capture=bool(setup.taps))
@@ -46,8 +51,8 @@ class SGLangEngine:
         self._purpose: Draft | str | None = None
 
     @staticmethod
-    def check_installation(for_capture: bool) -> None:
-        check_installation(for_capture)
+    def check_installation(for_capture: bool) -> str | None:
+        return check_installation(for_capture)
 
     @staticmethod
     def check_target(target: TargetSpec, drafter: DrafterConfig | None) -> None:
@@ -60,27 +65,26 @@ class SGLangEngine:
 
     def capture(self, samples: dict[int, Ints], buffer: CaptureBuffer) -> None:
         self._run_for_capture()
-        try:
+        with self._asking("a sample", "Lower data.max_length."):
             self._engine.generate(
                 input_ids=[sample.tolist() for sample in samples.values()],
                 sampling_params={"max_new_tokens": 0},
                 rid=[destination(buffer, start) for start in samples],
                 return_hidden_states=False,
             )
-        except ValueError as error:
-            raise UserError(f"SGLang refused a sample ({first_line(error)}). Lower data.max_length.") from error
         for start, sample in samples.items():
             _check_delivered(buffer.status[start : start + len(sample)] != UNWRITTEN)
 
     def own_scores(self, input_ids: Ints) -> tuple[Tensor, Tensor]:
         self._run_for_capture()
-        reply = self._engine.generate(
-            input_ids=input_ids.tolist(),
-            sampling_params={"max_new_tokens": 0},
-            return_logprob=True,
-            logprob_start_len=0,
-            token_ids_logprob=sorted(set(input_ids.tolist())),
-        )
+        with self._asking("a sample", "Check target.options."):
+            reply = self._engine.generate(
+                input_ids=input_ids.tolist(),
+                sampling_params={"max_new_tokens": 0},
+                return_logprob=True,
+                logprob_start_len=0,
+                token_ids_logprob=sorted(set(input_ids.tolist())),
+            )
         positions = reply["meta_info"]["input_token_ids_logprobs"][1:]
         scores = torch.tensor([[score for score, *_ in entries] for entries in positions])
         ids = torch.tensor([[token for _, token, *_ in entries] for entries in positions])
@@ -93,8 +97,8 @@ class SGLangEngine:
             self._proposals = 0
             self._start(None, {})
             return
-        drafter = read_drafter(draft.path, self._setup.target, proposals=draft.proposals)
-        folder = drafter_folder(draft.path, "draft")
+        drafter = read_drafter(draft.path, self._setup.target, proposals=draft.proposals, commit=draft.commit)
+        folder = drafter_folder(draft.path, "draft", draft.commit)
         self._proposals = drafter.config.proposals
         with tempfile.TemporaryDirectory() as scratch:
             if not is_our_export(folder):  # SGLang would misread some dialects without a word
@@ -121,17 +125,28 @@ class SGLangEngine:
 
     def collect(self) -> dict[str, Generation]:
         # The scheduler is a process of its own, and goes on while this loop rests.
-        waiting = asyncio.wait(self._under_way, return_when=asyncio.FIRST_COMPLETED)
-        done, _ = self._engine.loop.run_until_complete(waiting)
-        try:
-            return {self._under_way.pop(task): _generation(task.result(), self._proposals) for task in done}
-        except ValueError as error:
-            raise UserError(f"SGLang refused a request ({first_line(error)}). Check decode.*.") from error
+        heard = self._engine.tokenizer_manager.last_receive_tstamp  # the scheduler reports every 50 tokens
+        with self._asking("a request", "Check decode.*."):
+            waiting = asyncio.wait(self._under_way, timeout=WAIT_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            done, _ = self._engine.loop.run_until_complete(waiting)
+            replies = {self._under_way.pop(task): task.result() for task in done}
+        if self._engine.tokenizer_manager.last_receive_tstamp != heard:
+            self._hardware.pulse.beat()
+        return {key: _generation(reply, self._proposals) for key, reply in replies.items()}
 
     def close(self) -> None:
         if self._engine is not None:
+            self._watch.stop()
             self._engine.shutdown()
             self._engine = None
+
+    @contextmanager
+    def _asking(self, what: str, cure: str) -> Iterator[None]:
+        with self._watch.asking():
+            try:
+                yield
+            except ValueError as error:
+                raise UserError(f"SGLang refused {what} ({first_line(error)}). {cure}") from error
 
     def _run_for_capture(self) -> None:
         if self._engine is None or self._purpose != CAPTURE:
@@ -154,7 +169,6 @@ class SGLangEngine:
         setup = self._setup
         os.environ.setdefault("SGLANG_HOST_IP", "127.0.0.1")  # an engine never spans nodes
         arguments = {
-            "model_path": str(setup.target.folder()),
             "trust_remote_code": setup.target.trust_remote_code,
             "device": self._hardware.device,
             "dtype": self._hardware.dtype,
@@ -169,8 +183,12 @@ class SGLangEngine:
             **setup.options,
         }
         our_models = needs_model_package(drafter, setup.target.model_type, setup.target.architecture)
-        with environment({"SGLANG_EXTERNAL_MODEL_PACKAGE": MODEL_PACKAGE} if our_models else {}):
-            self._engine = launch(arguments, self._hardware.log)
+        with (
+            environment({"SGLANG_EXTERNAL_MODEL_PACKAGE": MODEL_PACKAGE} if our_models else {}),
+            self._hardware.pulse.loading(),
+            setup.target.loading() as folder,
+        ):
+            self._engine, self._watch = launch({"model_path": str(folder), **arguments}, self._hardware)
         self._purpose = purpose
 
 

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import os
+import signal
 import socket
 import threading
 from contextlib import suppress
@@ -12,15 +13,16 @@ import psutil
 from tqdm import tqdm
 
 from actors.engines.starting import check_version, starting
-from actors.runtime.logs import Log
+from actors.engines.watch import Watch
+from actors.runtime.hardware import Hardware
 from pipeline.errors import require
 
 TESTED_VERSION = "1.0.1"
 PLUGIN = "blockdraft_capture"
 
 
-def check_installation(for_capture: bool) -> None:
-    check_version("SGLang", ("sglang",), TESTED_VERSION)
+def check_installation(for_capture: bool) -> str | None:
+    warning = check_version("SGLang", ("sglang",), TESTED_VERSION)
     if for_capture:
         allowed = os.environ.get("SGLANG_PLUGINS")
         require(
@@ -29,6 +31,7 @@ def check_installation(for_capture: bool) -> None:
             "on every node: a copy of the source is not enough.",
         )
         require(not allowed or PLUGIN in allowed, f"SGLANG_PLUGINS leaves out the capture plugin. Add {PLUGIN} to it.")
+    return warning
 
 
 def free_port() -> int:
@@ -54,12 +57,16 @@ def _raise_child_failure(signal_number: int, frame: object) -> None:
     raise ChildProcessError("a process of the engine failed")
 
 
-def launch(arguments: dict[str, Any], log: Log) -> Any:
+def launch(arguments: dict[str, Any], hardware: Hardware) -> tuple[Any, Watch]:
     # SGLang makes this process's locks named files. One for progress bars would stay in /dev/shm after a kill.
     tqdm.set_lock(threading.RLock())
-    with starting("SGLang", log):
+    with starting("SGLang", hardware.log):
         import sglang
 
         engine = sglang.Engine(**arguments, custom_sigquit_handler=_raise_child_failure)
+        engine.get_server_info()  # its first request takes SIGQUIT over, so that must come before we take it back
     _unlink_engine_files()
-    return engine
+    watch = Watch("SGLang", hardware)
+    engine.loop.remove_signal_handler(signal.SIGQUIT)
+    signal.signal(signal.SIGQUIT, watch.alarm)
+    return engine, watch

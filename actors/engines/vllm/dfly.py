@@ -16,6 +16,15 @@ from vllm.model_executor.models.qwen3_dflash import DFlashQwen3ForCausalLM, DFla
 from pipeline.drafters.dfly import CorrectionOfLogits, DFlyConfig, HiddenCorrection, mix_taps
 
 
+def first_mixed_row(context_states: Tensor, mixed_rows: int) -> int:
+    """Return where these rows begin among those that `combine_hidden_states` was given.
+
+    vLLM may pass on only the later rows of its buffer. 0.32 has all rows combined even so, and 0.36 only those.
+    """
+    first = int(context_states.storage_offset()) // context_states.stride(0)
+    return first if first + len(context_states) <= mixed_rows else 0
+
+
 class DFlyModel(DFlashQwen3Model):
     def __init__(self, *, vllm_config: Any, start_layer_id: int = 0, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, start_layer_id=start_layer_id, prefix=prefix)
@@ -25,12 +34,12 @@ class DFlyModel(DFlashQwen3Model):
         self.hidden_correction = HiddenCorrection(config) if config.enable_hidden_correction else None
         tokens = scheduler.max_num_batched_tokens + scheduler.max_num_seqs * (config.block_size + 1)
         self.mixtures = torch.zeros(tokens, config.num_hidden_layers, config.hidden_size)
+        self.mixed_rows = 0
 
     def _project_context_kv(
         self, context_states: Tensor, num_ctx: int, num_layers: int, num_kv_heads: int, head_dim: int
     ) -> tuple[Tensor, Tensor]:
-        # vLLM may pass on only the later rows of what `combine_hidden_states` returned.
-        first = context_states.storage_offset() // context_states.stride(0)
+        first = first_mixed_row(context_states, self.mixed_rows)
         contexts = context_states[:, None] + self.mixtures[first : first + num_ctx]
         contexts = F.rms_norm(contexts, contexts.shape[-1:], self._hidden_norm_weight, self._rms_norm_eps)
         weights = self._fused_kv_weight.unflatten(0, (num_layers, -1))
@@ -65,6 +74,7 @@ class DFlyForCausalLM(DFlashQwen3ForCausalLM):
     def combine_hidden_states(self, hidden_states: Tensor) -> Tensor:
         taps = hidden_states.unflatten(-1, (-1, self.config.hidden_size))
         self.model.mixtures[: len(taps)] = mix_taps(self.model.layer_fusion_weights, taps)
+        self.model.mixed_rows = len(taps)
         return super().combine_hidden_states(hidden_states)
 
     def forward(self, input_ids: Tensor, positions: Tensor, inputs_embeds: Tensor | None = None) -> Tensor:

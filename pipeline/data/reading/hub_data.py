@@ -13,6 +13,7 @@ from typing import Any
 
 from pipeline.errors import UserError, first_line, require
 from pipeline.files import file_digest
+from pipeline.hub import data_set_commit
 
 
 @dataclass(frozen=True)
@@ -42,9 +43,10 @@ class HubData:
     def _data_set(self) -> Any:
         import datasets
 
+        commit = data_set_commit(self.id, self.revision)
         try:
             data_set = datasets.load_dataset(
-                self.id, self.config, split=self.split, revision=self.revision, streaming=self._streams
+                self.id, self.config, split=self.split, revision=commit, streaming=self._streams
             )
         except Exception as error:  # datasets passes on whatever its loaders and the network raise
             raise self._unreadable(error) from error

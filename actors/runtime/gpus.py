@@ -1,0 +1,70 @@
+"""Refuse a node whose GPUs cannot be used, before any actor meets that as a traceback."""
+
+import ctypes
+import os
+import shutil
+import socket
+
+import torch
+
+from actors.runtime.hardware import Hardware
+from pipeline.errors import UserError, first_line, require
+
+FIRST_DRIVERS = {12: 525, 13: 580}  # by CUDA's major version
+
+
+def check_driver() -> None:
+    """Do nothing on a machine without NVIDIA's driver, or with a torch that has no CUDA."""
+    offered = _drivers_cuda()
+    if offered is None or torch.version.cuda is None:
+        return
+    needed = int(torch.version.cuda.partition(".")[0])
+    release = f" (release {FIRST_DRIVERS[needed]} or later)" if needed in FIRST_DRIVERS else ""
+    require(
+        offered >= needed,
+        f"torch on {socket.gethostname()} is built for CUDA {needed}, and the NVIDIA driver there runs CUDA {offered} "
+        f"at most. Install a driver for CUDA {needed}{release}, or builds of torch and the engine for CUDA {offered}. "
+        "To do without the GPUs, set cluster.device=cpu.",
+    )
+
+
+def _drivers_cuda() -> int | None:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    version = ctypes.c_int()
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000 or None
+
+
+def check_compiler() -> None:
+    """Look where Triton does."""
+    names = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
+    require(
+        any(map(shutil.which, names)),
+        f"{socket.gethostname()} has no C compiler ({' or '.join(names)}), which Triton needs to launch its kernels. "
+        "Install one, as with apt-get install build-essential, or name it in CC.",
+    )
+
+
+class NodeCheck:
+    """An actor that tries the place of those that come after it."""
+
+    def __init__(self, hardware: Hardware) -> None:
+        """Take nothing over: this one keeps no log."""
+
+    def run(self, uses_triton: bool) -> None:
+        check_driver()
+        if uses_triton:
+            check_compiler()
+        try:
+            torch.zeros(1, device="cuda")
+        except Exception as error:  # torch raises AssertionError if it is built without CUDA
+            raise UserError(
+                f"torch cannot use a GPU on {socket.gethostname()} ({first_line(error)}). "
+                "Check nvidia-smi and the build of torch there, or set cluster.device=cpu."
+            ) from error
+
+    def close(self) -> None:
+        """Do nothing: the GPU is freed with the process."""
