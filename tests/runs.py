@@ -16,7 +16,14 @@ from torch.testing import assert_close
 from jobs.launch import cli
 from tests import tiny
 
-COMMON = {"target.path": tiny.TARGET, "cluster.threads": 1, "cluster.device": "cpu", "decode.max_new_tokens": 16}
+COMMON = {
+    "target.path": tiny.TARGET,
+    "cluster.threads": 1,
+    "cluster.device": "cpu",
+    "cluster.max_restarts": 0,  # or a restart would hide an actor's crash
+    "decode.max_new_tokens": 16,
+}
+RESTARTS = "cluster.max_restarts=3"
 # Several micro-batches a step, both stages in six steps, and nothing that a test has not asked for.
 TRAIN = {
     "train.steps": 6,
@@ -75,6 +82,7 @@ def background(command, log, **environment):
             cwd=tiny.ROOT,
             start_new_session=True,
         )
+    process.log = log
     try:
         yield process
     finally:
@@ -115,9 +123,12 @@ def actors_of(process, name):
     return found
 
 
-def wait_until(condition, seconds=180, pause=0.01):
+def wait_until(condition, seconds=180, pause=0.01, process=None):
+    """The wait fails as soon as `process` ends, if you name the one from `background` that it depends on."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
+        if process is not None and process.poll() is not None:
+            assert condition(), f"the process ended with status {process.poll()}: {process.log.read_text()[-3000:]}"
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(pause)
     return result

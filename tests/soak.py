@@ -36,7 +36,7 @@ def run_unbroken(folder, data, stored):
     """Returns how many MB each process grew by, from the run's second tenth to its last."""
     memory = []
     with start(folder, data) as job:
-        runs.wait_until(lambda: runs.steps_logged(folder) > STEPS // 10)
+        runs.wait_until(lambda: runs.steps_logged(folder) > STEPS // 10, process=job)
         processes = [job, *(runs.actors_of(psutil.Process(), name)[0] for name in ("TargetWorker", "Trainer"))]
         while runs.steps_logged(folder) < STEPS - 50:
             memory.append([process.memory_full_info().uss / 1e6 for process in processes])
@@ -60,7 +60,7 @@ def run_with_kills(folder, data, stored):
             while waiting:
                 step, victim = waiting.pop(0)
                 step = max(step, runs.steps_logged(folder) + 3)  # so that the last fault is over
-                runs.wait_until(lambda step=step: runs.steps_logged(folder) >= step, 600)
+                runs.wait_until(lambda step=step: runs.steps_logged(folder) >= step, 600, process=job)
                 stored.append(store_bytes())  # this asks the driver too, so it must not be suspended yet
                 job.suspend()
                 print(f"Step {runs.steps_logged(folder)}: killing the {victim.lower()}", flush=True)

@@ -12,7 +12,7 @@ from unittest import mock
 
 import psutil
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import GetTimeoutError, RayActorError
 
 from actors.evaluator import Evaluator
 from actors.runtime import actor
@@ -21,21 +21,25 @@ from actors.trainer import Trainer
 
 SHARED = (Trainer, TargetWorker, Evaluator)
 BUSY_SECONDS = 3
+leaks = []  # which fail the test that caused them
 
 
 def forget(instance):
+    """Return what the instance has left running, if anything. Its process is then not fit for another."""
     import torch.distributed
 
-    running = [child for child in psutil.Process().children() if re.search("sglang::|VLLM::", "".join(child.cmdline()))]
-    assert not running, "an engine that was not closed has to end with its actor"
-    capturing = [thread for thread in threading.enumerate() if thread.name.startswith("ThreadPoolExecutor")]
-    assert not (capturing and "_capturing" in vars(instance)), "and so does a capture, which may yet start an engine"
+    if any(re.search("sglang::|VLLM::", "".join(child.cmdline())) for child in psutil.Process().children()):
+        return "an engine"
+    threads = [thread for thread in threading.enumerate() if thread.name.startswith("ThreadPoolExecutor")]
+    if threads and "_capturing" in vars(instance):
+        return "a capture"
     vars(instance).clear()
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
     if "deepspeed" in sys.modules:
         sys.modules["deepspeed.comm.comm"].cdb = None
         sys.modules["deepspeed.utils.groups"]._WORLD_GROUP = None
+    return None
 
 
 @contextmanager
@@ -43,12 +47,15 @@ def shared_processes():
     idle = defaultdict(list)
     kinds = {}
     start_cold = actor.start_process
+    plain_send = actor.Actor.send
+    closed = set()
 
     def start(placement, kind, arguments, named):
         if kind not in SHARED or placement.hardware.device != "cpu":
             return start_cold(placement, kind, arguments, named)
         if idle[kind]:
             handle = idle[kind].pop()
+            closed.discard(handle)
             handle.__ray_call__.remote(lambda instance: instance.__init__(*arguments, **named))
         else:
             # Outside the job's placement group, which takes its actors with it.
@@ -60,11 +67,21 @@ def shared_processes():
     def end(handle):
         try:
             kind = kinds.pop(handle)
-            ray.get(handle.__ray_call__.remote(forget), timeout=BUSY_SECONDS)
-        except (KeyError, RayError):
+            left = ray.get(handle.__ray_call__.remote(forget), timeout=BUSY_SECONDS)
+        except (KeyError, RayActorError, GetTimeoutError):  # it is not shared, is dead, or is busy
             ray.kill(handle)
-        else:
+            return
+        if left is None:
             idle[kind].append(handle)
+            return
+        ray.kill(handle)
+        if handle in closed:  # a busy one is not closed, and its engine ends with it
+            leaks.append(f"a {kind.__name__} that was closed left {left} running")
 
-    with mock.patch.multiple(actor, start_process=start, end_process=end):
+    def send(self, method, arguments, named):
+        if method == "close":
+            closed.add(self._handle)
+        return plain_send(self, method, arguments, named)
+
+    with mock.patch.multiple(actor, start_process=start, end_process=end), mock.patch.object(actor.Actor, "send", send):
         yield

@@ -32,8 +32,7 @@ def test_a_killed_run_ends_with_the_unbroken_runs_losses(chats, folder, record_p
         return any(broken.glob("checkpoints/step-*")) and runs.steps_logged(broken) >= EVERY + 2
 
     with started(broken) as job:  # leaving the block kills the job and all of its actors
-        runs.wait_until(lambda: job.poll() is not None or is_past_a_checkpoint(), seconds=300)
-        assert job.poll() is None, f"train ended by itself: {log.read_text()[-500:]}"
+        runs.wait_until(is_past_a_checkpoint, seconds=300, process=job)
     job.wait()
     killed_at = runs.steps_logged(broken)
     record_property("killed_at_step", killed_at)

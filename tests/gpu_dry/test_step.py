@@ -15,6 +15,7 @@ from pipeline.target.config import read_config
 from pipeline.target.spec import describe
 from tests import runs, tiny
 from tests.configs import save_config
+from tests.gpu_dry.held import bytes_per_parameter
 from tests.gpu_dry.trace import fullest_micro_batch, meta_as_gpu, meta_model, micro_batch, recipe_model, trace_step
 
 pytestmark = pytest.mark.gpu_dry
@@ -29,12 +30,16 @@ def recipe(kind, *overrides):
     return runs.settings("experiment=qwen3_8b_dfly", f"drafter={kind}", *overrides)
 
 
-def memory_needed(model, trace, settings):
+@pytest.fixture(scope="module")
+def held(cluster, tmp_path_factory):
+    return bytes_per_parameter(tmp_path_factory.mktemp("held"))
+
+
+def memory_needed(model, trace, settings, held):
     """Return the bytes on a trainer's GPU at the peak of a micro-batch."""
     parameters = sum(parameter.numel() for parameter in model.parameters())
     config = model.drafter.config
-    # bf16 weights and fp32 gradients on each rank; ZeRO shares out the fp32 weights and Adam's two moments.
-    training = parameters * (2 + 4 + 12 / settings.cluster.trainers)
+    training = parameters * held(settings.cluster.trainers)
     vocabulary = 2 * config.vocab_size * config.hidden_size * 2
     next_capture = settings.train.row_tokens * (len(config.taps) + 1) * config.hidden_size * 2
     total = training + vocabulary + next_capture + trace.peak_bytes
@@ -45,7 +50,7 @@ def memory_needed(model, trace, settings):
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 @pytest.mark.parametrize("kind", tiny.KINDS)
-def test_both_stages_stay_on_the_device_and_fit_every_layout(kind, compiled):
+def test_both_stages_stay_on_the_device_and_fit_every_layout(kind, compiled, held):
     settings = recipe(kind, f"train.compile={compiled}")
     with meta_as_gpu():
         model = recipe_model(settings)
@@ -58,7 +63,7 @@ def test_both_stages_stay_on_the_device_and_fit_every_layout(kind, compiled):
         assert bool(trace.graphs) == compiled
         assert trace.peak_bytes > 5 * GB
         for layout in ("single_gpu", "node8", "multinode"):
-            assert memory_needed(model, trace, recipe(kind, f"cluster={layout}")) < USABLE
+            assert memory_needed(model, trace, recipe(kind, f"cluster={layout}"), held) < USABLE
 
 
 def test_a_sliding_drafter_with_recomputed_layers_needs_less_memory():
@@ -111,7 +116,7 @@ def test_a_degenerate_product_is_caught(monkeypatch):
         ("qwen3-1.7b", ["plan.gpus=1", "plan.gpu=rtx4090", "plan.serve_with=llamacpp", "train.compile=false"]),
     ],
 )
-def test_a_plans_trainer_memory_is_the_traces(name, overrides, tmp_path):
+def test_a_plans_trainer_memory_is_the_traces(name, overrides, held, tmp_path):
     folder = save_config(name, tmp_path / "target")
     cli.run("plan", [f"target.path={folder}", f"output_dir={tmp_path}", *overrides])
     settings = runs.settings("--config-dir", str(tmp_path), "--config-name", "recipe")
@@ -123,7 +128,7 @@ def test_a_plans_trainer_memory_is_the_traces(name, overrides, tmp_path):
         frequent = trace_step(model, batch, settings.schedule.stages["lk"], whole_head=False)
     assert frequent.product_flops < trace.product_flops
     assert frequent.peak_bytes <= trace.peak_bytes
-    traced = memory_needed(model, trace, replace(settings, cluster=replace(settings.cluster, share_gpu=False)))
+    traced = memory_needed(model, trace, replace(settings, cluster=replace(settings.cluster, share_gpu=False)), held)
     planned = json.loads((tmp_path / "plan.json").read_text())["memory_gb"]["trainer"] * GB
     print(f"{name}: planned {planned / GB:.1f} GB, traced {traced / GB:.1f} GB")
     assert planned == pytest.approx(traced, rel=0.15)

@@ -99,7 +99,7 @@ def test_a_call_stops_with_a_checkpoint_when_its_caller_does(stop, chats, tmp_pa
     settings = dict(one.split("=") for one in runs.arguments("train", folder, chats, "train.steps=100000"))
     program = f"import blockdraft, signal; signal.signal(2, signal.default_int_handler); blockdraft.train({settings})"
     with runs.background([sys.executable, "-c", program], tmp_path / "log") as caller:
-        runs.wait_until(lambda: runs.steps_logged(folder) > 2 or caller.poll() is not None)
+        runs.wait_until(lambda: runs.steps_logged(folder) > 2, process=caller)
         children = runs.descendants(caller)
         caller.send_signal(stop)
         try:

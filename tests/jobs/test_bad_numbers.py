@@ -70,7 +70,7 @@ def test_a_streak_stops_the_run_with_good_weights_on_disk(token, cluster, chats,
 @pytest.mark.parametrize(("glitches", "finite"), [(1, True), (2, False)])
 def test_a_bad_capture_is_redone_once_and_never_cached(glitches, finite, tmp_path):
     capturer = TargetWorker(
-        Hardware("cpu", "float32", 1), EngineSetup(tiny.spec(), "transformers", (1,)), CacheSetup(tmp_path, 10**6, "")
+        Hardware("cpu", "float32", 1), EngineSetup(tiny.spec(), "transformers", (1,)), CacheSetup(tmp_path, 10**6)
     )
     factors = iter([torch.inf] * glitches + [1] * 9)
     capturer._engine._model.decoder.norm.register_forward_hook(lambda module, inputs, output: output * next(factors))

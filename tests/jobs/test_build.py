@@ -12,7 +12,6 @@ from jobs.launch import cli
 from jobs.reporting.advice import difference_advice, load_advice, training_advice
 from pipeline.errors import UserError
 from tests import runs, tiny
-from tests.hub import stand_in_hub
 
 SMALL = ("train.steps=8", "decode.max_new_tokens=12", "decode.concurrency=[1,3]", "wandb.mode=disabled", "eval.every=2")
 
@@ -124,22 +123,22 @@ def test_a_runs_drafter_is_exported_for_as_many_gpus_as_its_target_had(built, tm
     assert "--tensor-parallel-size 4" in (tmp_path / "again" / "README.md").read_text()
 
 
-def test_an_upload_is_private_and_has_the_figures_and_no_local_path(built, tmp_path, monkeypatch):
+def test_an_upload_is_private_and_has_the_figures_and_no_local_path(built, hub, tmp_path, monkeypatch):
     def export(*overrides):
         cli.run("export", [f"draft={built}", f"output_dir={tmp_path}", *overrides])
 
-    with stand_in_hub(monkeypatch) as repositories:
-        export("export.push_to=me/drafter")
-        export("export.push_to=me/drafter")
-        export("export.push_to=me/open", "export.private=false", "export.license=mit")
-        with pytest.raises(UserError, match="me/open is public"):
-            export("export.push_to=me/open")
-        repositories["me/model"] = {"private": True, "files": {"config.json": b"{}"}}
-        with pytest.raises(UserError, match="not a drafter of blockdraft's"):
-            export("export.push_to=me/model")
-        monkeypatch.setenv("HF_TOKEN", "hf_wrong")
-        with pytest.raises(UserError, match="set HF_TOKEN"):
-            runs.job("build", tmp_path / "build", built / "data.jsonl", "export.push_to=me/drafter")
+    repositories = hub.repositories
+    export("export.push_to=me/drafter")
+    export("export.push_to=me/drafter")
+    export("export.push_to=me/open", "export.private=false", "export.license=mit")
+    with pytest.raises(UserError, match="me/open is public"):
+        export("export.push_to=me/open")
+    repositories["me/model"] = {"private": True, "files": {"config.json": b"{}"}}
+    with pytest.raises(UserError, match="not a drafter of blockdraft's"):
+        export("export.push_to=me/model")
+    monkeypatch.setenv("HF_TOKEN", "hf_wrong")
+    with pytest.raises(UserError, match="set HF_TOKEN"):
+        runs.job("build", tmp_path / "build", built / "data.jsonl", "export.push_to=me/drafter")
 
     assert [repositories[name]["private"] for name in ("me/drafter", "me/open")] == [True, False]
     files = repositories["me/drafter"]["files"]
@@ -187,7 +186,7 @@ def test_a_build_that_is_killed_in_each_phase_ends_as_an_unbroken_one(built, pro
         (folder / "draft" / "README.md").exists,
     ):
         with runs.background(command, tmp_path / "log") as process:
-            runs.wait_until(reached, pause=0.002)
+            runs.wait_until(reached, pause=0.002, process=process)
             everything = [process, *runs.descendants(process)]
             runs.kill_all(everything)
             assert process.wait() == -signal.SIGKILL

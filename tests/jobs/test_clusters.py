@@ -59,8 +59,7 @@ def head(tmp_path_factory):
         resources = ('--resources={"first": 1}', "--num-cpus=1", "--num-gpus=0")
         command = [ENTRY, "head", f"--temp-dir={sockets}", *ports, *resources]
         with runs.background(command, home / "head.log", **environment) as process:
-            runs.wait_until(lambda: process.poll() is not None or call(ENTRY, "ready").returncode == 0, pause=1)
-            assert process.poll() is None, (home / "head.log").read_text()
+            runs.wait_until(lambda: call(ENTRY, "ready").returncode == 0, pause=1, process=process)
             job = ("ray", "job")
             address = f"--address=http://127.0.0.1:{dashboard}"
             yield SimpleNamespace(
@@ -94,7 +93,13 @@ def test_ray_job_submit_runs_the_working_directory_stops_with_a_checkpoint_and_r
     folder = head.home / "blockdraft" / "outputs" / "submitted"  # not in Ray's copy of the working directory
 
     assert head.job("submit", "--no-wait", "--submission-id=first", *submit).returncode == 0
-    runs.wait_until(lambda: runs.steps_logged(folder) >= 2)
+
+    def has_begun():
+        assert "FAILED" not in head.job("status", "first").stdout.upper(), head.job("logs", "first").stdout
+        return runs.actors_of(head.process, "Trainer")
+
+    runs.wait_until(has_begun, pause=1, process=head.process)
+    runs.wait_until(lambda: runs.steps_logged(folder) >= 2, 60, process=head.process)
     (trainer,) = runs.actors_of(head.process, "Trainer")
     trainer.suspend()  # or the run would end before the request arrives
     head.job("stop", "--no-wait", "first")
@@ -115,12 +120,11 @@ def test_ray_job_submit_runs_the_working_directory_stops_with_a_checkpoint_and_r
 
 def test_capture_and_trainers_on_different_nodes_survive_the_loss_of_one(head, chats, unbroken, tmp_path):
     places = (f"cluster.address={head.address}", "cluster.capturer_resource=first", "cluster.trainer_resource=second")
-    command = runs.command_line("train", tmp_path / "run", chats, *LONG, *places)
+    command = runs.command_line("train", tmp_path / "run", chats, *LONG, *places, runs.RESTARTS)
     with head.worker() as second:
-        runs.wait_until(lambda: "has joined" in (head.home / "worker.log").read_text() or second.poll() is not None)
-        assert second.poll() is None, (head.home / "worker.log").read_text()
+        runs.wait_until(lambda: "has joined" in (head.home / "worker.log").read_text(), process=second)
         with runs.background(command, tmp_path / "log", **head.environment) as job:
-            runs.wait_until(lambda: runs.steps_logged(tmp_path / "run") >= 10 or job.poll() is not None)
+            runs.wait_until(lambda: runs.steps_logged(tmp_path / "run") >= 10, process=job)
             found = [
                 [len(runs.actors_of(node, name)) for name in ("TargetWorker", "Trainer")]
                 for node in (head.process, second)

@@ -4,7 +4,7 @@ import json
 import os
 import random
 import shutil
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 import pytest
 import torch
@@ -141,10 +141,15 @@ def test_damage_to_a_journal(cluster, chats, tmp_path):
     whole = runs.job("regenerate", tmp_path / "whole", chats, "data.limit=4")
     expected = tiny.read_lines(whole / "data.jsonl")
     folder = tmp_path / "run"
+    header = (whole / ".journal.jsonl").read_bytes().splitlines(keepends=True)[0]
+    mended = 0
     for case in each_damage(whole, folder, [".journal.jsonl"] * 2):
-        with right_or_one_message(case):
+        is_mendable = (folder / ".journal.jsonl").read_bytes().startswith(header)  # it still says what was asked
+        with nullcontext() if is_mendable else right_or_one_message(case):
             runs.job("regenerate", folder, chats, "data.limit=4")
-            assert tiny.read_lines(folder / "data.jsonl") == expected
+            assert tiny.read_lines(folder / "data.jsonl") == expected, case
+            mended += is_mendable
+    assert mended
 
 
 def test_damage_to_tokenised_data_is_mended(chats, tmp_path):
@@ -157,9 +162,20 @@ def test_damage_to_tokenised_data_is_mended(chats, tmp_path):
 
 
 def test_damage_to_a_target(chats, tmp_path):
+    def opened():
+        return plan_run(runs.settings(*runs.arguments("train", tmp_path, chats, f"target.path={tmp_path / 'target'}")))
+
+    shutil.copytree(tiny.TARGET, tmp_path / "target")
+    samples = opened().plan.epoch_samples
+    assert samples == 40
+    accepted = 0
     for case in each_damage(tiny.TARGET, tmp_path / "target", stored_files(tiny.TARGET), most=4):
+        name, data = case
         with right_or_one_message(case):
-            runs.job("prepare", tmp_path / "out", chats, f"target.path={tmp_path / 'target'}")
+            assert opened().plan.epoch_samples == samples, case
+            assert name.suffix == ".jinja" or data.strip() not in (b"", b"[]", b"null"), case
+            accepted += 1
+    assert accepted  # such as with an odd value that nothing reads
 
 
 @pytest.mark.parametrize("name", tiny.KINDS)

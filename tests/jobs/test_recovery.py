@@ -22,14 +22,14 @@ def unbroken(cluster, chats, tmp_path_factory):
 
 def pause_at(job, folder, step):
     """Stop the driver soon after `step`, so that what follows happens at about that step."""
-    runs.wait_until(lambda: runs.steps_logged(folder) >= step or job.poll() is not None, pause=0.002)
+    runs.wait_until(lambda: runs.steps_logged(folder) >= step, pause=0.002, process=job)
     job.suspend()
 
 
 def test_killing_a_capturer_and_trainers_on_either_side_of_the_stage_switch(unbroken, chats, tmp_path):
     folder = tmp_path / "run"
     log = tmp_path / "log"
-    with runs.background(runs.command_line("train", folder, chats, *LONG), log) as job:
+    with runs.background(runs.command_line("train", folder, chats, *LONG, runs.RESTARTS), log) as job:
         for step, name, index in ((3, "TargetWorker", 0), (20, "Trainer", 0), (50, "Trainer", 1)):
             pause_at(job, folder, step)
             runs.actors_of(job, name)[index].kill()
@@ -43,7 +43,7 @@ def kill_in_mid_checkpoint(job, folder):
     trainers = runs.actors_of(job, "Trainer")
     partial = folder / "checkpoints" / ".writing"
     while True:
-        runs.wait_until(partial.exists, 60, pause=0)
+        runs.wait_until(partial.exists, 60, pause=0, process=job)
         for trainer in trainers:
             trainer.suspend()
         if partial.exists():

@@ -1,11 +1,10 @@
-import subprocess
 import sys
 
 import numpy as np
 import torch
 
 from pipeline.data.feature_cache import FeatureCache
-from tests import runs, tiny
+from tests import runs
 
 ENTRY_BYTES = 100 * 4 * 32 * 2 + 4
 
@@ -70,9 +69,10 @@ cache = FeatureCache(Path({str(tmp_path)!r}), 10**9)
 for number in range(20_000):
     cache.put(*sample(number))
 """
-    with subprocess.Popen([sys.executable, "-c", code], cwd=tiny.ROOT) as writer:
-        runs.wait_until(lambda: len(list(tmp_path.glob("*.states"))) > 20)
+    with runs.background([sys.executable, "-c", code], tmp_path / "log") as writer:
+        runs.wait_until(lambda: len(list(tmp_path.glob("*.states"))) > 20, process=writer)
         writer.kill()
+        writer.wait()
     cache = FeatureCache(tmp_path, 10**9)
     count = len(list(tmp_path.glob("*.states")))
     assert all(holds(cache, number) for number in range(count))
