@@ -86,6 +86,37 @@ def drain(stream, receivers, held):
     receivers.finish()
 
 
+class Recorder:
+    def __init__(self, hardware):
+        self.seen = []
+
+    def plain(self):
+        self.seen.append("plain")
+        return list(self.seen)
+
+    def begin(self, name):
+        self.seen.append(name)
+
+    def finish(self):
+        self.seen.append("finish")
+        return None, None
+
+    def close(self):
+        self.seen.clear()
+
+
+@pytest.mark.system
+def test_work_is_begun_ahead_but_never_past_a_plain_call(cluster):
+    with (
+        reserve([ResourceRequest("capturers", 1, 0)], Hardware("cpu", "float32", 1), 20) as placements,
+        Pool(placements["capturers"], Supervision(60, 0, print), lambda place: Actor(place, Recorder)) as pool,
+    ):
+        for name in (None, None, "a", "b", None, "c"):
+            pool.submit_storing(Recorder.begin, Recorder.finish, name) if name else pool.submit(Recorder.plain)
+        seen = pool.result(pool.submit(Recorder.plain))
+    assert seen == ["plain", "plain", "a", "b", "finish", "finish", "plain", "c", "finish", "plain"]
+
+
 def assert_store_empties():
     gc.collect()
     runs.wait_until(lambda: store_bytes() < BATCH_BYTES / 2, 20)
@@ -99,11 +130,11 @@ def test_fifty_batches_stay_within_the_window_and_a_hung_actor_is_replaced(clust
         drain(stream, receivers, held)
         waits = stream.take_waits()
         receivers.send(0, Receiver.accumulate, None)
-        with pytest.raises(Fault, match="trainer 0 failed with AssertionError: the capture is missing"):
+        with pytest.raises(Fault, match="trainer 0 failed: AssertionError: the capture is missing"):
             runs.wait_until(lambda: not receivers.running())
     assert WINDOW - 1.5 < max(held) < WINDOW + 0.5
     assert warnings == [
-        "Restarting an actor: an actor running the target gave no answer within cluster.timeout=20 seconds."
+        "Restarting an actor: an actor running the target made no progress within cluster.timeout=20 seconds."
     ]
     assert waits.trainer_wait > 10
     assert waits.capturer_wait > 0

@@ -1,15 +1,19 @@
 """Scoring is tried before the first step, and cannot end a run afterwards."""
 
 import json
+import re
+import shutil
 
 import pytest
 
 from actors.evaluator import Evaluator
+from actors.runtime.actor import Actor
+from jobs.folders.outputs import HELD_OUT_ANSWERS
 from jobs.training import driver
 from pipeline.errors import UserError
 from tests import runs, tiny
 
-SCORED = ("eval.prompts=2", "eval.every=2", "cluster.max_restarts=0", "cluster.evaluator_gpus=1")
+SCORED = ("eval.prompts=2", "eval.every=2", "cluster.evaluator_gpus=1")
 
 
 class CannotLoad(Evaluator):
@@ -39,6 +43,28 @@ def test_a_later_failure_warns_and_training_goes_on(cluster, chats, tmp_path, mo
     assert capsys.readouterr().err.count("no longer scored") == 1
     assert json.loads((tmp_path / "eval" / "history.jsonl").read_text())["step"] == 2
     assert json.loads((tmp_path / "summary.json").read_text())["accept_length"] >= 1
+
+
+def test_the_held_out_answers_are_written_once_and_before_any_capture(cluster, chats, tmp_path, monkeypatch):
+    calls = []
+    send = Actor.send
+    monkeypatch.setattr(Actor, "send", lambda self, method, *rest: calls.append(method) or send(self, method, *rest))
+    options = (*SCORED[:2], "train.checkpoint_every=2", "train.keep_checkpoints=3")
+
+    def answered_before_training():
+        calls.clear()
+        runs.job("train", tmp_path, chats, *options)
+        assert "generate" not in calls[calls.index("check_capture") : calls.index("apply")]
+        return calls[: calls.index("check_capture")].count("generate")
+
+    assert answered_before_training() == 2  # greedy and sampled
+    scores = tiny.read_lines(tmp_path / "eval" / "history.jsonl")
+    answers = tmp_path / HELD_OUT_ANSWERS
+    for damage, expected in (("", 0), ("7", 2)):
+        answers.write_text(re.sub(r"(?<=\d)(?=,)", damage, answers.read_text()))
+        shutil.rmtree(tmp_path / "checkpoints" / "step-00000006")
+        assert answered_before_training() == expected
+        assert tiny.read_lines(tmp_path / "eval" / "history.jsonl") == scores
 
 
 def test_the_trainers_walk_gives_the_evaluators_scores(cluster, chats, tmp_path):

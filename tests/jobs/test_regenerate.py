@@ -1,8 +1,12 @@
 import json
+import time
 
 import pytest
 
-from pipeline.decoding.requests import DecodeOptions, Request
+from actors.target_worker import TargetWorker
+from jobs.cluster import layout
+from pipeline.data.journal import Journal
+from pipeline.decoding.requests import DecodeOptions, Grammar, Request
 from pipeline.errors import UserError
 from tests import runs, tiny
 
@@ -39,6 +43,31 @@ def test_every_turn_is_answered_by_the_target_and_trains_on_those_very_tokens(cl
     assert (ids[~supervised].tolist(), ids[supervised].tolist()) == ([44, 0, 46, 45], plain[0].output_ids)
 
 
+class Slow(TargetWorker):
+    def check_installation(self):
+        """Load all that answers need, and make each pass of the target take a tenth of a second more."""
+        self._engine.generate([Request(self._chat.tokenizer.encode("w1"), 0, Grammar("regex", "w1"))], DecodeOptions(2))
+        self._engine._model.decoder.layers[0].register_forward_hook(lambda *_: time.sleep(0.1))
+
+
+@pytest.mark.system
+def test_a_batch_that_outlasts_the_timeout_goes_on_and_its_answers_are_saved_as_they_end(
+    cluster, tmp_path, monkeypatch
+):
+    seconds = 8
+    monkeypatch.setattr(layout, "TargetWorker", Slow)
+    rows = [{**PROMPTS[0], "regex": "w1w2"}, {**PROMPTS[1], "regex": f"(w3){{{10 * seconds}}}"}]
+    journal = tmp_path / "run" / ".journal.jsonl"
+    saved = []
+    add = Journal.add
+    monkeypatch.setattr(Journal, "add", lambda *given: (add(*given), saved.append(journal.read_text().count("\n"))))
+    data = tiny.write_lines(tmp_path / "prompts.jsonl", rows)
+    runs.job("regenerate", tmp_path / "run", data, "decode.max_new_tokens=120", f"cluster.timeout={seconds / 2}")
+    assert saved == [2, 3]
+    answers = [row["messages"][1]["token_ids"] for row in tiny.read_lines(tmp_path / "run" / "data.jsonl")]
+    assert answers == [[1, 2, 46], [*[3] * 10 * seconds, 46]]
+
+
 @pytest.mark.system
 def test_a_killed_run_resumes_on_reordered_input_without_loss_or_repeats(cluster, tmp_path, capsys):
     rows = [{"prompt": f"w{n // 8} w{n % 8}"} for n in range(24)]
@@ -47,7 +76,7 @@ def test_a_killed_run_resumes_on_reordered_input_without_loss_or_repeats(cluster
     options = ("decode.temperature=1", "decode.top_k=20", "decode.batch_size=1", "decode.max_new_tokens=40")
     journal = folder / ".journal.jsonl"
     with runs.background(runs.command_line("regenerate", folder, data, *options), tmp_path / "log") as job:
-        runs.wait_until(lambda: journal.exists() and journal.read_text().count("\n") > 3, pause=0.002)
+        runs.wait_until(lambda: journal.exists() and journal.read_text().count("\n") > 3, pause=0.002, process=job)
         job.kill()
     before = journal.read_text()
     done = before.count("\n") - 1

@@ -21,6 +21,12 @@ OPTIONS = {
     "disable_cuda_graph": True,
     "sleep_on_idle": True,  # or its scheduler takes a whole core to wait
 }
+# The same for `sglang.launch_server`, whose flags are not always the names of its options.
+SERVER_FLAGS = [
+    *("--device", "cpu", "--dtype", "float32", "--attention-backend", "torch_native", "--sleep-on-idle"),
+    *("--max-total-tokens", "8192", "--mem-fraction-static", "0.5"),
+    *("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph"),
+]
 OVERRIDES = ["target.engine=sglang", *(f"target.options.{name}={value}" for name, value in OPTIONS.items())]
 
 if __name__ == "__main__":

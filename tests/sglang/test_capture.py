@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -28,6 +29,7 @@ from pipeline.serving.sglang import TAPPED_BY_OUR_PACKAGE
 from pipeline.target.model import TargetModel
 from pipeline.target.spec import read_target
 from tests import runs, tiny
+from tests.dying_engine import assert_survives_its_engine
 from tests.families import edit_config, save_family
 from tests.sglang.on_cpu import OPTIONS, OVERRIDES
 
@@ -64,26 +66,41 @@ def assert_equals_transformers(pool, target, row, tolerance=1e-4):
     assert_close(ray.get(call.stored).tensors(), [torch.cat(parts) for parts in solo], atol=tolerance, rtol=1e-4)
 
 
-def test_chunked_prefill_and_an_engine_that_dies(cluster):
+def engines_actor():
+    (actor,) = [one for one in runs.actors_of(psutil.Process(), "TargetWorker") if one.children()]
+    return actor
+
+
+def named_shared_memory(actor):
+    """The files of this engine alone: other jobs come and go in /dev/shm."""
+    mapped = (region.path for process in (actor, *actor.children(recursive=True)) for region in process.memory_maps())
+    return {Path(path) for path in mapped if path.startswith("/dev/shm/") and not path.endswith("(deleted)")}
+
+
+def test_chunked_prefill_and_an_engine_that_fails_while_it_is_idle(cluster):
     warnings = []
-    shared_memory = set(os.listdir("/dev/shm"))
     with engine(tiny.spec(), warn=warnings.append, chunked_prefill_size=8) as pool:
         assert_equals_transformers(pool, tiny.spec(), mixed_batch())
-        (actor,) = [one for one in runs.actors_of(psutil.Process(), "TargetWorker") if one.children()]
+        actor = engines_actor()
+        files = named_shared_memory(actor)
         descriptors = [os.readlink(file) for file in Path(f"/proc/{actor.pid}/fd").iterdir()]
         assert sum("blockdraft-capture" in name for name in descriptors) <= 6  # three buffers with their mappings
         children = actor.children(recursive=True)
-        next(child for child in children if "scheduler" in "".join(child.cmdline())).kill()
-        assert_equals_transformers(pool, tiny.spec(), mixed_batch())
-    assert len(warnings) == 1
-    runs.wait_until(lambda: not any(map(runs.alive, children)) and set(os.listdir("/dev/shm")) <= shared_memory, 90)
+        actor.send_signal(signal.SIGQUIT)  # as a scheduler does when it raises
+        runs.wait_until(lambda: pool.wait([], 0.1) or warnings, 30)
+    assert ["a process of SGLang failed" in warning for warning in warnings] == [True]
+    runs.wait_until(lambda: not any(map(runs.alive, children)) and not any(map(Path.exists, files)), 30)
+
+
+def test_a_scheduler_that_is_killed_during_a_capture_costs_only_time(cluster, chats, tmp_path):
+    assert_survives_its_engine("SGLang", "sglang::scheduler", tmp_path, chats, *OVERRIDES)
 
 
 def test_two_tensor_parallel_ranks(cluster):
-    shared_memory = set(os.listdir("/dev/shm"))
     with engine(tiny.spec(), tensor_parallel=2) as pool:
         assert_equals_transformers(pool, tiny.spec(), mixed_batch())
-    runs.wait_until(lambda: set(os.listdir("/dev/shm")) <= shared_memory, 90)
+        files = named_shared_memory(engines_actor())
+    runs.wait_until(lambda: not any(map(Path.exists, files)), 30)
 
 
 def test_qwen2_is_captured_and_a_short_capture_is_an_error(cluster, tmp_path):
@@ -139,7 +156,7 @@ def test_the_engine_sets_memory_aside_for_our_requests_and_its_log_holds_no_secr
     options += ("target.options.admin_api_key=s3cret-of-the-engine",)
     folder = runs.job("train", tmp_path, chats, "train.row_tokens=500", *options, *OVERRIDES)
     asked = re.findall(r"max_running_requests=(\d+), ", (folder / "logs" / "capturer-0.log").read_text())
-    assert list(dict.fromkeys(asked)) == ["5", "7"]  # the samples of a micro-batch, and then the decoded batch
+    assert list(dict.fromkeys(asked)) == ["7", "5"]  # the held-out answers' batch, then a micro-batch's samples
     assert "admin_api_key" in (folder / "logs" / "capturer-0.log").read_text()
     assert [file for file in folder.rglob("*") if file.is_file() and b"s3cret" in file.read_bytes()] == []
 
@@ -169,7 +186,7 @@ def test_the_plugin_does_nothing_in_other_processes():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-def test_a_missing_plugin_and_an_untested_version_are_named(monkeypatch):
+def test_a_missing_plugin_and_an_older_version_are_refused_and_a_newer_one_gets_a_warning(monkeypatch):
     launch.check_installation(for_capture=True)
     monkeypatch.setenv("SGLANG_PLUGINS", "another")
     with pytest.raises(UserError, match="Add blockdraft_capture"):
@@ -178,7 +195,9 @@ def test_a_missing_plugin_and_an_untested_version_are_named(monkeypatch):
     with pytest.raises(UserError, match="cannot find blockdraft's capture plugin"):
         launch.check_installation(for_capture=True)
     monkeypatch.setattr(launch, "TESTED_VERSION", "0.9")
-    with pytest.raises(UserError, match=r"tested with 0\.9 only"):
+    assert "tested with 0.9. Its captures must still pass" in launch.check_installation(for_capture=False)
+    monkeypatch.setattr(launch, "TESTED_VERSION", "99.0")
+    with pytest.raises(UserError, match=r"tested with 99\.0\. Run pip install sglang==99\.0"):
         launch.check_installation(for_capture=False)
 
 

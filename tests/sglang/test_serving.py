@@ -49,7 +49,6 @@ def assert_same_proposals(target, draft, folder, verified_blocks, more_rows=(), 
     settings = (
         f"decode.max_new_tokens={TOKENS}",
         "decode.batch_size=1",
-        "cluster.max_restarts=0",
         "decode.baseline=false",
         "decode.timed_prompts=0",
     )

@@ -23,6 +23,7 @@ from pipeline.target.model import TargetModel
 from pipeline.target.spec import read_target
 from tests import runs, tiny
 from tests.characters import SCHEMA, save_character_target
+from tests.dying_engine import assert_survives_its_engine
 from tests.overfit import overfit
 from tests.vllm.on_cpu import OVERRIDES
 
@@ -58,7 +59,7 @@ def assert_same_proposals(target, draft, folder, verified_blocks, *overrides, mo
     rows = [*({"input_ids": prompt} for prompt in tiny.prompts()), *more_rows]
     data = tiny.write_lines(folder / "prompts.jsonl", rows)
     settings = (f"target.path={target.spec.path}", f"draft={draft}", f"decode.max_new_tokens={TOKENS}")
-    strict = ("cluster.max_restarts=0", "decode.baseline=false", "decode.timed_prompts=0")
+    strict = ("decode.baseline=false", "decode.timed_prompts=0")
     runs.job("eval", folder / "eval", data, *settings, *strict, *OVERRIDES, *RECORDED, *overrides)
     theirs = tiny.read_lines(folder / "eval" / "generations.jsonl")
     served = tiny.read_lines(verified_blocks)
@@ -70,7 +71,7 @@ def assert_same_proposals(target, draft, folder, verified_blocks, *overrides, mo
     return theirs
 
 
-def test_captures_equal_transformers_with_shared_prefixes_chunks_and_a_dead_engine(cluster, target, tmp_path):
+def test_captures_equal_transformers_with_shared_prefixes_and_chunks(cluster, target, tmp_path):
     chunked = ("target.options.max_num_batched_tokens=32", "target.options.enable_chunked_prefill=true")
     settings = runs.settings(*runs.arguments("eval", tmp_path, None, *OVERRIDES, *chunked), command="eval")
     config = tiny.make_config(target_spec=target.spec)
@@ -89,13 +90,26 @@ def test_captures_equal_transformers_with_shared_prefixes_chunks_and_a_dead_engi
         open_layout(settings.cluster, settings.target, tmp_path) as layout,
         layout.target_pool(target.spec, 4, drafter=config, capture_requests=4) as pool,
     ):
-        for is_killed in (False, False, True):
-            if is_killed:
-                (engine,) = engines()
-                engine.kill()
+        for _ in range(2):
             _, capture = pool.result(pool.submit(TargetWorker.capture, batch))
             assert_close(capture.tensors(), expected, atol=2e-4, rtol=1e-4)
+        assert engines()
     runs.wait_until(lambda: not engines(), seconds=30)
+
+
+def test_an_engine_that_is_killed_during_a_capture_costs_only_time(cluster, target, chats, tmp_path):
+    assert_survives_its_engine(
+        "vLLM", "VLLM::EngineCore", tmp_path, chats, f"target.path={target.spec.path}", *OVERRIDES
+    )
+
+
+def test_dfly_finds_its_rows_whether_vllm_combines_all_or_only_the_later_ones():
+    from actors.engines.vllm.dfly import first_mixed_row
+
+    buffer = torch.zeros(16, 4)
+    assert first_mixed_row(buffer[:10], mixed_rows=10) == 0
+    assert first_mixed_row(buffer[3:10], mixed_rows=10) == 3
+    assert first_mixed_row(buffer[3:10], mixed_rows=7) == 0
 
 
 def test_the_whole_job_runs_through_vllm_and_its_export_makes_the_same_proposals(

@@ -1,0 +1,52 @@
+"""Kill a serving engine's own process in the middle of a job, with the default cluster.timeout."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from unittest import mock
+
+import psutil
+
+from jobs.cluster import layout
+from tests import runs
+
+NOTICED_SECONDS = 30
+STEPS = "train.steps=12"
+
+
+def processes_named(title):
+    found = []
+    for child in runs.descendants(psutil.Process()):
+        with suppress(psutil.NoSuchProcess):
+            found += [child] if "".join(child.cmdline()).startswith(title) else []
+    return found
+
+
+def assert_survives_its_engine(name, title, folder, data, *overrides):
+    """The engine is stopped before it is killed, so that a capture is certain to be waiting for it."""
+    broken = folder / "broken"
+    warnings = []
+
+    def kill():
+        runs.wait_until(lambda: runs.steps_logged(broken) >= 2 or warnings, 600)
+        (victim,) = processes_named(title)
+        victim.suspend()
+        time.sleep(2)
+        assert runs.steps_logged(broken) < 12
+        victim.kill()
+        killed = time.monotonic()
+        # The new actor's log begins once it is up, with its checks and its engine as its first calls.
+        runs.wait_until(lambda: warnings and runs.actors_of(psutil.Process(), "TargetWorker.check_"), NOTICED_SECONDS)
+        return time.monotonic() - killed
+
+    with ThreadPoolExecutor(1) as thread, mock.patch.object(layout, "warn", warnings.append):
+        killing = thread.submit(kill)
+        try:
+            runs.job("train", broken, data, STEPS, "cluster.max_restarts=1", *overrides)
+        finally:
+            warnings.append("the job has ended")
+        print(f"A new {name} was starting {killing.result():.1f} s after the kill.")
+    assert len(warnings) == 2
+    assert f"a process of {name} was killed by SIGKILL" in warnings[0]
+    assert "capturer-0.log" in warnings[0]
+    runs.assert_same_run(broken, runs.job("train", folder / "unbroken", data, STEPS, *overrides), tolerance=1e-5)
