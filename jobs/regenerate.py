@@ -25,6 +25,9 @@ from pipeline.errors import require
 from pipeline.files import digest
 from pipeline.target.spec import TargetSpec
 
+TARGET = "target.path"
+TOKENIZER = "the tokenizer or data.template_options"
+
 
 def run(
     settings: Settings, folder: Path, drafter: DrafterConfig | None = None, is_final: bool = False
@@ -86,20 +89,24 @@ def _questions(reader: PromptReader, sources: list[Source], report: bool = False
             reader.account(source, tally)
 
 
-def _known_fingerprint(target: TargetSpec, folder: Path) -> str:
-    """Return the target's, in the form that the folder's journal has it in."""
-    match header_of(folder / JOURNAL):
-        case {"identity": {"target.path": str(stored)}} if has_begun(folder) and target.has_fingerprint(stored):
-            return stored
-    return target.fingerprint
+def _fingerprints(target: TargetSpec, reader: PromptReader, folder: Path) -> dict[str, str]:
+    """Return them as the folder's journal has them. One without commits began before named templates were fetched."""
+    found = {TARGET: target.fingerprint, TOKENIZER: reader.chat.fingerprint()}
+    header = header_of(folder / JOURNAL)
+    match header.get("identity"):
+        case dict(stored) if has_begun(folder) and "commits" not in header:
+            if target.has_fingerprint(str(stored.get(TARGET))):
+                found[TARGET] = stored[TARGET]
+            if stored.get(TOKENIZER) == reader.chat.fingerprint(named_templates=False):
+                found[TOKENIZER] = stored[TOKENIZER]
+    return found
 
 
 def _identity(
     target: TargetSpec, reader: PromptReader, decode: DecodeSettings, seed: int, folder: Path
 ) -> dict[str, Any]:
     return {
-        "target.path": _known_fingerprint(target, folder),
-        "the tokenizer or data.template_options": reader.chat.fingerprint(),
+        **_fingerprints(target, reader, folder),
         "the grammar": digest(asdict(reader.grammar)) if reader.grammar else None,
         "seed": seed,
         **{f"decode.{name}": getattr(decode, name) for name in ("max_new_tokens", "temperature", "top_k", "top_p")},

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from pipeline.errors import UserError, first_line, require
 
@@ -29,6 +29,7 @@ class ModelFiles:
     key: str = "target.path"  # the setting that it came from
     commit: str | None = None
     listed: tuple[str, ...] = ()  # the commit's files
+    hub_error: str | None = field(default=None, compare=False)  # if the Hub gave one, only cached files are listed
 
     def matching(self, *patterns: str) -> list[str]:
         """List the files that match one of these globs."""
@@ -73,8 +74,14 @@ def find_model(name: str, key: str, revision: str | None = None) -> ModelFiles:
 def data_set_commit(name: str, revision: str | None) -> str | None:
     """Return the revision as it is if the Hub cannot say. `datasets` has a cache of its own, and tells the cause."""
     with suppress(Exception):
-        return _current().resolve(name, "dataset", revision)[0]
+        return _current().resolve(name, "dataset", revision).commit
     return revision
+
+
+class Found(NamedTuple):
+    commit: str
+    listed: tuple[str, ...]
+    hub_error: str | None = None
 
 
 @dataclass
@@ -83,16 +90,16 @@ class Commits:
 
     pinned: dict[str, str] = field(default_factory=dict)  # by KIND:ID@REVISION. Journals and checkpoints store this.
     prefer_cached: bool = False  # for a run that began before commits were stored, and so with the cached ones
-    _listed: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    _found: dict[str, Found] = field(default_factory=dict)
 
-    def resolve(self, name: str, kind: str, revision: str | None) -> tuple[str, tuple[str, ...]]:
-        """Return the commit, and a model's files."""
+    def resolve(self, name: str, kind: str, revision: str | None) -> Found:
         revision = revision or "main"
         key = f"{kind}:{name}@{revision}"
-        if key not in self._listed:
+        if key not in self._found:
             cached = _cached_commit(name, kind, revision) if self.prefer_cached else None
-            self.pinned[key], self._listed[key] = _look_up(name, kind, self.pinned.get(key) or cached or revision)
-        return self.pinned[key], self._listed[key]
+            self._found[key] = _look_up(name, kind, self.pinned.get(key) or cached or revision)
+            self.pinned[key] = self._found[key].commit
+        return self._found[key]
 
 
 _commits: ContextVar[Commits] = ContextVar("commits")
@@ -115,24 +122,26 @@ def _current() -> Commits:
     return _commits.get(Commits())
 
 
-def _look_up(name: str, kind: str, revision: str) -> tuple[str, tuple[str, ...]]:
+def _look_up(name: str, kind: str, revision: str) -> Found:
     """Ask the Hub. If it does not answer, take what the cache holds, as Transformers does."""
     from huggingface_hub import HfApi
 
     cache = _cache_of(name, kind)
+    cached = _cached_commit(name, kind, revision)
+    snapshot = ModelFiles(str(cache / "snapshots" / str(cached)))
     try:
         info: Any = HfApi().repo_info(name, repo_type=kind, revision=revision, timeout=ANSWER_SECONDS)
-    except Exception:
-        commit = _cached_commit(name, kind, revision)
-        if commit is None:
+    except Exception as error:
+        if cached is None:
             raise
-        return commit, tuple(ModelFiles(str(cache / "snapshots" / commit)).matching("*", TEMPLATES))
+        return Found(cached, tuple(snapshot.matching("*", TEMPLATES)), first_line(error))
     commit = str(info.sha)
-    if commit != revision:
+    # A name that stands for cached weights keeps them, or a job that fetches none would leave it useless offline.
+    if commit != revision and not snapshot.matching("*.safetensors", "*.bin"):
         with suppress(OSError):  # a cache may be read-only
             (cache / "refs" / revision).parent.mkdir(parents=True, exist_ok=True)
             (cache / "refs" / revision).write_text(commit)
-    return commit, tuple(file.rfilename for file in info.siblings or ())
+    return Found(commit, tuple(file.rfilename for file in info.siblings or ()))
 
 
 def _cached_commit(name: str, kind: str, revision: str) -> str | None:

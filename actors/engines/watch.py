@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 import traceback
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
@@ -13,6 +14,7 @@ from actors.runtime.hardware import Hardware
 from pipeline.errors import UserError, in_one_line
 
 POLL_SECONDS = 0.2
+RECENT_SECONDS = 30  # an error that was logged before these did the engine no harm
 EXIT_SECONDS = 2  # that a failing process gets to write its cause and end
 
 
@@ -23,7 +25,7 @@ class Watch:
         self._name = name
         self._hardware = hardware
         self._processes = multiprocessing.active_children()
-        self._log_offset = hardware.log.size()  # when the engine last did what it was asked
+        self._log_sizes = deque([hardware.log.size()], maxlen=round(RECENT_SECONDS / POLL_SECONDS))
         self._is_alarmed = False
         self._stopped = threading.Event()
         self._failing = threading.Lock()
@@ -42,7 +44,6 @@ class Watch:
             raise
         except Exception as error:  # whatever the engine raises
             self._fail(error)
-        self._log_offset = self._hardware.log.size()
 
     def stop(self) -> None:
         with self._failing:
@@ -52,6 +53,7 @@ class Watch:
         while not self._stopped.wait(POLL_SECONDS):
             if (self._is_alarmed or self._status() is not None) and not self._stopped.is_set():
                 self._fail(None)
+            self._log_sizes.append(self._hardware.log.size())
 
     def _status(self) -> int | None:
         """Return the exit status of a process that has ended."""
@@ -62,7 +64,7 @@ class Watch:
             deadline = time.monotonic() + EXIT_SECONDS
             while self._status() is None and time.monotonic() < deadline:
                 time.sleep(POLL_SECONDS)
-            cause = self._hardware.log.first_cause(self._log_offset)
+            cause = self._hardware.log.first_cause(self._log_sizes[0])
             if error is not None:
                 cause = cause or in_one_line(error)
                 traceback.print_exception(error)

@@ -10,7 +10,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import ray
 from ray._private.ray_constants import WORKER_PROCESS_SETUP_HOOK_ENV_VAR
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 import blockdraft
@@ -57,15 +57,14 @@ class Actor(Generic[A]):
             if not isinstance(error.cause, UserError):
                 self.log.add(str(error))
             return in_one_line(error.cause)
-        return self.pulse.last_words() or self.log.first_cause(self._log_start) or _how_it_died(error)
+        logged = None if isinstance(error, OutOfMemoryError) else self.log.first_cause(self._log_start)
+        if logged is not None:
+            return self.pulse.last_words() or f"its process ended, and had logged {logged}"
+        return self.pulse.last_words() or f"{type(error).__name__}: {first_line(error).rstrip('.')}"
 
     def end(self) -> None:
         end_process(self._handle)
         self.pulse.forget()
-
-
-def _how_it_died(error: RayError) -> str:
-    return f"{type(error).__name__}: {first_line(error).rstrip('.')}"
 
 
 def start_process(placement: Placement, kind: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:

@@ -99,8 +99,10 @@ def _private_cluster(store_gb: float | None) -> Iterator[Path]:
 
 
 def _start_head(folder: Path, store_gb: float | None) -> None:
-    # Inductor would keep its compiled kernels under TMPDIR, which goes with the cluster.
-    kernels = os.environ.get(KERNEL_CACHE) or str(cache_home() / "kernels")
+    # Inductor would keep its compiled kernels under TMPDIR. Once imported, it names that place in the variable too.
+    kernels = os.environ.get(KERNEL_CACHE, "")
+    if not kernels or Path(kernels).match(os.path.join(tempfile.gettempdir(), "torchinductor_*")):
+        kernels = str(cache_home() / "kernels")
     actors_environment = {"HOME": str(Path.home()), "TMPDIR": str(folder), KERNEL_CACHE: kernels}
     try:
         with environment(private_home(folder)):

@@ -130,13 +130,13 @@ class Pool(Generic[A]):
     def on_each(self, method: Callable[Concatenate[A, P], R], *arguments: P.args, **named: P.kwargs) -> list[Call[R]]:
         return [self.submit_to(index, method, *arguments, **named) for index in range(len(self))]
 
-    def on_every_start(self, check: Callable[[A], str | None]) -> None:
+    def on_every_start(self, check: Callable[[A], str | None]) -> list[Call[str | None]]:
         """Check each actor now, and each replacement before its other calls.
 
         An error ends whatever wait it meets. Text that the check returns is shown as a warning.
         """
         self._openings.append(check.__name__)
-        self.on_each(check)
+        return self.on_each(check)
 
     def result(self, call: Call[R]) -> R:
         while not call.done:

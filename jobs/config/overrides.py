@@ -15,7 +15,7 @@ OPEN = ("schedule", "drafter", "target.options", "data.template_options")
 TEXT = (
     *INPUTS,
     *("output_dir", "data.cache_dir", "cache.dir", "wandb.name", "wandb.group", "decode.regex", "data.revision"),
-    *("data.columns.messages", "data.columns.prompt", "data.columns.response"),
+    *("target.revision", "data.columns.messages", "data.columns.prompt", "data.columns.response"),
 )
 MAY_BE_LISTS = ("data.path", "eval.path")
 QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""

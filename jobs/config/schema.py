@@ -32,7 +32,10 @@ def _hub_id(name: str) -> str:
     return name
 
 
-def _git_name(name: str) -> str:
+def _git_name(given: object) -> str:
+    if not isinstance(given, str):
+        raise ValueError("It was read as a number, which may have changed it. Put it in quotes")
+    name = str(given)
     if not re.fullmatch(r"\w[^\s:?*~^\\]*", name) or ".." in name:
         raise ValueError("It should be a commit, a tag or a branch")
     return name
@@ -68,7 +71,7 @@ NotNegative = Annotated[float, Field(ge=0, le=1e18)]
 Seconds = Annotated[float, Field(gt=0, le=1e9)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
-Revision = Annotated[str, AfterValidator(_git_name)]
+Revision = Annotated[str, BeforeValidator(_git_name)]
 PathText = Annotated[str, AfterValidator(_usable_path)]
 Paths = PathText | Annotated[list[PathText], Field(min_length=1)] | None
 

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
+from huggingface_hub import is_offline_mode
+
 from actors.engines.registry import ENGINES
 from jobs.config.schema import DEMO_TARGET, TargetSettings
 from jobs.reporting.console import say, warn
@@ -27,6 +29,8 @@ def open_target(chosen: TargetSettings, with_weights: bool = True) -> TargetSpec
     files = find_target(path, chosen.revision)
     if files.commit:
         say(f"{path} is at commit {files.commit}.")
+    if files.hub_error and not is_offline_mode():
+        warn(f"The Hub could not be asked about {path} ({files.hub_error}), so only its cached files are used.")
     target = read_target(path, chosen.trust_remote_code, chosen.revision, with_weights)
     if with_weights:
         if is_adapter(files):

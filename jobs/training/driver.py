@@ -81,7 +81,9 @@ class Driver:
             scores = Scores(self._run.prompts, settings.eval.every, self._checkpoints, self._history, tracker)
             if evaluators is None and self._is_scored and step < self._run.steps:
                 scores.start_walking(self._walk(capturers))
-            capturers.on_every_start(TargetWorker.check_capture)
+            checks = capturers.on_every_start(TargetWorker.check_capture)
+            if 0 < layout.capturers[0].gpus < 1:  # an engine measures the free memory, which must hold still meanwhile
+                capturers.result(checks[0])
             if evaluators is not None:
                 scores.start_evaluator(evaluators, step)
 

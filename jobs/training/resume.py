@@ -15,6 +15,7 @@ from jobs.reporting.metrics import StepLog
 from pipeline.data.prepared import MASK_RULES, Prepared
 from pipeline.errors import require
 from pipeline.files import digest, file_digest, replacing
+from pipeline.hub import TEMPLATES
 from pipeline.serving.folder import drafter_folder
 from pipeline.target.spec import TargetSpec
 from pipeline.training.checkpoint import RunState
@@ -59,13 +60,14 @@ def _data_fingerprint(prepared: list[Prepared]) -> str:
     return digest([samples.summary["fingerprint"] for samples in prepared])[:16]
 
 
-def _has_corrected_data(state: RunState, fingerprint: str) -> bool:
-    return state.mask_rules < MASK_RULES and state.identity.get(DATA) != fingerprint
+def _has_corrected_data(state: RunState, fingerprint: str, target: TargetSpec) -> bool:
+    lacked_templates = state.commits is None and bool(target.files.commit and target.files.matching(TEMPLATES))
+    return (state.mask_rules < MASK_RULES or lacked_templates) and state.identity.get(DATA) != fingerprint
 
 
-def steps_to_keep(state: RunState, prepared: list[Prepared]) -> int | None:
+def steps_to_keep(state: RunState, prepared: list[Prepared], target: TargetSpec) -> int | None:
     """Corrected masks may change the number of samples. That must not change the length of a run under way."""
-    if _has_corrected_data(state, _data_fingerprint(prepared)):
+    if _has_corrected_data(state, _data_fingerprint(prepared), target):
         return state.identity.get("train.steps")
     return state.kept_steps
 
@@ -78,7 +80,7 @@ def check_continues(
     now = {**identity, "cluster.dtype": dtype or state.dtype}
     if target.has_fingerprint(before[TARGET]):
         before[TARGET] = now[TARGET]
-    is_corrected = _has_corrected_data(state, identity[DATA])
+    is_corrected = _has_corrected_data(state, identity[DATA], target)
     if is_corrected:
         before |= {name: now[name] for name in (DATA, HELD_OUT_SAMPLES)}
     changed = [

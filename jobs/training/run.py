@@ -133,7 +133,7 @@ def plan_run(settings: Settings, began: RunState | None = None) -> Run:
         max_blocks=train.row_blocks,
     )
     plan = Plan(parts, options)
-    kept_steps = steps_to_keep(began, prepared) if began else None
+    kept_steps = steps_to_keep(began, prepared, target) if began else None
     steps = train.steps or kept_steps or max(1, math.ceil(train.epochs * plan.epoch_samples / train.batch_size))
     say(f"Plan: {steps:,} steps of {train.batch_size} samples, out of {plan.epoch_samples:,} samples to train on.")
     counts = supervised_counts(prepared, target.vocab_size, split.used)

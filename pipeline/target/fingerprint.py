@@ -5,10 +5,13 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from filelock import FileLock
+
 from pipeline.files import cache_home, digest, file_digest
 from pipeline.hub import ModelFiles
 
 LARGE_BYTES = 2**26
+DIGEST_LENGTH = 64
 
 
 def digests_of(files: ModelFiles, names: list[str]) -> dict[str, str]:
@@ -28,11 +31,8 @@ def _digest(file: Path) -> str:
 def _remembered_digest(file: Path, *size_and_times: int) -> str:
     """Read a large file once, and keep the result for as long as its size and times stay the same."""
     note = cache_home() / "digests" / digest([str(file), *size_and_times])
-    known = note.read_text(errors="replace") if note.exists() else ""
-    if len(known) == 64:
-        return known
-    found = file_digest(file)
-    with suppress(OSError):
-        note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_text(found)
-    return found
+    with suppress(OSError), FileLock(note.with_suffix(".lock")):  # or each actor of a node would read the file
+        if not note.exists() or note.stat().st_size != DIGEST_LENGTH:
+            note.write_text(file_digest(file))
+        return note.read_text(errors="replace")
+    return file_digest(file)

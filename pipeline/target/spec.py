@@ -154,6 +154,18 @@ def read_target(
 ) -> TargetSpec:
     """Without its weights, a target serves to tokenise and no more."""
     files = find_target(path, revision)
+    try:
+        return _read(files, trust_remote_code, with_weights)
+    except UserError as error:
+        if files.hub_error is None:
+            raise
+        raise UserError(
+            f"target.path: the Hub could not be asked about {path} ({files.hub_error}), and the cached files will "
+            f"not do: {str(error).partition('. ')[0].rstrip('.')}. Check the network and HF_TOKEN, and run again."
+        ) from error
+
+
+def _read(files: ModelFiles, trust_remote_code: bool, with_weights: bool) -> TargetSpec:
     if is_adapter(files):
         files = ModelFiles(str(merged(files, trust_remote_code, with_weights)))
     digests = digests_of(files, describing_files(files))

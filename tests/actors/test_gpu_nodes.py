@@ -31,6 +31,7 @@ class Seen:
         return os.environ.get("CUDA_VISIBLE_DEVICES"), cache_dir()
 
 settings = runs.settings("cluster.device=cuda", "cluster.max_restarts=0")
+tiny.spec()  # which imports Inductor, as a job does
 refusals = []
 with connected("local", store_gb=0.2):
     with reserve([ResourceRequest("trainers", 2, 1)], Hardware("cuda", "bfloat16", 1), 20) as places:

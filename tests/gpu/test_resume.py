@@ -7,7 +7,7 @@ from tests.gpu.references import ROUNDING
 from tests.gpu.setting import DEVICE, MARKS, ON_GPU, needs
 
 pytestmark = [*MARKS, needs("ray", "deepspeed", "hydra")]
-STEPS = 60
+STEPS = 400 if ON_GPU else 60  # enough that the kill comes before the end
 EVERY = 10
 # A GPU adds some gradients in no fixed order, so a weight may round the other way. A CPU gives the same bits.
 TOLERANCE = 2 * ROUNDING if ON_GPU else 0.0

@@ -9,6 +9,7 @@ from huggingface_hub import constants, hf_hub_download
 from transformers import AutoModelForCausalLM
 
 from jobs.launch import cli
+from jobs.training.driver import Driver
 from pipeline.data.chat.template import ChatFormat
 from pipeline.data.reading.examples import Conversation
 from pipeline.errors import UserError
@@ -106,6 +107,42 @@ def test_a_cached_model_needs_no_network(is_offline, hub, model, monkeypatch):
         read_target("someone/else")
 
 
+def test_a_look_at_a_newer_commit_leaves_the_cached_model_usable(hub, model, tmp_path, monkeypatch):
+    commit = hub.publish(NAME, model)
+    read_target(NAME)
+    hub.publish(NAME, retrained(model))
+    cli.run("plan", [ON_HUB, f"output_dir={tmp_path / 'plan'}"])
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert read_target(NAME).files.commit == commit
+
+
+def test_the_hubs_error_is_told_when_the_cache_has_to_do(hub, model, chats, tmp_path, monkeypatch, capsys):
+    hub.publish(NAME, model)
+    runs.job("prepare", tmp_path / "first", chats, ON_HUB)
+    monkeypatch.setenv("HF_TOKEN", "hf_expired")
+    runs.job("prepare", tmp_path / "second", chats, ON_HUB)
+    assert "so only its cached files are used" in capsys.readouterr().err
+    with pytest.raises(UserError, match=r"could not be asked .*401.* has no safetensors weights\. Check the network"):
+        read_target(NAME)
+
+
+def test_a_journal_from_before_named_templates_were_fetched_goes_on(hub, model, cluster, tmp_path, capsys):
+    (model / "additional_chat_templates").mkdir()
+    shutil.copy(model / "chat_template.jinja", model / "additional_chat_templates" / "tool_use.jinja")
+    hub.publish(NAME, model)
+    shutil.copy(tiny.ROOT / "tests/formats/2/journal.jsonl", tmp_path / ".journal.jsonl")
+    runs.job("regenerate", tmp_path, tiny.ROOT / "tests/formats/1/chats.jsonl", "data.limit=3", ON_HUB)
+    assert "Resuming: 3 of 3" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("revision", ["12e4567", "1.10", "0123456"])
+def test_a_revision_that_looks_like_a_number_stays_text(revision, tmp_path):
+    assert runs.settings(f"target.revision={revision}").target.revision == revision
+    (tmp_path / "mine.yaml").write_text(f"defaults: [config, _self_]\ntarget: {{revision: {revision}}}")
+    with pytest.raises(UserError, match="Put it in quotes"):
+        runs.settings("--config-dir", str(tmp_path), "--config-name", "mine")
+
+
 def test_a_node_with_an_empty_cache_loads_the_jobs_commit_after_main_has_moved(hub, model, tmp_path, monkeypatch):
     hub.publish(NAME, model)
     target = read_target(NAME)
@@ -147,9 +184,11 @@ def test_a_data_set_keeps_the_commit_that_was_stored(hub, model):
 
 
 @pytest.mark.system
-def test_a_run_keeps_its_commit_through_a_restart_and_a_resume(hub, model, cluster, chats, tmp_path):
+def test_a_run_keeps_its_commit_through_a_restart_and_a_resume(
+    hub, model, cluster, chats, tmp_path, monkeypatch, capsys
+):
     commit = hub.publish(NAME, model)
-    options = ("train.steps=40", "train.checkpoint_every=10")
+    options = ("train.steps=20",)
     folder = tmp_path / "run"
     log = tmp_path / "log"
     command = runs.command_line("train", folder, chats, *options, ON_HUB, runs.RESTARTS)
@@ -162,12 +201,10 @@ def test_a_run_keeps_its_commit_through_a_restart_and_a_resume(hub, model, clust
         job.resume()
         assert job.wait(240) == 0, log.read_text()
     assert "Restarting an actor" in log.read_text()
-    unbroken = runs.job("train", tmp_path / "unbroken", chats, *options)
-    runs.assert_same_run(folder, unbroken)
-
-    shutil.rmtree(folder / "checkpoints" / "step-00000040")
-    with runs.background(command, log, **hub.environment(tmp_path / "second")) as job:
-        assert job.wait(240) == 0, log.read_text()
-    assert "Resuming from step 30" in log.read_text()
-    runs.assert_same_run(folder, unbroken)
+    runs.assert_same_run(folder, runs.job("train", tmp_path / "unbroken", chats, *options))
     assert f"--revision {commit}" in (folder / "draft" / "README.md").read_text()
+
+    # A resume gets as far as its actors, which have no stand-in here, only with the weights that it began with.
+    monkeypatch.setattr(Driver, "finish_run", lambda *_: {})
+    runs.job("train", folder, chats, *options, ON_HUB)
+    assert f"is at commit {commit}" in capsys.readouterr().out

@@ -96,6 +96,16 @@ def test_a_scheduler_that_is_killed_during_a_capture_costs_only_time(cluster, ch
     assert_survives_its_engine("SGLang", "sglang::scheduler", tmp_path, chats, *OVERRIDES)
 
 
+def test_a_scheduler_that_raises_while_it_answers_gives_its_cause(cluster, chats, verified_blocks, tmp_path):
+    failure = verified_blocks.with_name("failure")
+    failure.write_text("CUDA out of memory. Tried to allocate 2.00 GiB")
+    try:
+        with pytest.raises(UserError, match=r"ran out of memory \(a process of SGLang .*Tried to allocate 2\.00 GiB"):
+            runs.job("regenerate", tmp_path, chats, *OVERRIDES, runs.RESTARTS)
+    finally:
+        failure.unlink()
+
+
 def test_two_tensor_parallel_ranks(cluster):
     with engine(tiny.spec(), tensor_parallel=2) as pool:
         assert_equals_transformers(pool, tiny.spec(), mixed_batch())

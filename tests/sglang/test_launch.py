@@ -47,7 +47,8 @@ def test_the_cards_command_serves_the_commit_that_was_trained_for_with_proposals
     export = runs.job("export", tmp_path / "export", None, f"draft={tmp_path / 'trained'}", f"target.path={NAME}")
     (command,) = re.findall(r".*sglang\.launch_server.*", (export / "README.md").read_text())
     hub.publish(NAME, tiny.retrained(model))
-    read_target(NAME)  # which moves the cache's `main` too
+    snapshot = read_target(NAME).folder()
+    (snapshot.parents[1] / "refs" / "main").write_text(snapshot.name)
 
     port = free_port()
     address = f"http://127.0.0.1:{port}"

@@ -5,6 +5,7 @@ The attention below stands in for SGLang's kernels. It takes causality and windo
 
 import json
 import os
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
@@ -68,6 +69,9 @@ def norm_in_place(original, norm, x, residual=None, *arguments, **options):
 
 
 def record_block(result, runner, batch, *arguments, **options):
+    failure = Path(os.environ["VERIFIED_BLOCKS"]).with_name("failure")  # a test's wish for the scheduler to raise
+    if batch.forward_mode.is_decode() and failure.exists():
+        raise RuntimeError(failure.read_text())
     if batch.forward_mode.is_target_verify() and not runner.is_draft_worker:
         with open(os.environ["VERIFIED_BLOCKS"], "a") as file:
             file.write(json.dumps(batch.input_ids.tolist()) + "\n")
