@@ -1,10 +1,8 @@
-# Every key and its default come from jobs/config/schema.py. `blockdraft COMMAND --help` explains them.
+# The groups. Every key and its default are in jobs/config/schema.py, and `blockdraft COMMAND --help` explains them.
 defaults:
-  - blockdraft_defaults
-  - _self_
   - drafter: null
   - target: null
   - data: null
-  - schedule: lk_then_e2e
+  - schedule: null
   - cluster: null
   - experiment: null

@@ -89,7 +89,7 @@ class Commits:
     """What each name on the Hub means to one job. It is asked once, so a branch cannot move under the job."""
 
     pinned: dict[str, str] = field(default_factory=dict)  # by KIND:ID@REVISION. Journals and checkpoints store this.
-    prefer_cached: bool = False  # for a run that began before commits were stored, and so with the cached ones
+    prefer_cached: bool = False  # to the Hub's latest, for names that are not pinned
     _found: dict[str, Found] = field(default_factory=dict)
 
     def resolve(self, name: str, kind: str, revision: str | None) -> Found:

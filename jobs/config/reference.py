@@ -9,12 +9,9 @@ from dataclasses import MISSING, Field, dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
-from jobs.config.flags import CONF
-from jobs.config.schema import Settings
+from jobs.config.schema import COMMON, Settings
 from jobs.config.secrets import masked
-from jobs.config.values import GROUPS, flatten, values_of
-from pipeline.drafters.registry import drafter_types
-from pipeline.training.schedule import Stage
+from jobs.config.values import CONF, GROUPS, Values, flatten, is_among
 
 STAGE = "schedule.stages.NAME"
 GENERATED = re.compile(r"(?<=<!-- made by python -m jobs.config.reference -->\n).*(?=<!-- end -->)", re.DOTALL)
@@ -33,19 +30,24 @@ class Entry:
         return cls(prefix + declared.name, default, owner + declared.metadata.get("description", ""))
 
 
-def entries(section: Any = Settings, prefix: str = "") -> Iterator[Entry]:
+def entries(section: Any = Settings, prefix: str = "", with_method: bool = True) -> Iterator[Entry]:
+    """A stage's keys and each drafter's own are declared in the method, whose import takes seconds."""
     for declared in fields(section):
-        if declared.name == "schedule":
-            yield from entries(Stage, f"{STAGE}.")
-        elif declared.name == "own_options":
-            yield from _drafters_own_entries()
+        if declared.name in ("schedule", "own_options"):
+            yield from _entries_of_the_method(declared.name) if with_method else ()
         elif is_dataclass(declared.default_factory):
-            yield from entries(declared.default_factory, f"{prefix}{declared.name}.")
+            yield from entries(declared.default_factory, f"{prefix}{declared.name}.", with_method)
         else:
             yield Entry.of(prefix, declared)
 
 
-def _drafters_own_entries() -> Iterator[Entry]:
+def _entries_of_the_method(name: str) -> Iterator[Entry]:
+    from pipeline.drafters.registry import drafter_types
+    from pipeline.training.schedule import Stage
+
+    if name == "schedule":
+        yield from entries(Stage, f"{STAGE}.")
+        return
     for config in sorted(drafter_types(), key=lambda config: config.kind):
         for declared in fields(config):
             if declared.name in config.own_options():
@@ -56,12 +58,12 @@ def group_choices() -> dict[str, list[str]]:
     return {group: sorted(file.stem for file in (CONF / group).glob("*.yaml")) for group in GROUPS}
 
 
-def help_text(settings: Settings, prefixes: tuple[str, ...]) -> str:
-    """List the keys that `prefixes` name or begin, each with its present value and its meaning."""
-    values = dict(flatten(masked(values_of(settings))))
+def help_text(merged: Values, sections: tuple[str, ...], every_key: bool) -> str:
+    """List the keys of these sections, each with its present value and its meaning."""
+    values = dict(flatten(masked(merged)))
     lines = []
-    for entry in entries():
-        if not _is_among(entry.key, prefixes):
+    for entry in entries(with_method=every_key):
+        if not is_among(entry.key, sections) or not (every_key or is_among(entry.key, COMMON)):
             continue
         pattern = re.escape(entry.key).replace("NAME", r"[^.]+") + r"(\..+)?"
         present = {key: value for key, value in values.items() if re.fullmatch(pattern, key)}
@@ -70,13 +72,9 @@ def help_text(settings: Settings, prefixes: tuple[str, ...]) -> str:
             lines.append(setting + entry.meaning.replace("`", ""))
     lines.append("\nGroups, which set several keys at once:")
     for group, choices in group_choices().items():
-        if group == "experiment" or any(prefix == f"{group}." for prefix in prefixes):
+        if group == "experiment" or group in sections:
             lines += textwrap.wrap(f"{group}={', '.join(choices)}", 120, initial_indent="  ", subsequent_indent="    ")
     return "\n".join(lines)
-
-
-def _is_among(key: str, prefixes: tuple[str, ...]) -> bool:
-    return any(key == prefix or ("." in prefix and key.startswith(prefix)) for prefix in prefixes)
 
 
 def reference_tables() -> str:

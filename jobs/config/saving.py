@@ -10,9 +10,9 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from jobs.config.schema import Settings
+from jobs.config.schema import INPUTS, Settings
 from jobs.config.secrets import from_environment, masked
-from jobs.config.values import INPUTS, Values, flatten, set_value, values_of
+from jobs.config.values import Values, flatten, set_value, values_of
 from jobs.folders.paths import anchored, lasting_path
 from pipeline.errors import UserError, first_line, require
 from pipeline.files import replacing
@@ -42,6 +42,13 @@ def save_recipe(settings: Settings, keys: Collection[str], file: Path) -> None:
         if values[section][name]:
             set_value(recipe, f"{section}.{name}", values[section][name])
     _write(file, "# @package _global_\n# Written by blockdraft plan.\n", recipe)
+
+
+def shown_settings(settings: Settings, section: str | None) -> str:
+    """Return what `--cfg job` prints."""
+    config = OmegaConf.create(masked(_escaped(values_of(settings))))
+    shown = OmegaConf.select(config, section) if section not in (None, "_global_") else config
+    return OmegaConf.to_yaml(shown) if OmegaConf.is_config(shown) else f"{shown}\n"
 
 
 def _write(file: Path, header: str, values: Values) -> None:

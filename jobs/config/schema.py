@@ -3,7 +3,7 @@
 import re
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, with_config
 
@@ -13,11 +13,45 @@ from pipeline.drafters.config import MOST_LAYERS
 from pipeline.errors import require
 from pipeline.hub import looks_like_hub_id
 from pipeline.options import option
-from pipeline.training.schedule import Schedule
+
+if TYPE_CHECKING:
+    from pipeline.training.schedule import Schedule
 
 DEMO_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_SCHEDULE = "lk_then_e2e"
+DEFAULT_KIND = "dfly"
+DEFAULT_LAYERS = 2
+DEFAULT_PROPOSALS = 6
 LONGEST_TAG = 64  # W&B's limit
+# The keys that name files for a command to read.
+INPUTS = (
+    *("target.path", "data.path", "eval.path", "draft", "checkpoint", "train.init_from"),
+    *("decode.json_schema", "decode.ebnf"),
+)
+# Other keys whose values are the user's own text, which needs no quotes on a command line.
+TEXT = (
+    *("output_dir", "data.cache_dir", "cache.dir", "wandb.name", "wandb.group", "target.revision", "data.revision"),
+    *("data.columns.messages", "data.columns.prompt", "data.columns.response"),
+)
+# The sections that take keys which are not declared here.
+OPEN = ("schedule", "drafter", "target.options", "data.template_options")
+# The keys and sections that decide what a run computes. It keeps the values that it began with.
+DECIDING = (
+    *("seed", "drafter", "schedule", "data.weights", "data.config", "data.split", "data.revision", "data.limit"),
+    *("data.encoding", "data.columns", "data.template_options", "data.max_length", "data.last_turn_only"),
+    *("train.steps", "train.epochs", "train.batch_size", "train.anchors", "train.learning_rate", "train.warmup"),
+    *("train.rate_schedule", "train.head_coverage", "train.betas", "train.weight_decay", "train.clip"),
+    *("train.copy_target_layers", "train.narrow_correction"),
+)
+# What `--help` shows without `--all`.
+COMMON = (
+    *("output_dir", "draft", "checkpoint", "target.path", "target.revision", "target.engine", "target.tensor_parallel"),
+    *("drafter.layers", "drafter.proposals", "data.path", "data.limit", "data.columns.prompt", "data.columns.response"),
+    *("data.template_options", "data.max_length", "train.steps", "train.epochs", "train.batch_size"),
+    *("train.learning_rate", "train.init_from", "eval.path", "decode.max_new_tokens", "decode.temperature"),
+    *("decode.concurrency", "export.draft_vocabulary", "export.push_to", "plan", "cluster.trainers"),
+    *("cluster.capturers", "wandb.mode", "bench.shape", "bench.parts"),
+)
 
 
 def _known_engine(name: str) -> str:
@@ -98,9 +132,9 @@ class TargetSettings:
 class DrafterSettings:
     """What is unset comes from train.init_from, or else from the target."""
 
-    kind: str | None = option(None, "Set by `drafter=`. Unset: `dfly`")
-    layers: Annotated[int, Field(ge=1, le=MOST_LAYERS)] | None = option(None, "Depth. Unset: 2")
-    proposals: Count | None = option(None, "Tokens proposed in a round. Unset: 6")
+    kind: str | None = option(None, f"Set by `drafter=`. Unset: `{DEFAULT_KIND}`")
+    layers: Annotated[int, Field(ge=1, le=MOST_LAYERS)] | None = option(None, f"The drafter's layers. Unset: {DEFAULT_LAYERS}")
+    proposals: Count | None = option(None, f"Tokens proposed in a round. Unset: {DEFAULT_PROPOSALS}")
     taps: list[int] | None = option(None, "The target's layers that the drafter reads. Unset: up to 5, evenly spaced")
     mask_token_id: int | None = option(None, "The token that fills a block. Unset: one that chats do not use")
     layer_types: list[str] | None = option(None, "`full_attention` or `sliding_attention` for each layer")
@@ -110,7 +144,7 @@ class DrafterSettings:
     num_attention_heads: Count | None = option(None, "Query heads. Unset: the target's")
     num_key_value_heads: Count | None = option(None, "Key and value heads. Unset: the target's")
     head_dim: Count | None = option(None, "Size of a head. Unset: the target's")
-    rms_norm_eps: Positive | None = option(None, "Of the norms. Unset: the target's")
+    rms_norm_eps: Positive | None = option(None, "The epsilon of the RMS norms. Unset: the target's")
     max_position_embeddings: Count | None = option(None, "The longest sequence. Unset: the target's")
     rope_parameters: dict[str, Any] | None = option(
         None, "Changes to the target's RoPE, such as `drafter.rope_parameters.rope_theta=1e6`"
@@ -170,7 +204,7 @@ class TrainSettings:
     epochs: Annotated[float, Field(gt=0, le=10**9)] = option(3, "Passes over the data, unless steps are given")
     batch_size: Annotated[int, Field(ge=1, le=10**6)] = option(4, "Samples in a step, over all ranks")
     anchors: Count = option(16, "Blocks in a sample, at most")
-    learning_rate: Positive = option(1e-3, "The peak rate")
+    learning_rate: Positive = option(1e-3, "The peak learning rate")
     warmup: Share = option(0.04, "The share of the steps in which the rate rises")
     rate_schedule: Literal["stages", "cosine"] = option(
         "stages", "`stages` follows each stage's `rate` and `cooldown`. `cosine` is one decay over the whole run"
@@ -178,8 +212,8 @@ class TrainSettings:
     head_coverage: Annotated[float, Field(gt=0, le=1)] | None = option(
         0.995, "For 90% of the steps, the head has only the tokens that make up this share of the answers. `null`: all"
     )
-    betas: tuple[Beta, Beta] = option((0.9, 0.95), "AdamW's")
-    weight_decay: NotNegative = option(0.0, "AdamW's")
+    betas: tuple[Beta, Beta] = option((0.9, 0.95), "AdamW's decay rates for its two moments")
+    weight_decay: NotNegative = option(0.0, "AdamW's weight decay")
     clip: Annotated[float, Field(gt=0)] = option(1.0, "The limit on the gradient's norm")
     row_tokens: Count = option(
         2048, "Tokens in a micro-batch, at most, which bounds memory. A longer sample gets one to itself"
@@ -218,8 +252,8 @@ class EvalSettings:
 
 @dataclass(frozen=True)
 class DecodeSettings:
-    max_new_tokens: Count = option(128, "The longest answer")
-    temperature: Annotated[NotNegative, AfterValidator(_usable_temperature)] = option(0.0, "0 is greedy")
+    max_new_tokens: Count = option(128, "The longest answer, in tokens")
+    temperature: Annotated[NotNegative, AfterValidator(_usable_temperature)] = option(0.0, "The temperature of sampling. 0 is greedy")
     top_k: CountOrZero = option(0, "Sample from this many tokens. 0 is off")
     top_p: Annotated[float, Field(gt=0, le=1)] = option(1.0, "Sample from this much of the probability")
     batch_size: Count = option(32, "Sequences decoded together on each engine")
@@ -260,11 +294,11 @@ class ExportSettings:
 
 @dataclass(frozen=True)
 class PlanSettings:
-    gpus: Annotated[int, Field(ge=0, le=4096)] | None = option(None, "How many to plan for. Unset: those at hand")
+    gpus: Annotated[int, Field(ge=0, le=4096)] | None = option(None, "How many GPUs to plan for. Unset: those at hand")
     gpu: Literal["h100", "h200", "b200", "a100", "l40s", "rtx4090"] | None = option(
         None, "`h100`, `h200`, `b200`, `a100`, `l40s` or `rtx4090`. Unset: the kind at hand, or else `h100`"
     )
-    serve_with: Literal["sglang", "vllm", "llamacpp"] = option("sglang", "Or `vllm`, or `llamacpp`")
+    serve_with: Literal["sglang", "vllm", "llamacpp"] = option("sglang", "The engine that will serve: `sglang`, `vllm` or `llamacpp`")
 
 
 @dataclass(frozen=True)
@@ -279,7 +313,7 @@ class RegenerateSettings:
 @dataclass(frozen=True)
 class ClusterSettings:
     address: str | None = option(None, "A Ray cluster. Unset: `RAY_ADDRESS`, or else a private one, as `local` forces")
-    device: Literal["auto", "cpu", "cuda"] = option("auto", "Or `cpu`, or `cuda`")
+    device: Literal["auto", "cpu", "cuda"] = option("auto", "`cpu`, `cuda`, or `auto` for GPUs if there are any")
     dtype: Literal["float32", "bfloat16"] | None = option(None, "Unset: `bfloat16` on GPUs, and `float32` on a CPU")
     trainers: Processes = option(1, "Actors that train")
     capturers: Processes = option(1, "Actors that run the target, in `eval` and `regenerate` too")
@@ -302,7 +336,7 @@ class ClusterSettings:
 @dataclass(frozen=True)
 class WandbSettings:
     mode: Literal["offline", "online", "disabled"] = option(
-        "offline", "Or `online`, or `disabled`. `wandb sync` uploads an offline run"
+        "offline", "`offline`, `online` or `disabled`. `wandb sync` uploads an offline run"
     )
     project: str = option("blockdraft", "The project")
     entity: str | None = option(None, "The team. Unset: your default")
@@ -327,9 +361,9 @@ class ReportSettings:
 
 @dataclass(frozen=True)
 class BenchSettings:
-    shape: Literal["auto", "cpu", "gpu", "tiny"] = option("auto", "Or `cpu`, `gpu` or `tiny`")
+    shape: Literal["auto", "cpu", "gpu", "tiny"] = option("auto", "The sizes to time: `cpu`, `gpu`, `tiny`, or `auto` for the device's")
     parts: tuple[Literal["head", "attention", "step", "round", "stream", "capture"], ...] = option(
-        ("head", "attention", "step"), "`round`, `stream` and `capture` can be added"
+        ("head", "attention", "step"), "What to time. `round`, `stream` and `capture` can be added"
     )
     repeats: Annotated[int, Field(ge=1, le=10**6)] = option(3, "Timed runs of each part")
     baseline: bool = option(True, "Leave the baseline out where it does not fit in memory")
@@ -350,7 +384,7 @@ class Settings:
     target: TargetSettings = field(default_factory=TargetSettings)
     drafter: Annotated[DrafterSettings, BeforeValidator(_gather_own_options)] = field(default_factory=DrafterSettings)
     data: DataSettings = field(default_factory=DataSettings)
-    schedule: Schedule  # its default is a choice of the group, which is a YAML file
+    schedule: "Schedule"  # its default is a choice of the group, which is a YAML file
     train: TrainSettings = field(default_factory=TrainSettings)
     cache: CacheSettings = field(default_factory=CacheSettings)
     eval: EvalSettings = field(default_factory=EvalSettings)

@@ -1,26 +1,23 @@
-"""Settings as plain nested values, and back again with one message for what is wrong with them."""
+"""Settings as plain nested values."""
 
 import difflib
 import json
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import MISSING, asdict, fields
+from functools import cache
+from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from omegaconf import OmegaConf
 
-from jobs.config.schema import Settings
-from pipeline.errors import UserError, require
+from jobs.config.schema import DEFAULT_SCHEDULE, INPUTS, OPEN, Settings
+from pipeline.errors import require
 
 Values = dict[str, Any]
+CONF = Path(__file__).parents[2] / "conf"
 GROUPS = ("drafter", "target", "data", "schedule", "cluster", "experiment")
-VALIDATOR = TypeAdapter(Settings)
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")
-# The keys that name files for a command to read.
-INPUTS = (
-    *("target.path", "data.path", "eval.path", "draft", "checkpoint", "train.init_from"),
-    *("decode.json_schema", "decode.ebnf"),
-)
 
 
 def flatten(values: Values, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -35,14 +32,23 @@ def values_of(settings: Settings) -> Values:
     return json.loads(json.dumps({**asdict(settings), "drafter": settings.drafter.values()}))
 
 
-def default_values() -> Values:
-    """Return every default but the schedule's."""
+@cache
+def shipped(name: str) -> Any:
+    """Return the values in one of conf/'s files, such as `experiment/demo`. Do not change them."""
+    return OmegaConf.to_container(OmegaConf.load(CONF / f"{name}.yaml"))
+
+
+def default_values(command: str | None = None) -> Values:
     values: Values = {}
     for entry in fields(Settings):
         if entry.default is not MISSING:
             values[entry.name] = entry.default
         elif entry.default_factory is not MISSING:
             values[entry.name] = asdict(entry.default_factory())
+        else:
+            values[entry.name] = shipped(f"schedule/{DEFAULT_SCHEDULE}")
+    if command in ("eval", "export"):
+        values["target"]["path"] = None  # the drafter names it
     del values["drafter"]["own_options"]
     return json.loads(json.dumps(values))
 
@@ -59,7 +65,7 @@ def close_key(key: str, known: Sequence[str]) -> str | None:
 
 def no_such_setting(key: str, known: Sequence[str] | None = None) -> str:
     close = close_key(key, known or [*dict(flatten(default_values())), *GROUPS])
-    hint = f"Did you mean {close}?" if close else "Add --help to the command to list its settings."
+    hint = f"Did you mean {close}?" if close else "Add --help --all to the command to list its settings."
     return f"There is no setting {key}. {hint}"
 
 
@@ -71,49 +77,20 @@ def check_text(key: str, value: object) -> None:
     )
 
 
-def validate(values: Values) -> Settings:
-    for key, value in flatten(values):
-        require(not isinstance(value, bytes), f"{key} is binary. Write it as text.")
-        check_text(key, value)
-    try:
-        return VALIDATOR.validate_python(values)
-    except ValidationError as error:
-        raise UserError(explain(error)) from error
+def is_among(key: str, names: Collection[str]) -> bool:
+    """Tell whether the key is one of these, or lies in a section that is."""
+    return any(key == name or key.startswith(f"{name}.") for name in names)
 
 
-def explain(error: ValidationError, prefix: str = "") -> str:
-    problems = error.errors()
-    # A value that may be text or a list fails as both. That it is not of the other type is no news.
-    problem = problems[0]
-    if problem["loc"][-1:] == ("str",) or "function-after" in str(problem["loc"][-1:]):
-        problem = next((one for one in problems[:2] if not one["type"].endswith("_type")), problem)
-    parts = [str(part) for part in problem["loc"] if part != "str" and "[" not in str(part)]
-    key = ".".join(filter(None, [prefix, *parts]))
-    if problem["type"] in ("unexpected_keyword_argument", "extra_forbidden"):
-        return no_such_setting(key)
-    if problem["type"] == "missing":
-        return f"{key} is missing, and has no default. Set it."
-    if problem["type"] == "dataclass_type":
-        return f"{key} is {problem['input']!r}, but it is a section. Set the keys under it, as {key}.KEY=VALUE."
-    reason = problem["msg"].replace("Input should", "It should").removeprefix("Value error, ")
-    return f"{key} is {problem['input']!r}. {reason}."
-
-
-def is_given(key: str, given: Collection[str]) -> bool:
-    return any(name == key or name.startswith(f"{key}.") for name in given)
-
-
-def with_values(settings: Settings, changes: Values) -> Settings:
-    """Return the settings with these dotted keys changed."""
-    values = values_of(settings)
-    for key, value in changes.items():
-        set_value(values, key, value)
-    return validate(values)
+def is_setting(key: str) -> bool:
+    """Sections count too. What goes into an open one is checked later."""
+    return is_among(key, OPEN) or any(is_among(known, [key]) for known, _ in flatten(default_values()))
 
 
 def set_value(values: Values, key: str, value: Any) -> None:
     *sections, name = key.split(".")
     for section in sections:
-        values[section] = values.get(section) or {}
+        if not isinstance(values.get(section), dict):
+            values[section] = {}
         values = values[section]
     values[name] = value

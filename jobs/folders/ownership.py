@@ -11,10 +11,11 @@ from pathlib import Path
 
 from jobs.folders.outputs import OUTPUTS
 from jobs.folders.paths import existing_path, real_path
+from jobs.migrations.folders import NOT_YET_WRITTEN, is_written_by
 from pipeline.errors import UserError, first_line, require
 from pipeline.files import file_digest, object_in, write_json
 
-RECORD = ".blockdraft.json"
+OWNERS = ".blockdraft.json"
 LOCK = ".lock"
 FORMAT_VERSION = 1
 Digests = dict[str, str | None]  # by file. None while a job may be writing it, and so after a kill.
@@ -28,7 +29,7 @@ def owned(folder: Path, command: str, inputs: dict[str, list[str]]) -> Iterator[
     with nullcontext() if folder in _held else _locked(folder):
         try:
             check_free(folder, command, inputs)
-            with _recorded(folder, command):
+            with _noted(folder, command):
                 yield
         finally:
             if is_new and [file.name for file in folder.glob("*")] == [LOCK]:  # a mistake was caught before any work
@@ -107,19 +108,19 @@ def _check_outputs(folder: Path, command: str, checkpoints: list[Path]) -> None:
     require(
         (folder.name, command) not in (("eval", "eval"), ("eval", "prepare"), ("draft", "export"))
         or not _has_written(run, "train")
-        or (command == "eval" and (not outputs.present(folder) or command in _read_record(folder)))  # the run has none
+        or (command == "eval" and (not outputs.present(folder) or command in _read_owners(folder)))  # the run has none
         or (command == "export" and any(checkpoint.is_relative_to(run) for checkpoint in checkpoints)),
         f"{folder} belongs to the training run in {run}. Choose another output_dir.",
     )
 
-    digests = _read_record(folder).get(command)
+    digests = _read_owners(folder).get(command)
     is_ours = _has_written(folder, command)
     for name in outputs.present(folder):
         path = folder / name
-        if (command, name) == ("train", "summary.json") and OUTPUTS["prepare"].recognise(folder):
+        if (command, name) == ("train", "summary.json") and is_written_by("prepare", folder):
             continue  # a recipe names one folder for both
         foreign = f"{path} was not written by blockdraft {command}, which would write over it. {cure}"
-        require(is_ours and (digests is not None or name not in outputs.recent), foreign)
+        require(is_ours and (digests is not None or name not in NOT_YET_WRITTEN), foreign)
         if digests is not None and name in outputs.replaced:
             require(name in digests and path.is_file(), foreign)
             require(
@@ -130,13 +131,13 @@ def _check_outputs(folder: Path, command: str, checkpoints: list[Path]) -> None:
 
 def _has_written(folder: Path, command: str) -> bool:
     with suppress(UserError):
-        if command in _read_record(folder):
+        if command in _read_owners(folder):
             return True
-    return OUTPUTS[command].recognise(folder)
+    return is_written_by(command, folder)
 
 
-def _read_record(folder: Path) -> dict[str, Digests]:
-    file = folder / RECORD
+def _read_owners(folder: Path) -> dict[str, Digests]:
+    file = folder / OWNERS
     if not file.exists():
         return {}
     match object_in(file.read_bytes()):
@@ -147,37 +148,37 @@ def _read_record(folder: Path) -> dict[str, Digests]:
     raise UserError(f"{file} is damaged, or is not blockdraft's. Move it away, or choose another output_dir.")
 
 
-def _write_record(folder: Path, commands: dict[str, Digests]) -> None:
+def _write_owners(folder: Path, commands: dict[str, Digests]) -> None:
     if commands:
-        write_json(folder / RECORD, {"format": FORMAT_VERSION, "commands": commands})
+        write_json(folder / OWNERS, {"format": FORMAT_VERSION, "commands": commands})
     else:
-        (folder / RECORD).unlink(missing_ok=True)
+        (folder / OWNERS).unlink(missing_ok=True)
 
 
 @contextmanager
-def _recorded(folder: Path, command: str) -> Iterator[None]:
+def _noted(folder: Path, command: str) -> Iterator[None]:
     outputs = OUTPUTS[command]
     if not outputs.replaced:
         yield
         return
-    commands = _read_record(folder)
-    _write_record(folder, {**commands, command: dict.fromkeys(outputs.replaced)})
+    commands = _read_owners(folder)
+    _write_owners(folder, {**commands, command: dict.fromkeys(outputs.replaced)})
     try:
         yield
     finally:
         commands.pop(command, None)
-        with suppress(OSError):  # a full disk leaves the record open, and must not hide the job's own error
+        with suppress(OSError):  # a full disk leaves the digests unknown, and must not hide the job's own error
             present = outputs.present(folder)
             if present:
                 commands[command] = {name: file_digest(folder / name) for name in outputs.replaced if name in present}
-            _write_record(folder, commands)
+            _write_owners(folder, commands)
             if (command, folder.name) == ("export", "draft"):
                 _note_in_run(folder.parent, commands.get(command, {}))
 
 
 def _note_in_run(run: Path, exported: Digests) -> None:
     """Tell a run that one of its own checkpoints is now its draft."""
-    commands = _read_record(run)
+    commands = _read_owners(run)
     if "train" in commands:
         commands["train"] |= {f"draft/{name}": digest for name, digest in exported.items()}
-        _write_record(run, commands)
+        _write_owners(run, commands)

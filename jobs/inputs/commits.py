@@ -20,6 +20,6 @@ def commits_for(command: str, folder: Path) -> Commits:
         match record:
             case {"commits": dict(stored)}:
                 commits.pinned |= {name: commit for name, commit in stored.items() if isinstance(commit, str)}
-            case dict():
+            case dict():  # it says nothing of commits, so it began with what was at hand
                 commits.prefer_cached = True
     return commits

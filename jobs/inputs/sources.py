@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from jobs.config.flags import CONF
 from jobs.config.schema import DataSettings
+from jobs.config.values import CONF
 from jobs.folders.ownership import writer_of
 from jobs.folders.paths import existing_path, lasting_path, real_path
 from jobs.inputs.target import SPARE_POSITIONS
@@ -18,7 +18,7 @@ from pipeline.target.spec import TargetSpec
 
 CORPUS = CONF / "corpus"
 MOST_WORKERS = 16
-IsOutput = Callable[[Path], bool] | None
+IsOutput = Callable[[Path], bool]
 
 
 def outputs_but_answers(own_folder: Path | None = None) -> IsOutput:
@@ -75,15 +75,18 @@ def token_rules(data: DataSettings, target: TargetSpec, date: str) -> TokenRules
     return TokenRules(limit, data.columns, data.template_options, data.last_turn_only, date)
 
 
+def prepared_cache(data: DataSettings) -> Path:
+    return lasting_path(data.cache_dir) if data.cache_dir else cache_home() / "prepared"
+
+
 def prepare_sources(data: DataSettings, target: TargetSpec, sources: list[Source], date: str) -> list[Prepared]:
     warn_of_test_sets(sources)
     rules = token_rules(data, target, date)
-    cache = lasting_path(data.cache_dir) if data.cache_dir else cache_home() / "prepared"
     workers = data.workers or min(MOST_WORKERS, len(os.sched_getaffinity(0)))
     results = []
     for source in sources:
         with console.status("Tokenising"):
-            prepared = prepare(source, target, rules, cache, workers)
+            prepared = prepare(source, target, rules, prepared_cache(data), workers)
         tally = prepared.tally
         summary = prepared.summary
         tally.check(source.name, data.max_skipped)

@@ -7,18 +7,14 @@ import sys
 import threading
 
 from jobs.launch.cli import main
-from jobs.launch.quiet import quieten
 
 
 def answer_call() -> None:
     request = json.loads(sys.stdin.readline())
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a caller in the background hands it down ignored
     threading.Thread(target=_stop_with_the_caller, daemon=True).start()
-    quieten()
-    from jobs.config.overrides import from_python
-
     flags = [f"--config-dir={request['config_dir']}"] if request["config_dir"] else []
-    main(request["command"], [*from_python(request["settings"]), *flags])
+    main(request["command"], flags, request["settings"])
 
 
 def _stop_with_the_caller() -> None:

@@ -1,23 +1,22 @@
 """`blockdraft COMMAND key=value...`, which is the same as `python -m jobs.COMMAND key=value...`."""
 
-import importlib
 import io
 import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import blockdraft
+from jobs.config.arguments import read_arguments
+from jobs.config.composing import compose
+from jobs.config.merging import Written, merge
+from jobs.config.reference import help_text
+from jobs.config.values import Values, default_values
 from jobs.launch.commands import COMMANDS
 from jobs.launch.quiet import quieten
-from jobs.reporting.console import complain, say, warn
-from jobs.reporting.outcome import report_failure, report_success
-from jobs.reporting.sweep import Finished, show_sweep
+from jobs.reporting.console import complain, say
+from jobs.reporting.outcome import report_failure
 from pipeline.errors import UserError, require
-
-if TYPE_CHECKING:
-    from jobs.config.loading import Job
 
 HELP = ("-h", "--help")
 STOPPED = 130
@@ -29,14 +28,15 @@ USAGE = "\n".join(
         "Add --help to a command to see its settings.",
     ]
 )
-HYDRAS_FLAGS = """
-Hydra's flags, of which --hydra-help lists more:
+FLAGS = """
+Flags, of which --hydra-help lists more:
+  --help --all           List every setting
   --config-dir FOLDER    Look for groups and recipes there too, such as FOLDER/experiment/mine.yaml
   --cfg job              Print the settings, and do not run
   -m                     Run a job for each value of key=a,b, in a folder of its own under output_dir"""
 
 
-def main(command: str | None = None, arguments: Sequence[str] | None = None) -> None:
+def main(command: str | None = None, arguments: Sequence[str] | None = None, from_python: Values | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     if "--version" in arguments:
         print(f"blockdraft {blockdraft.__version__}")
@@ -50,7 +50,7 @@ def main(command: str | None = None, arguments: Sequence[str] | None = None) -> 
         sys.stdout.reconfigure(errors="backslashreplace")  # the data's text may not fit the terminal's encoding
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        run(command, arguments)
+        run(command, arguments, from_python)
     except UserError as error:
         if os.environ.get("BLOCKDRAFT_TRACEBACK"):
             raise
@@ -61,49 +61,24 @@ def main(command: str | None = None, arguments: Sequence[str] | None = None) -> 
         sys.exit(STOPPED)
 
 
-def run(command: str, arguments: Sequence[str]) -> None:
+def run(command: str, arguments: Sequence[str], from_python: Values | None = None) -> None:
     """Run the command in this process. A user's mistake is raised as UserError."""
     require(command in COMMANDS, f"There is no command '{command}'. Choose one of {', '.join(COMMANDS)}.")
     quieten()
-    # These bring torch and Ray, which take seconds that the usage does not need.
-    from jobs.config.loading import for_each_job, read_job
-    from jobs.config.reference import help_text
-
-    swept: list[Finished] = []
     try:
-        if any(argument in HELP for argument in arguments):
-            job = read_job(command, [argument for argument in arguments if argument not in HELP])
-            say(f"blockdraft {command}: {COMMANDS[command].purpose}\n")
-            say(help_text(job.settings, ("output_dir", *COMMANDS[command].keys)) + "\n" + HYDRAS_FLAGS)
-        else:
-            for_each_job(command, arguments, lambda job: _run_job(command, job, swept))
+        given = read_arguments([argument for argument in arguments if argument != "--all"], from_python)
+        if given.flags.help:
+            compose(given, lambda written: _show_help(command, written, every_key="--all" in arguments))
+            return
+        require("--all" not in arguments, "--all goes with --help, where it lists every setting.")
+        from jobs.launch.running import carry_out  # which brings torch and Ray, and takes seconds
+
+        carry_out(command, given)
     except OSError as error:
         raise UserError(f"{error}. Check the path, its permissions and the disk.") from error
-    finally:
-        if swept:
-            show_sweep(swept)
 
 
-def _run_job(command: str, job: "Job", swept: list[Finished]) -> None:
-    from jobs.config.values import input_paths
-    from jobs.folders.ownership import owned
-    from jobs.inputs.commits import commits_for
-    from pipeline.hub import resolving_with
-
-    if job.label:
-        say(f"\n{job.label}")
-    for warning in job.warnings:
-        warn(warning)
-    given = [job.given] if COMMANDS[command].plans else []
-    summary = None
-    try:
-        with owned(job.folder, command, input_paths(job.settings)), resolving_with(commits_for(command, job.folder)):
-            summary = importlib.import_module(f"jobs.{command}").run(job.settings, job.folder, *given)
-    except UserError as error:
-        if job.label:  # the sweep goes on, and ends with its first error
-            warn(f"The job in {job.folder} failed. {error}")
-        raise
-    finally:
-        if job.label:
-            swept.append(Finished(job.folder, job.varied, summary))
-    report_success(job.folder, summary)
+def _show_help(command: str, written: Written, every_key: bool) -> None:
+    values, _ = merge(default_values(command), {}, written)
+    say(f"blockdraft {command}: {COMMANDS[command].purpose}\n")
+    say(help_text(values, ("output_dir", *COMMANDS[command].sections), every_key) + "\n" + FLAGS)

@@ -1,7 +1,7 @@
 """The answers that `regenerate` has so far, kept so that a kill loses none and a rerun repeats none.
 
 The first line holds the settings, and the commits of what came from the Hub. Each further line is a key, a colon and
-the record's CRC-32, a space, and the record. Format 1 has no colon or CRC.
+the record's CRC-32, a space, and the record.
 """
 
 import json
@@ -16,10 +16,13 @@ from pipeline.files import object_in, replacing
 from pipeline.hub import pinned_commits
 
 FORMAT_VERSION = 2
+# The names of the fingerprints among its settings.
+TARGET = "target.path"
+TOKENIZER = "the tokenizer or data.template_options"
 
 
-def _checksum(text: bytes) -> bytes:
-    return b"%08x" % zlib.crc32(text)
+def line_for(key: bytes, text: bytes) -> bytes:
+    return b"%s:%08x %s" % (key, zlib.crc32(text), text)
 
 
 def header_of(path: Path) -> dict[str, Any]:
@@ -63,8 +66,7 @@ class Journal:
         with self.path.open("ab") as file:
             for key, record in records.items():
                 self._offsets[key] = file.tell()
-                text = json.dumps(record).encode() + b"\n"
-                file.write(b"%s:%s %s" % (key.encode(), _checksum(text), text))
+                file.write(line_for(key.encode(), json.dumps(record).encode() + b"\n"))
             file.flush()
             os.fsync(file.fileno())
 
@@ -90,9 +92,8 @@ class Journal:
                     file.truncate(offset)  # a kill cut it short
                     break
                 label, _, text = line.partition(b" ")
-                key, _, checksum = label.partition(b":")
-                is_whole = checksum == _checksum(text) if checksum else "truncated" in object_in(text)
-                if is_whole:
+                key = label.partition(b":")[0]
+                if line == line_for(key, text):
                     self._offsets[key.decode(errors="replace")] = offset
                 else:
                     self.damaged_lines += 1

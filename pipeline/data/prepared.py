@@ -83,7 +83,7 @@ def prepare(
     cache.mkdir(parents=True, exist_ok=True)
     with FileLock(cache / f"{key}.lock"):
         try:
-            return _checked(Prepared(folder))
+            return open_prepared(folder)
         except (OSError, ValueError, LookupError, TypeError, OverflowError):  # absent, interrupted, or damaged since
             shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
@@ -96,9 +96,10 @@ def _checksum(folder: Path, summary: dict[str, Any]) -> str:
     return digest([rest, [file_digest(folder / name) for name in FILES]])
 
 
-def _checked(prepared: Prepared) -> Prepared:
-    """Raise ValueError if the folder has changed since it was written. Early folders have no checksum."""
-    if "checksum" in prepared.summary and prepared.summary["checksum"] != _checksum(prepared.folder, prepared.summary):
+def open_prepared(folder: Path) -> Prepared:
+    """Raise ValueError if the folder has changed since it was written."""
+    prepared = Prepared(folder)
+    if prepared.summary["checksum"] != _checksum(folder, prepared.summary):
         raise ValueError("the files do not match their checksum")
     return prepared
 

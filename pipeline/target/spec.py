@@ -73,13 +73,6 @@ class TargetSpec:
         code = [found for name, found in self.describing_digests.items() if name.endswith(".py")]
         return digest([self.describing_digests["config.json"], *self.weight_digests.values(), *code])
 
-    def has_fingerprint(self, stored: str) -> bool:
-        """Checkpoints store 16 digits of it. Before their format 3, it covered all safetensors files and no code."""
-        if stored in (self.fingerprint, self.fingerprint[:16]):
-            return True
-        earlier = digest(list(digests_of(self.files, ["config.json", *self.files.matching("*.safetensors")]).values()))
-        return stored in (earlier, earlier[:16])
-
     @property
     def family(self) -> Family:
         return family_of(self.model_type)

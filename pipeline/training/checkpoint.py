@@ -37,24 +37,22 @@ class RunState:
     skipped_steps: int
     skipped_in_a_row: int
     run_id: str  # W&B's
-    target_path: str
-    target_type: str
-    dtype: str  # of training, and so of the export
-    identity: dict[str, Any]  # every setting and fingerprint that decides the result
+    identity: dict[str, Any]  # every value and fingerprint that decides the result
     drafter_kind: str
     drafter: dict[str, Any]
-    # Format 1 has none of the rest.
-    tensor_parallel: int = 1  # what an engine needed to load the target
-    trust_remote_code: bool = False
-    target_architecture: str | None = None
-    data_rules: int = 1  # how the data is found and split. A run keeps the rules that it began with.
-    mask_rules: int = 1  # those that made the data in `identity`
-    date: str | None = None  # on which the run began, for chat templates that write it
-    kept_steps: int | None = None  # the length of a run whose samples have since been corrected
-    defaults_version: int = 1  # of the defaults and the recipes that the run began with
-    # Format 2 has none of the rest.
-    target_commit: str | None = None  # on the Hub
-    commits: dict[str, str] | None = None  # of all that the run takes from the Hub
+    dtype: str  # of training, and so of the export
+    # For the launch commands.
+    target_path: str
+    target_type: str
+    target_architecture: str | None
+    target_commit: str | None  # on the Hub
+    tensor_parallel: int  # what an engine needed to load the target
+    trust_remote_code: bool
+    # To read the data again, should the run's record be lost.
+    date: str | None  # on which the run began, for chat templates that write it
+    data_rules: int
+    mask_rules: int
+    commits: dict[str, str] | None  # of all that the run takes from the Hub
 
     def with_progress_of(self, other: "RunState") -> "RunState":
         return replace(
@@ -88,40 +86,23 @@ class Checkpoint:
         return load_file(self.folder / OPTIMIZER)
 
 
-def open_checkpoint(folder: Path) -> Checkpoint:
+Upgrade = Callable[[dict[str, Any], Path], dict[str, Any]]  # from what a folder's state.json holds to this format
+
+
+def open_checkpoint(folder: Path, upgrade: Upgrade = lambda stored, folder: stored) -> Checkpoint:
     try:
         stored = json.loads((folder / STATE).read_bytes())
         require(stored["format"] <= FORMAT_VERSION, f"{folder} was written by a newer blockdraft. Upgrade to read it.")
+        stored = upgrade(stored, folder)
         digests = stored["sha256"]
         for name in (WEIGHTS, OPTIMIZER):
             if file_digest(folder / name) != digests[name]:
                 raise ValueError(f"{name} has changed since it was written")
-        state = RunState(**stored["state"])
-        if stored["format"] > 1:
-            is_whole = digest(stored["state"]) == digests["state"]
-        else:
-            is_whole = _agrees_with_itself(state, folder)
-        if not is_whole:
+        if digest(stored["state"]) != digests["state"]:
             raise ValueError(f"{STATE} has changed since it was written")
-        return Checkpoint(folder, state)
+        return Checkpoint(folder, RunState(**stored["state"]))
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise DamagedCheckpoint(f"The checkpoint {folder} is damaged ({first_line(error)}).") from error
-
-
-def _agrees_with_itself(state: RunState, folder: Path) -> bool:
-    """Check a state of format 1, which has no digest, against what it repeats."""
-    named = re.fullmatch(r"step-(\d+)", folder.name)
-    counts = (state.skipped_in_a_row, state.skipped_steps, state.step, state.identity["train.steps"])
-    plain_values = {name: value for name, value in state.drafter.items() if not isinstance(value, dict)}
-    return (
-        all(type(count) is int and count >= 0 for count in counts)
-        and list(counts) == sorted(counts)
-        and (named is None or int(named[1]) == state.step)
-        and state.dtype in ("float32", "bfloat16")
-        and all(isinstance(text, str) for text in (state.run_id, state.target_path, state.target_type))
-        and state.drafter_kind == state.identity["drafter"]
-        and all(state.identity[f"drafter.{name}"] == value for name, value in plain_values.items())
-    )
 
 
 def _remove(folder: Path) -> None:
@@ -135,8 +116,12 @@ def _remove(folder: Path) -> None:
 class Checkpoints:
     """The `checkpoints/` folder of one run."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, upgrade: Upgrade = lambda stored, folder: stored) -> None:
         self.root = root
+        self._upgrade = upgrade
+
+    def open(self, step: int) -> Checkpoint:
+        return open_checkpoint(self.folder(step), self._upgrade)
 
     def folder(self, step: int) -> Path:
         return self.root / f"step-{step:08d}"
@@ -151,7 +136,7 @@ class Checkpoints:
         steps = self.steps()
         for step in reversed(steps):
             try:
-                return open_checkpoint(self.folder(step))
+                return self.open(step)
             except DamagedCheckpoint as error:
                 warn(f"{error} Looking for an earlier one.")
         require(not steps, f"Every checkpoint in {self.root} is damaged. Restore one, or choose another output_dir.")

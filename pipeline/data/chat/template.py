@@ -44,16 +44,13 @@ class ChatFormat:
         """Says whether stored token ids mean the same to this tokenizer."""
         return digest(self.tokenizer.get_vocab())[:16]
 
-    def fingerprint(self, named_templates: bool = True) -> str:
+    def fingerprint(self, template: object = None) -> str:
         """Return a digest of the tokenizer, the template and its options. Journals store it."""
         tokenizer = self.tokenizer
         target = self._target
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else self.vocabulary_fingerprint
         special = {name: str(token) for name, token in tokenizer.special_tokens_map.items()}
-        template = tokenizer.chat_template
-        if isinstance(template, dict) and not named_templates:
-            template = template.get("default")
-        return digest([rules, special, template, self.options, target.stop_ids, target.vocab_size])
+        return digest([rules, special, template or tokenizer.chat_template, self.options, target.stop_ids, target.vocab_size])
 
     def prompt(self, example: Example) -> list[int]:
         """Return what the target is given to produce the first unanswered reply, or else the last one."""

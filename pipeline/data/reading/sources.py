@@ -72,12 +72,12 @@ def find_source(
     split: str | None = None,
     limit: int | None = None,
     encoding: str = "utf-8",
-    is_output: Callable[[Path], bool] | None = lambda file: False,
+    is_output: Callable[[Path], bool] = lambda file: False,
     revision: str | None = None,
 ) -> Source:
     """Find a file, folder, glob, preset or `id@revision:config:split`. `key` is the setting that `path` came from.
 
-    `is_output` tells the files that are not data. With None, all of a folder is read, as runs of format 1 did.
+    `is_output` tells the files that are not data.
     """
     local = Path(path).expanduser()
     if local.is_file():
@@ -87,12 +87,11 @@ def find_source(
         local /= str(split)
     if local.is_dir() or glob.has_magic(path):
         found = _files_in(local) if local.is_dir() else map(Path, glob.glob(str(local), recursive=True))
-        files = [file for file in found if file.is_file() and not (is_output and is_output(file))]
+        files = [file for file in found if file.is_file() and not is_output(file)]
         require(files, f"{key}: {path} holds no data files. Give files that end in {', '.join(SUFFIXES)}.")
-        chosen = files_of_split(local, files, split, key) if is_output and local.is_dir() else files
-        in_order = sorted((file.resolve() for file in chosen), key=_natural_order)
+        chosen = files_of_split(local, files, split, key) if local.is_dir() else files
         left_out = tuple(sorted(set(files) - set(chosen)))
-        return Source(local.name, tuple(in_order), limit=limit, encoding=encoding, left_out=left_out)
+        return Source(local.name, in_natural_order(chosen), limit=limit, encoding=encoding, left_out=left_out)
     name, _, preset_revision = path.partition("@")
     preset = PRESETS.get(name)
     pinned_id, own_config, own_split = [*(preset.path if preset else path).split(":", 2), "", ""][:3]
@@ -116,5 +115,8 @@ def _files_in(folder: Path) -> Iterator[Path]:
             yield file
 
 
-def _natural_order(file: Path) -> list[str]:
-    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", str(file))]
+def in_natural_order(files: list[Path]) -> tuple[Path, ...]:
+    def padded(file: Path) -> list[str]:
+        return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", str(file))]
+
+    return tuple(sorted((file.resolve() for file in files), key=padded))

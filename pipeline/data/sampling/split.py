@@ -10,8 +10,8 @@ import numpy as np
 
 from pipeline.blocks import Bools, Ints
 from pipeline.data.prepared import Prepared
-from pipeline.data.sampling.plan import shuffled
 
+SPLIT_RULES = 2  # raise it whenever the same data may be found or split otherwise than before
 HELD_OUT_SHARE = 0.05  # of each source's records, at most
 
 
@@ -53,18 +53,6 @@ def hold_out_prompts(sources: Sequence[Prepared], count: int) -> Split:
         is_held = np.array([key in held for key in own])
         used.append(np.flatnonzero(~is_held[source.records]))
     return Split(used, list(held.values()))
-
-
-def hold_out_records(sources: Sequence[Prepared], count: int) -> Split:
-    """Hold out records by their number, so that a repeat may stay behind. Only runs of format 1 do so."""
-    used = []
-    prompts = []
-    for source in sources:
-        kept = source.tally.kept
-        held = shuffled(kept, 0)[: min(math.ceil(count / len(sources)), int(kept * HELD_OUT_SHARE))]
-        used.append(np.flatnonzero(~np.isin(source.records, held)))
-        prompts += [record_prompt(source, record).tolist() for record in held]
-    return Split(used, prompts)
 
 
 def count_trained_on(prompts: Collection[list[int]], sources: Sequence[Prepared], used: Sequence[Ints]) -> int:

@@ -1,0 +1,125 @@
+"""From a layout to a connected cluster with a place for every actor."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from actors.engines.protocol import EngineSetup
+from actors.engines.registry import ENGINES
+from actors.runtime.actor import Actor
+from actors.runtime.cluster import cluster_address, connected
+from actors.runtime.gpus import NodeCheck, check_driver
+from actors.runtime.hardware import Hardware
+from actors.runtime.logs import Log
+from actors.runtime.placement import Placement, cluster_gpus, free_places, reserve
+from actors.runtime.pool import Pool, Supervision
+from actors.target_worker import CacheSetup, TargetWorker
+from jobs.config.schema import Settings, TargetSettings
+from jobs.config.secrets import known_secrets
+from jobs.reporting.console import say, warn
+from jobs.reporting.outcome import report_failure
+from jobs.resolving.layout import Layout
+from pipeline.drafters.config import DrafterConfig
+from pipeline.target.spec import TargetSpec
+
+
+@dataclass(frozen=True)
+class Places:
+    engine: TargetSettings
+    layout: Layout
+    supervision: Supervision
+    capturers: list[Placement]
+    trainers: list[Placement]
+    evaluators: list[Placement]
+
+    def target_pool(
+        self,
+        target: TargetSpec,
+        decode_requests: int,
+        *,
+        template_options: dict[str, Any] | None = None,
+        date: str | None = None,
+        drafter: DrafterConfig | None = None,
+        capture_requests: int = 1,
+        cache: CacheSetup | None = None,
+    ) -> Pool[TargetWorker]:
+        setup = EngineSetup(
+            target=target,
+            name=self.engine.engine,
+            taps=drafter.taps if drafter else (),
+            worker=drafter.worker if drafter else None,
+            tensor_parallel=self.engine.tensor_parallel,
+            options=self.engine.options,
+            shares_gpu=self.layout.shares_gpu,
+            capture_requests=capture_requests,
+            decode_requests=decode_requests,
+        )
+        pool = Pool(
+            self.capturers,
+            self.supervision,
+            lambda place: Actor(place, TargetWorker, setup, cache, template_options, date),
+        )
+        pool.on_every_start(TargetWorker.check_installation)
+        return pool
+
+
+def report_loss(loss: str) -> None:
+    report_failure(
+        f"The Ray cluster is lost: {loss}, as happens when a machine runs out of memory. "
+        "Run the same command again, and it goes on from what it has saved."
+    )
+
+
+@contextmanager
+def gpus_at_hand(settings: Settings, trains: bool = False) -> Iterator[int]:
+    """Join the user's cluster, and count its GPUs. A private one is not started yet, as mistakes are still to find."""
+    cluster = settings.cluster
+    if cluster_address(cluster.address) is not None:  # where only the actors' nodes need the engine
+        with connected(cluster.address, on_loss=report_loss):
+            yield cluster_gpus()
+        return
+    ENGINES[settings.target.engine].check_installation(for_capture=trains)
+    if cluster.device != "cpu":
+        check_driver()
+    yield torch.cuda.device_count()
+
+
+@contextmanager
+def reserve_places(
+    layout: Layout,
+    settings: Settings,
+    folder: Path,
+    *,
+    every_gpu: bool = False,
+    will_train: bool = False,
+    while_waiting: Callable[[], None] = lambda: None,
+) -> Iterator[Places]:
+    """`every_gpu` adds capturers for as long as GPUs are free. `will_train` checks the nodes for a later layout."""
+    cluster = settings.cluster
+    trains = layout.trainers.count > 0
+    with connected(cluster.address, cluster.store_gb, report_loss):
+        if every_gpu and layout.device == "cuda":
+            count = max(layout.capturers.count, free_places(settings.target.tensor_parallel, cluster.capturer_resource))
+            layout = replace(layout, capturers=replace(layout.capturers, count=count))
+        hardware = Hardware(layout.device, layout.dtype, threads=cluster.threads or 0)
+        supervision = Supervision(cluster.timeout, cluster.max_restarts, warn, while_waiting)
+
+        def new_log(name: str) -> Log:
+            return Log.new(folder / "logs", name, known_secrets())
+
+        most_busy = cluster.window if trains else None
+        with reserve(layout.requests, hardware, cluster.wait_seconds, new_log, most_busy, on_scaling=say) as placements:
+            if layout.device == "cuda":
+                _check_nodes(placements, supervision, trains or will_train or ENGINES[settings.target.engine].is_server)
+            yield Places(settings.target, layout, supervision, **placements)
+
+
+def _check_nodes(placements: dict[str, list[Placement]], supervision: Supervision, uses_triton: bool) -> None:
+    one_each = {place.node: place for role in placements.values() for place in role}
+    with Pool(list(one_each.values()), supervision, lambda place: Actor(place, NodeCheck)) as pool:
+        for call in pool.on_each(NodeCheck.run, uses_triton):
+            pool.result(call)

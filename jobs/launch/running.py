@@ -1,0 +1,76 @@
+"""Run a command once, or for each job of a sweep, or only show its settings."""
+
+import importlib
+from typing import Any
+
+from jobs.config.arguments import Arguments, key_of
+from jobs.config.composing import compose, hydras_own_text
+from jobs.config.loading import Invocation, invocation_of
+from jobs.config.saving import shown_settings
+from jobs.config.values import input_paths
+from jobs.folders.ownership import owned
+from jobs.inputs.commits import commits_for
+from jobs.migrations.folders import seal_cards
+from jobs.reporting.console import say, warn
+from jobs.reporting.outcome import report_success
+from jobs.reporting.sweep import Finished, show_sweep
+from pipeline.errors import UserError
+from pipeline.hub import resolving_with
+
+
+def invocations_of(command: str, arguments: Arguments) -> list[Invocation]:
+    """Return them all, so that a mistake in a sweep's last job is found before its first one runs."""
+    found: list[Invocation] = []
+    compose(arguments, lambda written: found.append(invocation_of(command, written)))
+    return found
+
+
+def carry_out(command: str, arguments: Arguments) -> None:
+    flags = arguments.flags
+    if flags.hydra_help or flags.shell_completion:
+        print(hydras_own_text(arguments), end="")
+    elif flags.cfg or flags.info:
+        for invocation in invocations_of(command, arguments):  # which also notes the secrets, for Hydra's text
+            if flags.cfg in ("job", "all"):
+                print(shown_settings(invocation.settings, flags.package), end="")
+        if flags.cfg != "job":
+            print(hydras_own_text(arguments), end="")
+    elif any(key_of(override) in ("hydra/launcher", "hydra/sweeper") for override in arguments.overrides):
+        compose(arguments, lambda written: _run(command, invocation_of(command, written)))  # where the plugin says
+    elif flags.multirun:
+        _sweep(command, invocations_of(command, arguments))
+    else:
+        _run(command, *invocations_of(command, arguments))
+
+
+def _run(command: str, invocation: Invocation) -> Any:
+    for warning in invocation.warnings:
+        warn(warning)
+    folder = invocation.folder
+    with owned(folder, command, input_paths(invocation.settings)), resolving_with(commits_for(command, folder)):
+        seal_cards(folder)
+        summary = importlib.import_module(f"jobs.{command}").run(invocation)
+    report_success(folder, summary)
+    return summary
+
+
+def _sweep(command: str, invocations: list[Invocation]) -> None:
+    """Let every job run, as Hydra does, and then raise the first one's error."""
+    finished = []
+    errors = []
+    try:
+        for number, invocation in enumerate(invocations):
+            varied = invocation.written.varied
+            say(f"\nJob {number}: {' '.join(f'{key}={value}' for key, value in varied.items())}")
+            summary = None
+            try:
+                summary = _run(command, invocation)
+            except (UserError, OSError) as error:
+                warn(f"The job in {invocation.folder} failed. {error}")
+                errors.append(error)
+            finished.append(Finished(invocation.folder, varied, summary))
+    finally:
+        if finished:
+            show_sweep(finished)
+    if errors:
+        raise errors[0]

@@ -1,0 +1,30 @@
+"""Journals of format 1, whose lines have no checksum, and those without commits, whose fingerprints covered less."""
+
+import json
+from pathlib import Path
+
+from jobs.migrations.checkpoints import has_fingerprint
+from pipeline.data.chat.template import ChatFormat
+from pipeline.data.journal import FORMAT_VERSION, TARGET, TOKENIZER, header_of, line_for
+from pipeline.files import object_in, replacing
+from pipeline.hub import pinned_commits
+from pipeline.target.spec import TargetSpec
+
+
+def upgrade_journal(path: Path, target: TargetSpec, chat: ChatFormat) -> None:
+    header = header_of(path)
+    identity = header.get("identity")
+    if "commits" in header or header.get("format") not in (1, 2) or not isinstance(identity, dict):
+        return
+    templates = chat.tokenizer.chat_template  # of which only the default one used to be fetched
+    fingerprints = (chat.fingerprint(), chat.fingerprint(templates.get("default") if isinstance(templates, dict) else None))
+    if has_fingerprint(target, str(identity.get(TARGET))) and identity.get(TOKENIZER) in fingerprints:
+        identity |= {TARGET: target.fingerprint, TOKENIZER: chat.fingerprint()}
+        header["commits"] = pinned_commits()
+    with replacing(path) as partial, partial.open("wb") as new, path.open("rb") as old:
+        old.readline()
+        new.write(json.dumps({**header, "format": FORMAT_VERSION}).encode() + b"\n")
+        for line in old:
+            key, _, text = line.partition(b" ")
+            lacks_checksum = b":" not in key and line.endswith(b"\n") and "truncated" in object_in(text)
+            new.write(line_for(key, text) if lacks_checksum else line)

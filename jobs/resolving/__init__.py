@@ -1,0 +1,1 @@
+"""From settings, a target, data and hardware to a job. `train` runs what is resolved here, and `plan` prices it."""

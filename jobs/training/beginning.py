@@ -1,0 +1,134 @@
+"""What a new run derives from its settings, its target and its data, and puts on record."""
+
+import json
+import re
+import secrets
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from jobs.config.keeping import deciding_values
+from jobs.config.schema import Settings
+from jobs.config.values import flatten
+from jobs.folders.outputs import RUN_ID
+from jobs.folders.paths import existing_path
+from jobs.inputs.sources import data_sources, outputs_but_answers, prepare_sources
+from jobs.resolving.job import Job
+from jobs.training.record import Record, TrainingData
+from pipeline.data.prepared import MASK_RULES, supervised_counts
+from pipeline.data.reading.sources import Source
+from pipeline.data.sampling.split import SPLIT_RULES, hold_out_prompts
+from pipeline.errors import require
+from pipeline.files import digest, file_digest
+from pipeline.hub import pinned_commits
+from pipeline.serving.folder import drafter_folder
+from pipeline.target.spec import TargetSpec
+from pipeline.training.checkpoint import RunState
+from pipeline.training.frequent_head import frequent_tokens
+
+# The names under which checkpoints and model cards hold what is not a setting's value.
+TARGET = "target.path"
+DATA = "data.path (its tokens and masks)"
+HELD_OUT_SAMPLES = "eval.prompts (rows held out)"
+INIT_FROM = "train.init_from"
+
+
+def training_sources(settings: Settings) -> list[Source]:
+    data = settings.data
+    sources = data_sources(data, "answers.jsonl", outputs_but_answers())
+    require(
+        data.weights is None or len(data.weights) == len(sources),
+        f"data.weights has {len(data.weights or ())} entries and data.path has {len(sources)}. Give one weight each.",
+    )
+    return sources
+
+
+def prompts_to_hold_out(settings: Settings) -> int:
+    """None are needed beside `eval.path`, nor beside the demo's corpus, which has a file of them."""
+    return settings.eval.prompts if settings.data.path and not settings.eval.path else 0
+
+
+def read_data(settings: Settings, target: TargetSpec, sources: list[Source], date: str) -> TrainingData:
+    prepared = prepare_sources(settings.data, target, sources, date)
+    return TrainingData(prepared, hold_out_prompts(prepared, prompts_to_hold_out(settings)), files_digest(sources))
+
+
+def files_digest(sources: list[Source]) -> str:
+    return digest([source.fingerprint() for source in sources])
+
+
+def new_record(job: Job, data: TrainingData, date: str, folder: Path, choices: dict[str, str]) -> Record:
+    target = job.target
+    drafter = job.identity.drafter
+    beginning = RunState(
+        step=0,
+        skipped_steps=0,
+        skipped_in_a_row=0,
+        run_id=_run_id(folder),
+        identity=_recipe(job, data),
+        drafter_kind=drafter.kind,
+        drafter=json.loads(json.dumps(asdict(drafter))),
+        date=date,
+        data_rules=SPLIT_RULES,
+        mask_rules=MASK_RULES,
+        **present_state(job),
+    )
+    return Record(beginning, deciding_values(job.settings), choices, head_tokens(job.settings, target, data), data)
+
+
+def present_state(job: Job) -> dict[str, Any]:
+    """Return what a checkpoint says of where and how the target ran, which may differ from one start to the next."""
+    target = job.target
+    return {
+        "dtype": job.layout.dtype,
+        "target_path": target.path,
+        "target_type": target.model_type,
+        "target_architecture": target.architecture,
+        "target_commit": target.files.commit,
+        "tensor_parallel": job.settings.target.tensor_parallel,
+        "trust_remote_code": target.trust_remote_code,
+        "commits": pinned_commits(),
+    }
+
+
+def head_tokens(settings: Settings, target: TargetSpec, data: TrainingData) -> list[int] | None:
+    coverage = settings.train.head_coverage
+    if coverage is None:
+        return None
+    tokens = frequent_tokens(supervised_counts(data.prepared, target.vocab_size, data.split.used), coverage, target)
+    return None if tokens is None else tokens.tolist()
+
+
+def weights_fingerprint(init_from: str | None) -> str | None:
+    if init_from is None:
+        return None
+    folder = drafter_folder(existing_path(init_from), INIT_FROM)
+    return digest([file_digest(file) for file in sorted([*folder.glob("*.safetensors"), *folder.glob("*.bin")])])[:16]
+
+
+def _recipe(job: Job, data: TrainingData) -> dict[str, Any]:
+    """Return every value and fingerprint that decides the result, as the model card shows them."""
+    settings = job.settings
+    deciding = deciding_values(settings)
+    recipe = {
+        TARGET: job.target.fingerprint[:16],
+        DATA: data.fingerprint,
+        "data.weights": settings.data.weights,
+        HELD_OUT_SAMPLES: sum(map(len, data.prepared)) - data.size.samples,
+        "seed": settings.seed,
+        **{key: value for key, value in deciding.items() if key.startswith("train.") and key != "train.epochs"},
+        "train.steps": job.identity.steps,
+        INIT_FROM: weights_fingerprint(settings.train.init_from),
+        "drafter": job.identity.drafter.kind,
+        **dict(flatten(asdict(job.identity.drafter), "drafter.")),
+        "schedule": list(settings.schedule.stages),
+        **dict(flatten(deciding["schedule"], "schedule.")),
+    }
+    return json.loads(json.dumps(recipe))
+
+
+def _run_id(folder: Path) -> str:
+    """Return W&B's id for the run. A job that was killed before its first checkpoint has left one."""
+    note = folder / RUN_ID
+    noted = note.read_text(errors="replace") if note.exists() else ""
+    return noted if re.fullmatch("[0-9a-f]{12}", noted) else secrets.token_hex(6)

@@ -1,0 +1,99 @@
+"""A run's record: its identity and its tokenised data. It is written once, and a resume derives nothing again."""
+
+import json
+import shutil
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from jobs.config.keeping import Begun
+from jobs.config.values import Values
+from jobs.folders.outputs import RECORD
+from jobs.resolving.job import DataSize, Identity
+from pipeline.data.prepared import Prepared, open_prepared
+from pipeline.data.sampling.split import Split
+from pipeline.errors import require
+from pipeline.files import digest, sync, write_json
+from pipeline.training.checkpoint import RunState
+
+FORMAT_VERSION = 1
+FILE = "record.json"
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    prepared: list[Prepared]  # for each source
+    split: Split
+    sources: str  # a digest of the files that were read
+
+    @property
+    def size(self) -> DataSize:
+        return DataSize(sum(map(len, self.split.used)), max(int(own.lengths().max()) for own in self.prepared))
+
+    @property
+    def fingerprint(self) -> str:
+        return tokens_fingerprint(self.prepared)
+
+
+def tokens_fingerprint(prepared: list[Prepared]) -> str:
+    return digest([own.summary["fingerprint"] for own in prepared])[:16]
+
+
+@dataclass(frozen=True)
+class Record:
+    beginning: RunState  # at step 0
+    settings: Values  # those that decide the result
+    choices: dict[str, str] | None
+    frequent_tokens: list[int] | None
+    data: TrainingData
+
+    @property
+    def identity(self) -> Identity:
+        return Identity(self.beginning.config, self.beginning.identity["train.steps"], self.data.size)
+
+    @property
+    def begun(self) -> Begun:
+        config = self.beginning.config
+        derived = {**self.beginning.identity, "drafter.kind": config.kind, "drafter.layers": len(config.layer_types)}
+        return Begun(self.settings, self.choices, derived)
+
+
+def write_record(record: Record, run: Path) -> None:
+    """The data is copied, since the cache that it lies in may be emptied, and does not move with the run."""
+    folder = run / RECORD
+    shutil.rmtree(folder, ignore_errors=True)
+    data = record.data
+    for number, prepared in enumerate(data.prepared):
+        for file in shutil.copytree(prepared.folder, folder / f"data-{number}").iterdir():
+            sync(file)
+    samples = zip(data.prepared, data.split.used, strict=True)
+    content = {
+        "beginning": asdict(record.beginning),
+        "settings": record.settings,
+        "choices": record.choices,
+        "frequent_tokens": record.frequent_tokens,
+        "sources": data.sources,
+        "held_out_samples": [np.setdiff1d(np.arange(len(own)), used).tolist() for own, used in samples],
+        "held_out_prompts": data.split.prompts,
+    }
+    write_json(folder / FILE, {"format": FORMAT_VERSION, "checksum": digest(content), "content": content})
+
+
+def read_record(run: Path, state: RunState) -> Record | None:
+    """Return the record of the run that this state is of, unless it is absent or damaged."""
+    folder = run / RECORD
+    try:
+        stored = json.loads((folder / FILE).read_bytes())
+        require(stored["format"] <= FORMAT_VERSION, f"{run} was written by a newer blockdraft. Upgrade to go on.")
+        content = stored["content"]
+        if digest(content) != stored["checksum"] or content["beginning"]["run_id"] != state.run_id:
+            return None
+        held_out = content["held_out_samples"]
+        prepared = [open_prepared(folder / f"data-{number}") for number in range(len(held_out))]
+    except (OSError, ValueError, LookupError, TypeError, OverflowError):
+        return None
+    used = [np.setdiff1d(np.arange(len(own)), held) for own, held in zip(prepared, held_out, strict=True)]
+    data = TrainingData(prepared, Split(used, content["held_out_prompts"]), content["sources"])
+    beginning = RunState(**content["beginning"])
+    return Record(beginning, content["settings"], content["choices"], content["frequent_tokens"], data)
