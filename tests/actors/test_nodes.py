@@ -11,7 +11,7 @@ from tests import runs, tiny
 pytestmark = pytest.mark.system
 TWO_NODES = """
 import json, pathlib, sys
-from jobs.benchmarks.locality import measure
+from benchmarks.locality import measure
 print(json.dumps(measure(pathlib.Path(sys.argv[1]), 2, sys.argv[2:])))
 """
 # An autoscaler reports what it may add. Here the node comes once the job says that it waits.
@@ -21,7 +21,7 @@ from ray.core.generated.autoscaler_pb2 import ClusterConfig, NodeGroupConfig
 from actors.runtime.cluster import connected
 from actors.runtime.hardware import Hardware
 from actors.runtime.placement import ResourceRequest, cluster_gpus, free_places, reserve
-from jobs.benchmarks.locality import extra_node
+from benchmarks.locality import extra_node
 
 with connected("local", store_gb=0.2), contextlib.ExitStack() as stack:
     config = ClusterConfig(node_group_configs=[NodeGroupConfig(resources={"CPU": 1, "GPU": 4}, max_count=2)])

@@ -1,11 +1,5 @@
-"""Run a blockdraft command with SGLang on a plain CPU: `python -m tests.sglang.on_cpu eval draft=...`.
+"""The environment and the settings that run SGLang on a plain CPU."""
 
-In place of a command, it takes a benchmark's module, such as jobs.benchmarks.regenerate_rate.
-"""
-
-import os
-import runpy
-import sys
 from pathlib import Path
 
 ENVIRONMENT = {
@@ -28,13 +22,3 @@ SERVER_FLAGS = [
     *("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph"),
 ]
 OVERRIDES = ["target.engine=sglang", *(f"target.options.{name}={value}" for name, value in OPTIONS.items())]
-
-if __name__ == "__main__":
-    from jobs.launch.cli import main
-
-    os.environ.update(ENVIRONMENT)
-    sys.argv[2:2] = OVERRIDES
-    if sys.argv[1].startswith("jobs."):
-        runpy.run_module(sys.argv.pop(1), run_name="__main__")
-    else:
-        main()

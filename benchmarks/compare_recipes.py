@@ -1,6 +1,6 @@
 """Train several drafters or schedules on one budget and two seeds, and print a table of docs/results.md.
 
-    python -m jobs.benchmarks.compare_recipes schedules|drafters data.path=ANSWERS eval.path=QUESTIONS [key=value...]
+    python -m benchmarks.compare_recipes schedules|drafters data.path=ANSWERS eval.path=QUESTIONS [key=value...]
 
 All drafters are scored on the same answers of the target, by the walk that `train` uses for its held-out estimate.
 """

@@ -1,6 +1,6 @@
 """`regenerate`'s window beside giving the engine every prompt at once, and beside batches that wait for their last.
 
-python -m jobs.benchmarks.regenerate_rate target.engine=sglang [key=value...]
+python -m benchmarks.regenerate_rate target.engine=sglang [key=value...]
 
 The data must be prompts of one turn.
 """

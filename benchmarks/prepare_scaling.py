@@ -1,4 +1,4 @@
-"""How `prepare` grows with the data: `python -m jobs.benchmarks.prepare_scaling [key=value...]`."""
+"""How `prepare` grows with the data: `python -m benchmarks.prepare_scaling [key=value...]`."""
 
 import json
 import subprocess

@@ -1,4 +1,4 @@
-"""Try every causal model that Transformers has, shrunk: `python -m tests.all_families [TYPE...]`.
+"""Try every causal model that Transformers has, shrunk: `python -m benchmarks.all_families [TYPE...]`.
 
 The others do not shrink by the usual keys, so that Transformers itself cannot run them, or are not causal.
 """
@@ -6,7 +6,9 @@ The others do not shrink by the usual keys, so that Transformers itself cannot r
 import sys
 import tempfile
 from collections import Counter
+from functools import partial
 from pathlib import Path
+from typing import Any, cast
 
 import torch
 from transformers import AutoConfig, logging
@@ -38,12 +40,12 @@ SMALL = {
 MOST_PARAMETERS = 2e7
 
 
-def save_shrunk(folder, model_type):
+def save_shrunk(folder: Path, model_type: str) -> None:
     usual = AutoConfig.for_model(model_type).to_dict()
     changes = {name: size for name, size in SMALL.items() if isinstance(usual.get(name), int)}
     if "kv_lora_rank" in changes:
         changes["num_key_value_heads"] = 4
-    changes |= FAMILIES.get(model_type, {})
+    changes |= cast(dict[str, Any], FAMILIES.get(model_type, {}))
     config = AutoConfig.for_model(model_type, **{**SHAPE, **changes})
     with torch.device("meta"):
         assert auto_class(config).from_config(config).num_parameters() < MOST_PARAMETERS
@@ -53,7 +55,7 @@ def save_shrunk(folder, model_type):
     torch.testing.assert_close(short, long, atol=1e-3, rtol=1e-3)
 
 
-def check(folder):
+def check(folder: Path) -> str:
     target = read_target(str(folder))
     warning = TargetWorker(Hardware("cpu", "float32", 1), EngineSetup(target, "transformers", (0, 2))).check_capture()
     assert warning is None, warning
@@ -64,11 +66,12 @@ def check(folder):
     (generation,) = decoder.decode([Request(prompt)], DecodeOptions(12), drafter)
     logits = model.own_logits(torch.tensor(prompt + generation.output_ids).numpy())
     assert logits[len(prompt) - 1 : -1].argmax(-1).tolist() == generation.output_ids, "other tokens"
+    assert isinstance(decoder.make_cache, partial)
     return " ".join([decoder.make_cache.func.__name__, *decoder.make_cache.keywords])
 
 
 @torch.no_grad()
-def outcome(model_type):
+def outcome(model_type: str) -> tuple[str, str]:
     with tempfile.TemporaryDirectory() as folder:
         try:
             save_shrunk(Path(folder), model_type)
@@ -83,7 +86,7 @@ def outcome(model_type):
 if __name__ == "__main__":
     logging.set_verbosity(logging.CRITICAL)
     logging.disable_progress_bar()
-    totals = Counter()
+    totals: Counter[str] = Counter()
     for name in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         verdict, detail = outcome(name)
         totals[verdict] += 1

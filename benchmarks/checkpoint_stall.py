@@ -1,4 +1,4 @@
-"""How long a checkpoint stops training: `python -m jobs.benchmarks.checkpoint_stall [key=value...]`."""
+"""How long a checkpoint stops training: `python -m benchmarks.checkpoint_stall [key=value...]`."""
 
 import sys
 import tempfile

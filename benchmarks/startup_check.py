@@ -1,4 +1,4 @@
-"""The start-up check's margins on a real target: `python -m jobs.benchmarks.startup_check MODEL`."""
+"""The start-up check's margins on a real target: `python -m benchmarks.startup_check MODEL`."""
 
 import sys
 

@@ -1,15 +1,21 @@
-"""Estimate a micro-batch's time on an H100 by counting: `python -m tests.gpu_dry.estimate [key=value...]`."""
+"""Estimate a micro-batch's time on an H100 by counting: `python -m benchmarks.gpu_estimate [key=value...]`."""
 
 import sys
+from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch._inductor.scheduler import Scheduler
 from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from pipeline.attention import flex
+from pipeline.blocks import MicroBatch
+from pipeline.drafters.config import DrafterConfig
 from tests import runs, tiny
 from tests.gpu_dry.cards import H100, lowering, pretending
 from tests.gpu_dry.trace import fullest_micro_batch, meta_as_gpu, recipe_model, trace_step
@@ -22,19 +28,19 @@ BYTES_A_SECOND = 2.5e12
 SUM_BYTES = 2 + 4 + 4  # to add a parameter's bf16 gradient to its fp32 sum
 
 
-def fused_bytes(graph, layouts):
+def fused_bytes(graph: GraphModule, layouts: Sequence[Any]) -> int:
     """Return the bytes that Inductor's fused kernels for this graph read and write, by Inductor's own count."""
     fake_mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
     with fake_mode:
         inputs = [
             torch.empty_strided(x[0], x[1], dtype=x[2], device="meta") if isinstance(x, tuple) else x for x in layouts
         ]
-        tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
+        tensors = [x for x in inputs if isinstance(x, Tensor)]
 
-        def with_sizes(*given):
-            given = iter(given)
-            results = graph(*(next(given) if isinstance(x, torch.Tensor) else x for x in inputs))
-            return [result for result in results if isinstance(result, torch.Tensor)]
+        def with_sizes(*given: Tensor) -> list[Tensor]:
+            remaining = iter(given)
+            results = graph(*(next(remaining) if isinstance(x, Tensor) else x for x in inputs))
+            return [result for result in results if isinstance(result, Tensor)]
 
         static = make_fx(with_sizes)(*tensors)
     with pretending(H100), lowering(static) as (lowered, inputs):
@@ -45,14 +51,14 @@ def fused_bytes(graph, layouts):
         return sum(node.get_read_write_buffers_sizes() for node in nodes if not node.is_extern())
 
 
-def attention_flops(config, batch):
+def attention_flops(config: DrafterConfig, batch: MicroBatch) -> int:
     """Two products forward and four backward, over the tiles that the mask keeps."""
-    masks = [flex.block_mask(rule, batch, config.block_size, tiny.CPU) for rule in config.rules]
+    masks: list[Any] = [flex.block_mask(rule, batch, config.block_size, tiny.CPU) for rule in config.rules]
     tiles = sum(int(mask.kv_num_blocks.sum() + mask.full_kv_num_blocks.sum()) for mask in masks)
     return 6 * 2 * tiles * flex.TILE**2 * config.num_attention_heads * config.head_dim
 
 
-def main(overrides):
+def main(overrides: list[str]) -> None:
     settings = runs.settings("experiment=qwen3_8b_dfly", *overrides)
     batch = fullest_micro_batch(settings)
     with meta_as_gpu():

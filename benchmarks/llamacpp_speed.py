@@ -1,4 +1,4 @@
-"""Time llama.cpp with and without drafters: `python -m tests.llamacpp.speed [key=value...] -- PLAIN DRAFTED...`.
+"""Time llama.cpp with and without drafters: `python -m benchmarks.llamacpp_speed [key=value...] -- PLAIN DRAFTED...`.
 
 The settings choose the prompts and the answers' length. PLAIN is the server's flags, as one argument, and each DRAFTED
 is flags to add to those. The servers take turns on each prompt, so that a change in the machine's load meets them all.
@@ -7,51 +7,58 @@ is flags to add to those. The servers take turns on each prompt, so that a chang
 import multiprocessing
 import shlex
 import sys
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
+from typing import Any
 
 import numpy as np
 import xllamacpp
+from numpy.typing import NDArray
 
 from jobs.config.loading import read_job
+from jobs.config.schema import Settings
 from jobs.inputs.prompts import PromptReader
 from jobs.inputs.sources import data_sources, outputs_but_answers
 from jobs.inputs.target import open_target
+from pipeline.blocks import Ints
 from tests.llamacpp.server import answer, parameters
 
 RESAMPLES = 2000
 WARM_UP_TOKENS = 8
+EVERY_ANSWER = slice(None)
+Answer = dict[str, Any]  # its tokens, and the server's timings
 
 
-def read_prompts(settings):
+def read_prompts(settings: Settings) -> list[list[int]]:
     reader = PromptReader(settings.data, settings.decode, open_target(settings.target), settings.seed)
     sets = reader.request_sets(data_sources(settings.data, "held-out.jsonl", outputs_but_answers()))
     return [request.input_ids for requests in sets.values() for request in requests]
 
 
 @cache
-def server_for(flags):
+def server_for(flags: str) -> xllamacpp.Server:
     return xllamacpp.Server(parameters(shlex.split(flags), is_exact=False))
 
 
-def ask(flags, prompt, tokens):
+def ask(flags: str, prompt: list[int], tokens: int) -> Answer:
     return answer(server_for(flags), prompt, tokens)
 
 
-def column(answers, name):
+def column(answers: Sequence[Answer], name: str) -> NDArray[Any]:
     return np.array([one.get(name, 0) for one in answers])
 
 
-def rate(answers, chosen=slice(None)):
+def rate(answers: Sequence[Answer], chosen: Ints | slice = EVERY_ANSWER) -> Any:
     """Tokens a second, without the first of each answer, which the prompt's pass yields."""
     return 1e3 * (column(answers, "predicted_n") - 1)[chosen].sum(-1) / column(answers, "predicted_ms")[chosen].sum(-1)
 
 
-def request_time(answers):
+def request_time(answers: Sequence[Answer]) -> float:
     return (column(answers, "prompt_ms") + column(answers, "predicted_ms")).sum()
 
 
-def compared(drafted, plain):
+def compared(drafted: Sequence[Answer], plain: Sequence[Answer]) -> str:
     resampled = np.random.default_rng(0).integers(len(plain), size=(RESAMPLES, len(plain)))
     low, high = np.percentile(rate(drafted, resampled) / rate(plain, resampled), [2.5, 97.5])
     accepted = column(drafted, "draft_n_accepted").sum() / column(drafted, "draft_n").sum()
@@ -63,7 +70,7 @@ def compared(drafted, plain):
     )
 
 
-def main(arguments):
+def main(arguments: list[str]) -> None:
     split = arguments.index("--")
     settings = read_job("comparison", arguments[:split]).settings
     prompts = read_prompts(settings)
@@ -72,7 +79,7 @@ def main(arguments):
     spawn = multiprocessing.get_context("spawn")
     servers = [(ProcessPoolExecutor(1, spawn), f"{shared} {flags}") for flags in ("", *added)]
 
-    def take_turns(prompt, tokens):
+    def take_turns(prompt: list[int], tokens: int) -> list[Answer]:
         return [process.submit(ask, flags, prompt, tokens).result() for process, flags in servers]
 
     take_turns(prompts[0], WARM_UP_TOKENS)

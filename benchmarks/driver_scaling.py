@@ -1,4 +1,4 @@
-"""The real loop and stream, with actors that sleep in place of GPUs: `python -m jobs.benchmarks.driver_scaling [N]`."""
+"""The real loop and stream, with actors that sleep in place of GPUs: `python -m benchmarks.driver_scaling [N]`."""
 
 import sys
 import tempfile

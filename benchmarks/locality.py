@@ -1,4 +1,4 @@
-"""One run on one node and on three: `python -m jobs.benchmarks.locality [key=value...]`."""
+"""One run on one node and on three: `python -m benchmarks.locality [key=value...]`."""
 
 import json
 import sys

@@ -1,1 +1,0 @@
-"""The scripts behind the tables in the docs that `blockdraft bench` does not cover."""
