@@ -327,6 +327,16 @@ def test_a_document_may_be_longer_than_a_record(indent, encoding, tmp_path):
     assert [record.value for record in source.records(Columns())] == records
 
 
+@pytest.mark.parametrize(
+    ("key", "end", "message"),
+    [("data", -9, "is not valid JSON"), ("messages", None, "line 1 is longer"), ("other", None, "line 1 is longer")],
+)
+def test_a_long_document_that_is_cut_or_wraps_no_records_is_refused(key, end, message, tmp_path):
+    text = json.dumps({key: [{"text": "x" * 2**20}] * 9})[:end]
+    with pytest.raises(UserError, match=message):
+        list(find_source(str(save(tmp_path / "all.json", text))).records(Columns()))
+
+
 def test_long_records_are_read_only_a_little_ahead(target, monkeypatch):
     monkeypatch.setattr(tokenise, "BATCH_CHARACTERS", 1000)
     records = (Record("here", FLAT[0], characters=1000) for _ in range(100))

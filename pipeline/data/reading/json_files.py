@@ -3,8 +3,10 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 from types import SimpleNamespace
-from typing import IO, Any
+from typing import Any
 
 import ijson
 
@@ -35,16 +37,10 @@ def read_json(file: DataFile, start: str) -> Iterator[Record]:
     spans_lines = laid_out or (start.startswith("[") and not lines_of_lists)
     records = _read_values(file) if spans_lines else _read_lines(file)
     try:
-        opening = next(records, None)
-    except TooLong:
-        key = _wrapper_key(file)
-        if key is None:
-            raise
-        yield from _read_large_document(file, key)
-        return
-    if opening is not None:
-        yield opening
-        yield from records
+        yield from islice(records, 1)
+    except TooLong as too_long:  # what looked like the first record may be a document that holds them all
+        records = _read_large_document(file, too_long)
+    yield from records
 
 
 def _records_in(where: str, value: Any, text: str) -> Iterator[Record]:
@@ -74,32 +70,31 @@ def _read_lines(file: DataFile) -> Iterator[Record]:
                 yield Record(where, problem="is not valid JSON")
 
 
-def _as_utf8(text: IO[str]) -> SimpleNamespace:
-    return SimpleNamespace(read=lambda size: text.read(size).encode())
-
-
-def _wrapper_key(file: DataFile) -> str | None:
+def _read_large_document(file: DataFile, too_long: TooLong) -> Iterator[Record]:
+    """Stream the array that the document wraps, or raise `too_long` if it wraps none."""
     with file.text() as text:
+        as_utf8 = SimpleNamespace(read=lambda size: text.read(size).encode())
+        events = ijson.parse(as_utf8, use_float=True)
+        key = _wrapper_key(events)
+        if key is None:
+            raise too_long
         try:
-            for prefix, event, _ in ijson.parse(_as_utf8(text)):
-                if event == "start_array" and prefix in WRAPPERS:
-                    return str(prefix)
-                if prefix == "item" or column_name(prefix) in KNOWN_COLUMNS:
-                    break
-        except ijson.JSONError:
-            pass
-    return None
-
-
-def _read_large_document(file: DataFile, key: str) -> Iterator[Record]:
-    with file.text() as text:
-        try:
-            for number, item in enumerate(ijson.items(_as_utf8(text), f"{key}.item", use_float=True), 1):
+            for number, item in enumerate(ijson.items(events, f"{key}.item"), 1):
                 yield measured_record(f"{file.path} item {number}", item)
         except ijson.JSONError as error:
             raise UserError(
                 f"{file.path} is not valid JSON ({first_line(error)}). Mend it, or save it as JSON Lines."
             ) from error
+
+
+def _wrapper_key(events: Iterator[tuple[str, str, Any]]) -> str | None:
+    with suppress(ijson.JSONError):
+        for prefix, event, _ in events:
+            if event == "start_array" and prefix in WRAPPERS:
+                return prefix
+            if prefix == "item" or column_name(prefix) in KNOWN_COLUMNS:
+                break
+    return None
 
 
 def _read_values(file: DataFile) -> Iterator[Record]:
