@@ -7,7 +7,7 @@ import re
 import sys
 import threading
 from collections import defaultdict
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from unittest import mock
 
 import psutil
@@ -24,11 +24,20 @@ BUSY_SECONDS = 3
 leaks = []  # which fail the test that caused them
 
 
+def engine_processes(actor):
+    """Those that live. A child that has been killed lingers as a zombie."""
+    found = []
+    for child in actor.children():
+        with suppress(psutil.NoSuchProcess):
+            found += [child] if re.search("sglang::|VLLM::", "".join(child.cmdline())) else []
+    return found
+
+
 def forget(instance):
     """Return what the instance has left running, if anything. Its process is then not fit for another."""
     import torch.distributed
 
-    if any(re.search("sglang::|VLLM::", "".join(child.cmdline())) for child in psutil.Process().children()):
+    if engine_processes(psutil.Process()):
         return "an engine"
     threads = [thread for thread in threading.enumerate() if thread.name.startswith("ThreadPoolExecutor")]
     if threads and "_capturing" in vars(instance):

@@ -32,6 +32,7 @@ from tests import runs, tiny
 from tests.dying_engine import assert_survives_its_engine
 from tests.families import edit_config, save_family
 from tests.sglang.on_cpu import OPTIONS, OVERRIDES
+from tests.warm import engine_processes
 
 pytestmark = pytest.mark.sglang
 TAPS = (0, 2, 4)
@@ -67,7 +68,7 @@ def assert_equals_transformers(pool, target, row, tolerance=1e-4):
 
 
 def engines_actor():
-    (actor,) = [one for one in runs.actors_of(psutil.Process(), "TargetWorker") if one.children()]
+    (actor,) = [one for one in runs.actors_of(psutil.Process(), "TargetWorker") if engine_processes(one)]
     return actor
 
 

@@ -67,6 +67,7 @@ def launch(arguments: dict[str, Any], hardware: Hardware) -> tuple[Any, Watch]:
         engine.get_server_info()  # its first request takes SIGQUIT over, so that must come before we take it back
     _unlink_engine_files()
     watch = Watch("SGLang", hardware)
-    engine.loop.remove_signal_handler(signal.SIGQUIT)
-    signal.signal(signal.SIGQUIT, watch.alarm)
+    if threading.current_thread() is threading.main_thread():
+        engine.loop.remove_signal_handler(signal.SIGQUIT)
+        signal.signal(signal.SIGQUIT, watch.alarm)
     return engine, watch
