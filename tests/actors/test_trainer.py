@@ -16,7 +16,7 @@ class Inspected(Trainer):
     def timeouts(self):
         from torch.distributed import distributed_c10d
 
-        group = self._engine.optimizer.dp_process_group
+        group = self._optimizer._engine.optimizer.dp_process_group
         return group._get_backend(tiny.CPU).options._timeout, distributed_c10d._get_default_timeout("nccl")
 
     def imported(self):
