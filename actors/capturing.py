@@ -21,7 +21,7 @@ class Capturing:
     def __init__(
         self, engine: Engine, taps: int, hidden: int, dtype: str, cache: FeatureCache | None, pulse: Pulse
     ) -> None:
-        self._engine = engine
+        self.engine = engine  # its owner replaces it when it starts another
         self._cache = cache
         self._pulse = pulse
         self._layout = (taps, hidden, dtype)
@@ -86,7 +86,7 @@ class Capturing:
         if not samples:
             return {}
         buffer.status.fill_(UNWRITTEN)
-        self._engine.capture(samples, buffer)
+        self.engine.capture(samples, buffer)
         not_finite = {}
         for start, sample in samples.items():
             if (buffer.status[start : start + len(sample)] != FINITE).any():

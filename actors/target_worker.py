@@ -1,6 +1,8 @@
 """The actor that owns one copy of the target."""
 
+import pkgutil
 import time
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +14,7 @@ import torch
 from actors.capture import Capture, Receipt
 from actors.capture_buffer import CaptureBuffer
 from actors.capturing import Capturing
-from actors.engines.protocol import Draft, Engine, EngineSetup
+from actors.engines.protocol import Draft, Engine, EngineSetup, Purpose
 from actors.engines.registry import ENGINES
 from actors.runtime.hardware import Hardware
 from pipeline.blocks import MicroBatch
@@ -49,20 +51,34 @@ class TargetWorker:
         self._date = date
         _, self._dtype = hardware.claim()
         self._dialogues: dict[str, Dialogue] = {}
+        self._running: dict[Purpose, Engine] = {}  # never more than one
         self._cache = None
         if cache is not None:
             identity = (setup.target.fingerprint, setup.taps, hardware.dtype, setup.name)
             self._cache = FeatureCache(cache.folder, cache.budget_bytes, *identity)
 
     @cached_property
-    def _engine(self) -> Engine:
-        return ENGINES[self._setup.name](self._setup, self._hardware)
+    def _start_engine(self) -> Callable[[Purpose], Engine]:
+        self.check_installation()
+        return pkgutil.resolve_name(str(ENGINES[self._setup.name].runner)).starter(self._setup, self._hardware)
+
+    def _engine(self, purpose: Purpose) -> Engine:
+        """Return an engine for this purpose. It takes the place of any other, since each wants the whole GPU."""
+        if purpose not in self._running:
+            self._close_engine()
+            self._running[purpose] = self._start_engine(purpose)
+        return self._running[purpose]
+
+    def _close_engine(self) -> None:
+        if self._running:
+            _, engine = self._running.popitem()
+            engine.close()
 
     @cached_property
     def _capturing(self) -> Capturing:
         setup = self._setup
         layout = (len(setup.taps), setup.target.hidden_size, self._hardware.dtype)
-        return Capturing(self._engine, *layout, self._cache, self._hardware.pulse)
+        return Capturing(self._engine("capture"), *layout, self._cache, self._hardware.pulse)
 
     @cached_property
     def _chat(self) -> ChatFormat:
@@ -75,9 +91,10 @@ class TargetWorker:
         """Refuse an engine whose captures are not the target's states. Return a warning if that is not fully known."""
         target = self._setup.target
         taps = self._setup.taps
+        engine = self._engine("capture")
         input_ids = probe_tokens(target)
         with closing(CaptureBuffer.new(len(input_ids), len(taps), target.hidden_size, self._hardware.dtype)) as buffer:
-            self._engine.capture({0: input_ids}, buffer)
+            engine.capture({0: input_ids}, buffer)
 
         warning = None
         try:
@@ -90,13 +107,14 @@ class TargetWorker:
             )
         check_taps(buffer.features, taps, reference, self._setup.name, quantised=bool(target.quantisation))
 
-        scores, ids = self._engine.own_scores(input_ids)
+        scores, ids = engine.own_scores(input_ids)
         vocabulary = load_vocabulary(target, torch.device("cpu"), torch.float32)
         rebuilt = vocabulary.teacher_logits(buffer.final_hidden.float())
         check_logits(rebuilt[: len(ids)].gather(1, ids), scores, self._dtype, "The teacher rebuilt from a capture")
         return warning
 
     def begin_capture(self, batch: MicroBatch) -> None:
+        self._capturing.engine = self._engine("capture")
         self._capturing.begin(batch)
 
     def finish_capture(self) -> tuple[Receipt, Capture]:
@@ -111,9 +129,9 @@ class TargetWorker:
         self, requests: list[Request], options: DecodeOptions, draft: Draft | None
     ) -> tuple[list[Generation], float]:
         """Return the generations, and the seconds that they took once the engine was ready."""
-        self._engine.load(draft)
+        engine = self._engine(draft or "plain")
         start = time.perf_counter()
-        return self._engine.generate(requests, options), time.perf_counter() - start
+        return engine.generate(requests, options), time.perf_counter() - start
 
     def answer(
         self, questions: list[Question], options: DecodeOptions, seed: int, max_prompt: int
@@ -122,8 +140,7 @@ class TargetWorker:
 
         The caller repeats those that are still open, so an actor that takes a dead one's place needs nothing else.
         """
-        engine = self._engine
-        engine.load(None)
+        engine = self._engine("plain")
         for question in questions:
             if question.key not in self._dialogues:
                 dialogue = self._dialogues[question.key] = Dialogue(question, self._chat, seed, max_prompt)
@@ -145,5 +162,4 @@ class TargetWorker:
     def close(self) -> None:
         if "_capturing" in vars(self):
             self._capturing.close()
-        if "_engine" in vars(self):
-            self._engine.close()
+        self._close_engine()

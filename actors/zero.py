@@ -42,7 +42,7 @@ def form_group(rendezvous: Path | str, rank: int, ranks: int, device: torch.devi
 
 
 class ZeroAdam:
-    """Each rank holds a share of the fp32 weights and of Adam's moments. Only `forward` and `backward` work alone."""
+    """Each rank holds a share of the fp32 weights and of Adam's moments. All ranks must step and gather together."""
 
     def __init__(self, model: nn.Module, betas: tuple[float, float], weight_decay: float, clip: float) -> None:
         import deepspeed

@@ -1,1 +1,1 @@
-"""The engines that run the target, behind one protocol. Only the registry knows their names."""
+"""The engines, with a folder for each. Nothing outside this package knows their names."""

@@ -1,7 +1,9 @@
 """What a target worker needs from the engine that runs the target."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol
+from functools import partial
+from typing import Any, Literal, Protocol
 
 from torch import Tensor
 
@@ -10,7 +12,6 @@ from actors.runtime.hardware import Hardware
 from pipeline.blocks import Ints
 from pipeline.decoding.requests import DecodeOptions, Generation, Request
 from pipeline.drafters.config import DrafterConfig
-from pipeline.serving.pair import Pair
 from pipeline.target.spec import TargetSpec
 
 
@@ -25,7 +26,7 @@ class EngineSetup:
     # The most requests that we run at once. An engine sets memory aside for each, and a hybrid target needs much.
     capture_requests: int = 1
     decode_requests: int = 1
-    worker: str | None = None  # the speculative algorithm that will serve the drafter, and so decides what a tap is
+    drafter: DrafterConfig | None = None  # being trained. The method that will serve it decides what a tap is.
 
 
 @dataclass(frozen=True)
@@ -35,32 +36,22 @@ class Draft:
     commit: str | None = None  # on the Hub
 
 
+Purpose = Literal["capture", "plain"] | Draft  # the last two generate, without a drafter and with one
+
+
 class Engine(Protocol):
-    # A serving engine takes options and several GPUs, and decodes by itself. Any other uses our decoder.
-    is_server: ClassVar[bool]
+    """An engine is started for one purpose, and only that purpose's methods are called."""
 
-    def __init__(self, setup: EngineSetup, hardware: Hardware) -> None: ...
-
-    @staticmethod
-    def check_installation(for_capture: bool) -> str | None:
-        """Refuse to go on where this machine lacks what the engine needs. Return any warning."""
-
-    @staticmethod
-    def check_target(target: TargetSpec, drafter: DrafterConfig | None) -> None:
-        """Refuse, without loading anything, a target that the engine cannot run, or cannot tap for this drafter."""
-
-    @staticmethod
-    def refusal(pair: Pair) -> str | None:
-        """Say why the engine cannot decode with this drafter as it was trained, if it cannot."""
+    @classmethod
+    def starter(cls: Any, setup: EngineSetup, hardware: Hardware) -> Callable[[Purpose], "Engine"]:
+        """Return the function that starts an engine. It may hold what one engine can leave to the next."""
+        return partial(cls, setup, hardware)
 
     def capture(self, samples: dict[int, Ints], buffer: CaptureBuffer) -> None:
         """Write each sample's states into the buffer, from the token that is its key on."""
 
     def own_scores(self, input_ids: Ints) -> tuple[Tensor, Tensor]:
         """Return the target's own logits or log-probabilities [n, m] after the first n tokens, and their ids."""
-
-    def load(self, draft: Draft | None) -> None:
-        """Get ready to generate, with this drafter or without one."""
 
     def generate(self, requests: list[Request], options: DecodeOptions) -> list[Generation]:
         """Answer in order, with `options.batch_size` requests running for as long as there are that many."""

@@ -38,10 +38,9 @@ class DrafterConfig:
 
     kind: ClassVar[str]  # the name in `drafter=`
     architecture: ClassVar[str]  # the name in config.json
-    worker: ClassVar[str | None] = None  # SGLang's speculative algorithm, if one computes this drafter
+    scales_embedding: ClassVar[bool] = False  # whether it reads the embedding scaled, where the target scales it
+    stores_proposals: ClassVar[bool] = False  # whether `block_size` in config.json leaves a silent anchor out
     needs_plugin: ClassVar[bool] = False  # whether SGLang and vLLM need our model code to serve it
-    vllm_method: ClassVar[str | None] = None
-    llamacpp_type: ClassVar[str | None] = None
     can_keep_tokens: ClassVar[bool] = False  # whether some engine serves it with a smaller vocabulary
     stored_names: ClassVar[dict[str, str]] = {}  # modules whose weights go by another name in the file
 
@@ -61,6 +60,13 @@ class DrafterConfig:
     layer_types: tuple[str, ...]
     sliding_window: int | None = None
     is_causal: bool | None = None
+
+    def __init_subclass__(cls) -> None:
+        """A drafter that names its own `worker` in SGLang has that worker's conventions, unless it states others."""
+        own = vars(cls)
+        if "worker" in own:
+            cls.scales_embedding = own.get("scales_embedding", own["worker"] == "DSPARK")
+            cls.stores_proposals = own.get("stores_proposals", own["worker"] == "DSPARK")
 
     def __post_init__(self) -> None:
         self._check_types()
@@ -112,16 +118,6 @@ class DrafterConfig:
         return False
 
     @property
-    def scales_embedding(self) -> bool:
-        """Where a target scales its embedding, SGLang's DFLASH worker undoes that and its DSPARK worker keeps it."""
-        return self.worker == "DSPARK"
-
-    @property
-    def llamacpp_obstacle(self) -> str | None:
-        """What llama.cpp would misread among the drafter's own options."""
-        return None
-
-    @property
     def causality(self) -> bool | None:
         """Whether the layers are causal, or None if only some are."""
         kinds = {rule.causal for rule in self.rules}
@@ -169,7 +165,7 @@ class DrafterConfig:
             **({"sliding_window": self.sliding_window, "use_sliding_window": True} if self.sliding_window else {}),
             **({} if self.causality is None else {"is_causal": self.causality}),  # engines' defaults differ
             **({CAUSAL_BY_TYPE: True} if self.is_causal is None else {}),
-            "block_size": self.proposals if self.worker == "DSPARK" else self.block_size,
+            "block_size": self.proposals if self.stores_proposals else self.block_size,
             "num_target_layers": self.target_depth,
             **ids,
             **self.served_options(),

@@ -10,9 +10,6 @@ from pipeline.drafters.config import DrafterConfig
 class DFlashConfig(DrafterConfig):
     kind = "dflash"
     architecture = "DFlashDraftModel"
-    worker = "DFLASH"
-    vllm_method = "dflash"
-    llamacpp_type = "draft-dflash"
     can_keep_tokens = True
 
 

@@ -19,9 +19,6 @@ from pipeline.options import option
 class DFlash2Config(DrafterConfig):
     kind = "dflash2"
     architecture = "DFlash2DraftModel"
-    worker = "DFLASH"
-    vllm_method = "dflash"
-    llamacpp_type = "draft-dflash2"
 
     conv_kernel_size: int = option(2, "Positions that the convolution spans")
     conv_group_size: int = option(16, "Channels that share a coefficient of the convolution")

@@ -23,9 +23,9 @@ WIDEST_NARROW = 256
 class DFlyConfig(DrafterConfig):
     kind = "dfly"
     architecture = "Qwen3DFlyModel"
-    worker = "DSPARK"
+    scales_embedding = True
+    stores_proposals = True
     needs_plugin = True
-    vllm_method = "dflash"
     can_keep_tokens = True
     stored_names: ClassVar = {"fc": "context_proj", "hidden_norm": "context_norm", "norm": "final_norm"}
 

@@ -19,9 +19,8 @@ from pipeline.target.vocabulary import Vocabulary
 class DSparkConfig(DrafterConfig):
     kind = "dspark"
     architecture = "Qwen3DSparkModel"
-    worker = "DSPARK"
-    vllm_method = "dspark"
-    llamacpp_type = "draft-dspark"
+    scales_embedding = True
+    stores_proposals = True
     can_keep_tokens = True
 
     markov_rank: int = option(256, "Rank of the bias from the previous token")
@@ -40,14 +39,6 @@ class DSparkConfig(DrafterConfig):
     @property
     def predicts_confidence(self) -> bool:
         return self.enable_confidence_head
-
-    @property
-    def llamacpp_obstacle(self) -> str | None:
-        if not self.sample_from_anchor:
-            return "With sample_from_anchor=false, it would run blocks that are one position too short."
-        if self.enable_confidence_head and not self.confidence_head_with_markov:
-            return "It cannot load a confidence head that does not read the previous token."
-        return None
 
     def served_options(self) -> dict[str, Any]:
         return {**super().served_options(), "markov_head_type": "vanilla"}

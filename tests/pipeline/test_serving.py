@@ -5,8 +5,10 @@ from dataclasses import replace
 
 import pytest
 import torch
+from jobs.reporting.card import card_text
 from safetensors.torch import load_file, save_file
 
+from actors.engines.registry import refusals, serve_commands
 from pipeline.bench.rounds import measure_rounds
 from pipeline.bench.shapes import SHAPES, Problem
 from pipeline.decoding.requests import DecodeOptions, Generation, Request
@@ -14,8 +16,6 @@ from pipeline.decoding.sampling import Sampling
 from pipeline.decoding.speed import break_even, on_full_batches, speedups_by_proposals, tokens_per_second
 from pipeline.drafters.proposing import ProposalHead
 from pipeline.errors import UserError
-from pipeline.serving.card import card_text
-from pipeline.serving.commands import refusals, serve_commands
 from pipeline.serving.folder import read_drafter, write_drafter
 from pipeline.serving.pair import Pair
 from tests import tiny
@@ -57,6 +57,22 @@ def test_an_engine_that_would_compute_something_else_is_left_out_with_the_reason
     for engine, reason in left_out.items():
         assert reason in card.partition(f"Not with {engine}.")[2]
         assert f"{engine}:\n" not in card
+
+
+def test_a_drafter_inherits_how_it_is_served_or_names_that_itself():
+    def variant(kind, **attributes):
+        config = tiny.make_config(kind)
+        own = type("Own", (type(config),), {"kind": "own", **attributes})
+        return replace(pair_of(kind), config=own(**vars(config)))
+
+    assert serve_commands(variant("dspark"), "/draft") == serve_commands(pair_of("dspark"), "/draft")
+    pair = variant("dflash", worker="DSPARK", vllm_method="dspark", llamacpp_type=None)
+    commands = serve_commands(pair, "/draft")
+    assert commands.keys() == {"SGLang", "vLLM"}
+    assert "--speculative-algorithm DSPARK" in commands["SGLang"]
+    assert '"method": "dspark"' in commands["vLLM"]
+    assert pair.config.scales_embedding
+    assert pair.config.to_json()["block_size"] == pair.config.proposals
 
 
 def test_the_commands_load_the_target_as_training_did_and_fetch_what_is_on_the_hub():

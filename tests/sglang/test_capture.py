@@ -16,7 +16,7 @@ import torch
 from torch.testing import assert_close
 
 from actors.engines.protocol import EngineSetup
-from actors.engines.sglang import launch, switches
+from actors.engines.sglang import description, switches
 from actors.runtime.actor import Actor
 from actors.runtime.hardware import Hardware
 from actors.runtime.placement import ResourceRequest, reserve
@@ -25,7 +25,6 @@ from actors.stream import submit_capture
 from actors.target_worker import TargetWorker
 from pipeline.blocks import MicroBatch
 from pipeline.errors import UserError
-from pipeline.serving.sglang import TAPPED_BY_OUR_PACKAGE
 from pipeline.target.model import TargetModel
 from pipeline.target.spec import read_target
 from tests import runs, tiny
@@ -35,6 +34,7 @@ from tests.sglang.on_cpu import OPTIONS, OVERRIDES
 
 pytestmark = pytest.mark.sglang
 TAPS = (0, 2, 4)
+SGLANG = description.ENGINE
 
 
 def mixed_batch():
@@ -135,9 +135,9 @@ def test_sinks_and_latent_attention_give_the_same_taps_in_tritons_interpreter(fa
 
 class UnfixedWorker(TargetWorker):
     def __init__(self, *arguments):
-        from actors.engines.sglang import engine
+        from actors.engines.sglang import description
 
-        engine.MODEL_PACKAGE = "unfixed_models"
+        description.MODEL_PACKAGE = "unfixed_models"
         super().__init__(*arguments)
 
 
@@ -197,25 +197,25 @@ def test_the_plugin_does_nothing_in_other_processes():
 
 
 def test_a_missing_plugin_and_an_older_version_are_refused_and_a_newer_one_gets_a_warning(monkeypatch):
-    launch.check_installation(for_capture=True)
+    SGLANG.check_installation(for_capture=True)
     monkeypatch.setenv("SGLANG_PLUGINS", "another")
     with pytest.raises(UserError, match="Add blockdraft_capture"):
-        launch.check_installation(for_capture=True)
-    monkeypatch.setattr(launch, "PLUGIN", "not_installed")
+        SGLANG.check_installation(for_capture=True)
+    monkeypatch.setattr(description, "PLUGIN", "not_installed")
     with pytest.raises(UserError, match="cannot find blockdraft's capture plugin"):
-        launch.check_installation(for_capture=True)
-    monkeypatch.setattr(launch, "TESTED_VERSION", "0.9")
-    assert "tested with 0.9. Its captures must still pass" in launch.check_installation(for_capture=False)
-    monkeypatch.setattr(launch, "TESTED_VERSION", "99.0")
+        SGLANG.check_installation(for_capture=True)
+    monkeypatch.setattr(SGLANG, "tested_version", "0.9")
+    assert "tested with 0.9. Its captures must still pass" in SGLANG.check_installation(for_capture=False)
+    monkeypatch.setattr(SGLANG, "tested_version", "99.0")
     with pytest.raises(UserError, match=r"tested with 99\.0\. Run pip install sglang==99\.0"):
-        launch.check_installation(for_capture=False)
+        SGLANG.check_installation(for_capture=False)
 
 
 def test_sglang_is_asked_how_it_taps_before_anything_starts():
     def check(architecture, kind):
         target = replace(tiny.spec(), architecture=architecture)
-        switches.check_can_tap(target, tiny.make_config(kind))
-        return switches.capture_algorithm(target, tiny.make_config(kind).worker)
+        SGLANG.check_target(target, tiny.make_config(kind))
+        return SGLANG.capture_algorithm(target, tiny.make_config(kind))
 
     assert check("MistralForCausalLM", "dspark") == "DFLASH"  # it inherits Llama's switch
     assert check("DeepseekV4ForCausalLM", "dfly") == "DSPARK"
@@ -223,4 +223,4 @@ def test_sglang_is_asked_how_it_taps_before_anything_starts():
         check("DeepseekV4ForCausalLM", "dflash")
     with pytest.raises(UserError, match=r"Gemma2ForCausalLM has no switch.* target\.engine=transformers"):
         check("Gemma2ForCausalLM", "dflash")
-    assert not any("DFLASH" in switches.switches_of(name) for name in TAPPED_BY_OUR_PACKAGE)
+    assert not any("DFLASH" in switches.switches_of(name) for name in description.TAPPED_BY_OUR_PACKAGE)

@@ -6,9 +6,10 @@ import jsonschema
 import pytest
 import torch
 
+from actors.engines.registry import ENGINES
 from pipeline.decoding.decoder import Decoder
 from pipeline.decoding.requests import DecodeOptions, Request
-from pipeline.drafters.registry import build_drafter, config_type
+from pipeline.drafters.registry import build_drafter
 from pipeline.losses.terms import Objective
 from pipeline.serving.folder import read_drafter, write_drafter
 from pipeline.target.model import TargetModel
@@ -86,7 +87,7 @@ def own_answers(tmp_path_factory):
     [
         ("dflash", YARN, AS_LAUNCHED),
         ("dflash", SLIDING, IN_LOCKSTEP),
-        *((kind, [], AS_LAUNCHED) for kind in tiny.KINDS if kind != "dflash" and config_type(kind).worker),
+        *((kind, [], AS_LAUNCHED) for kind in tiny.KINDS if kind != "dflash" and kind in ENGINES["sglang"].drafters),
     ],
 )
 def test_a_trained_export_makes_the_same_proposals(

@@ -1,6 +1,5 @@
-"""Check SGLang's installation, and start an engine."""
+"""Start SGLang so that it neither kills the actor nor leaves files behind."""
 
-import importlib.metadata
 import os
 import signal
 import socket
@@ -12,26 +11,8 @@ from typing import Any
 import psutil
 from tqdm import tqdm
 
-from actors.engines.starting import check_version, starting
 from actors.engines.watch import Watch
 from actors.runtime.hardware import Hardware
-from pipeline.errors import require
-
-TESTED_VERSION = "1.0.1"
-PLUGIN = "blockdraft_capture"
-
-
-def check_installation(for_capture: bool) -> str | None:
-    warning = check_version("SGLang", ("sglang",), TESTED_VERSION)
-    if for_capture:
-        allowed = os.environ.get("SGLANG_PLUGINS")
-        require(
-            PLUGIN in importlib.metadata.entry_points(group="sglang.srt.plugins").names,
-            "SGLang cannot find blockdraft's capture plugin. Run pip install on blockdraft in SGLang's environment, "
-            "on every node: a copy of the source is not enough.",
-        )
-        require(not allowed or PLUGIN in allowed, f"SGLANG_PLUGINS leaves out the capture plugin. Add {PLUGIN} to it.")
-    return warning
 
 
 def free_port() -> int:
@@ -60,11 +41,10 @@ def _raise_child_failure(signal_number: int, frame: object) -> None:
 def launch(arguments: dict[str, Any], hardware: Hardware) -> tuple[Any, Watch]:
     # SGLang makes this process's locks named files. One for progress bars would stay in /dev/shm after a kill.
     tqdm.set_lock(threading.RLock())
-    with starting("SGLang", hardware.log):
-        import sglang
+    import sglang
 
-        engine = sglang.Engine(**arguments, custom_sigquit_handler=_raise_child_failure)
-        engine.get_server_info()  # its first request takes SIGQUIT over, so that must come before we take it back
+    engine = sglang.Engine(**arguments, custom_sigquit_handler=_raise_child_failure)
+    engine.get_server_info()  # its first request takes SIGQUIT over, so that must come before we take it back
     _unlink_engine_files()
     watch = Watch("SGLang", hardware)
     engine.loop.remove_signal_handler(signal.SIGQUIT)

@@ -5,13 +5,7 @@ import importlib.util
 import re
 from pathlib import Path
 
-from pipeline.drafters.config import DrafterConfig
-from pipeline.errors import require
-from pipeline.serving.sglang import needs_model_package
-from pipeline.target.spec import TargetSpec
-
 SWITCH = re.compile(r"set_(dflash|dspark|eagle3)_layers_to_capture")
-ELSEWHERE = "Set target.engine=transformers to train and measure there; SGLang could not serve the drafter."
 
 
 def _source_root() -> Path | None:
@@ -48,24 +42,3 @@ def _methods(root: Path, file: Path, name: str) -> set[str]:
                     start = file.parents[node.level - 1] if node.level else root
                     return _methods(root, start / f"{node.module.replace('.', '/')}.py", imported.name)
     return set()
-
-
-def check_can_tap(target: TargetSpec, drafter: DrafterConfig) -> None:
-    switches = switches_of(target.architecture or "")
-    if switches is None or "DFLASH" in switches or needs_model_package(None, target.model_type, target.architecture):
-        return
-    require(
-        "DSPARK" in switches,
-        f"SGLang's {target.architecture} has no switch that taps its layers for a block drafter. {ELSEWHERE}",
-    )
-    require(
-        drafter.worker == "DSPARK",
-        f"SGLang taps {target.architecture} only for its DSPARK worker, which does not serve {drafter.kind}. "
-        "Set drafter=dspark or drafter=dfly.",
-    )
-
-
-def capture_algorithm(target: TargetSpec, worker: str | None) -> str:
-    """Return the algorithm whose taps the drafter will get when it is served."""
-    has_own_switch = "DSPARK" in (switches_of(target.architecture or "") or ())
-    return "DSPARK" if has_own_switch and worker == "DSPARK" else "DFLASH"

@@ -1,86 +1,38 @@
 """The target in stock vLLM: for capture, for plain generation, and for serving a drafter."""
 
-import importlib.metadata
 import os
-import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from actors.capture_buffer import UNWRITTEN, CaptureBuffer
-from actors.engines.destinations import OWNER, destination
-from actors.engines.protocol import Draft, EngineSetup
-from actors.engines.rolling import generate_rolling
-from actors.engines.starting import check_version, starting
+from actors.engines.destinations import destination
+from actors.engines.serving import ServingEngine
+from actors.engines.vllm.description import ENGINE
 from actors.engines.watch import Watch
-from actors.runtime.environment import environment
-from actors.runtime.hardware import Hardware
 from pipeline.blocks import Ints
 from pipeline.decoding.requests import DecodeOptions, Generation, Request
-from pipeline.drafters.config import DrafterConfig
-from pipeline.errors import UserError, first_line, require
-from pipeline.serving.folder import read_drafter, write_drafter
-from pipeline.serving.pair import Pair
-from pipeline.serving.vllm import refusal, speculative_config
-from pipeline.target.spec import TargetSpec
+from pipeline.errors import require
 
-TESTED_VERSION = "0.32.0"
-CAPTURE = "capture"
 CONNECTOR = "actors.engines.vllm.connector"
-PLUGIN = "blockdraft_dfly"
 SWITCHES = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": "127.0.0.1",  # an engine never spans nodes
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # a fork would inherit Ray's threads
 }
-MEMORY_SHARE = 0.92  # later releases would take all of a GPU, and leave none for our capture
-SHARED_GPU_OPTIONS = {"gpu_memory_utilization": 0.45}
 GRAMMAR_NAMES = {"json_schema": "json", "regex": "regex", "ebnf": "grammar"}
 SCORED_TOKENS = 16
 DELIVERY_SECONDS = 60
 POLL_SECONDS = 0.0005
 
 
-class VLLMEngine:
-    """Capturing, plain generation and each drafter need an engine of their own, so one replaces another on demand."""
-
-    is_server: ClassVar[bool] = True
-    _watch: Watch  # of the engine that runs
-
-    def __init__(self, setup: EngineSetup, hardware: Hardware) -> None:
-        self.check_installation(for_capture=bool(setup.taps))
-        os.environ.update(SWITCHES)
-        self._setup = setup
-        self._hardware = hardware
-        self._llm: Any = None
-        self._proposals = 0  # of the drafter being served
-        self._purpose: Draft | str | None = None
-
-    @staticmethod
-    def check_installation(for_capture: bool) -> str | None:
-        warning = check_version("vLLM", ("vllm", "vllm-cpu"), TESTED_VERSION)
-        require(
-            PLUGIN in importlib.metadata.entry_points(group="vllm.general_plugins").names,
-            "vLLM cannot find blockdraft's plugin. Run pip install on blockdraft in vLLM's environment, on every node.",
-        )
-        return warning
-
-    @staticmethod
-    def check_target(target: TargetSpec, drafter: DrafterConfig | None) -> None:
-        """Do nothing: vLLM itself refuses, as it starts, a class that it cannot tap."""
-
-    @staticmethod
-    def refusal(pair: Pair) -> str | None:
-        return refusal(pair)
+class VLLMEngine(ServingEngine):
+    description = ENGINE
 
     def capture(self, samples: dict[int, Ints], buffer: CaptureBuffer) -> None:
-        self._run_for_capture()
         places = [{"kv_transfer_params": {"hidden_states_path": destination(buffer, start)}} for start in samples]
         self._prefill(list(samples.values()), [{"extra_args": place} for place in places])
         # The states leave on the engine's next step, which it takes by itself.
@@ -92,28 +44,11 @@ class VLLMEngine:
                 time.sleep(POLL_SECONDS)
 
     def own_scores(self, input_ids: Ints) -> tuple[Tensor, Tensor]:
-        self._run_for_capture()
         (reply,) = self._prefill([input_ids], [{"prompt_logprobs": SCORED_TOKENS}])
         positions = [list(entries.items())[:SCORED_TOKENS] for entries in reply.prompt_logprobs[1:]]
         scores = torch.tensor([[entry.logprob for _, entry in entries] for entries in positions])
         ids = torch.tensor([[token for token, _ in entries] for entries in positions])
         return scores, ids
-
-    def load(self, draft: Draft | None) -> None:
-        if self._llm is not None and self._purpose == draft:
-            return
-        if draft is None:
-            self._start(None, {})
-            return
-        drafter = read_drafter(draft.path, self._setup.target, proposals=draft.proposals, commit=draft.commit)
-        with tempfile.TemporaryDirectory() as scratch:  # in our form: vLLM would misread some dialects without a word
-            write_drafter(Path(scratch), drafter, getattr(torch, self._hardware.dtype))
-            speculative = speculative_config(drafter.config, scratch)
-            self._start(draft, {"speculative_config": speculative, "per_request_spec_decode_metrics": "summary"})
-        self._proposals = drafter.config.proposals
-
-    def generate(self, requests: list[Request], options: DecodeOptions) -> list[Generation]:
-        return generate_rolling(self, requests, options)
 
     def submit(self, key: str, request: Request, options: DecodeOptions) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
@@ -140,27 +75,14 @@ class VLLMEngine:
         return {reply.request_id: self._generation(reply.outputs[0]) for reply in replies if reply.finished}
 
     def close(self) -> None:
-        if self._llm is not None:
-            self._watch.stop()
-            self._llm.llm_engine.engine_core.shutdown()
-            self._llm = None
-
-    @contextmanager
-    def _asking(self, what: str, cure: str) -> Iterator[None]:
-        from vllm.exceptions import VLLMClientError
-
-        with self._watch.asking():
-            try:
-                yield
-            except (ValueError, VLLMClientError) as error:
-                raise UserError(f"vLLM refused {what} ({first_line(error)}). {cure}") from error
+        self._watch.stop()
+        self._llm.llm_engine.engine_core.shutdown()
 
     def _generation(self, output: Any) -> Generation:
         if output.finish_reason not in ("stop", "length"):
             raise RuntimeError(f"vLLM gave up on a request ({output.finish_reason})")
-        counts = [0] * (self._proposals + 1) if self._proposals else []
-        if self._proposals and output.spec_decode_metrics is not None:
-            counts = list(output.spec_decode_metrics.histogram)
+        metrics = output.spec_decode_metrics
+        counts = self._accepted_counts(metrics.histogram if metrics else [])
         return Generation(list(output.token_ids), finished=output.finish_reason == "stop", accepted_counts=counts)
 
     def _prefill(self, samples: list[Ints], options: list[dict[str, Any]]) -> list[Any]:
@@ -171,9 +93,7 @@ class VLLMEngine:
         with self._asking("a sample", "Lower data.max_length."):
             return self._llm.generate(prompts, parameters, use_tqdm=False)
 
-    def _run_for_capture(self) -> None:
-        if self._llm is not None and self._purpose == CAPTURE:
-            return
+    def _start_capturing(self) -> None:
         setup = self._setup
         layers = [*(tap + 1 for tap in setup.taps), setup.target.depth]  # vLLM counts a layer's input
         arguments = {
@@ -192,15 +112,14 @@ class VLLMEngine:
             "enable_prefix_caching": False,
             "max_num_seqs": setup.capture_requests,
         }
-        with environment({OWNER: str(os.getpid())}):
-            self._start(CAPTURE, arguments)
+        self._start(arguments)
         require(
             all(self._llm.collective_rpc("lend_final_norm")),
             f"The final norm of vLLM's {setup.target.architecture} was not found. Set another target.engine.",
         )
 
-    def _start(self, purpose: Draft | str | None, arguments: dict[str, Any]) -> None:
-        self.close()
+    def _start(self, arguments: dict[str, Any]) -> None:
+        os.environ.update(SWITCHES)
         setup = self._setup
         arguments = {
             "trust_remote_code": setup.target.trust_remote_code,
@@ -209,16 +128,15 @@ class VLLMEngine:
             "max_model_len": -1,  # as much of the target's context as its cache has room for
             "max_num_seqs": setup.decode_requests,
             "generation_config": "vllm",
-            "gpu_memory_utilization": MEMORY_SHARE,
+            "gpu_memory_utilization": (ENGINE.shared_gpu if setup.shares_gpu else ENGINE.own_gpu).share,
             **({"distributed_executor_backend": "mp"} if setup.tensor_parallel > 1 else {}),  # and not our Ray
             **arguments,
-            **(SHARED_GPU_OPTIONS if setup.shares_gpu else {}),
             **setup.options,
         }
-        with self._hardware.pulse.loading(), setup.target.loading() as folder, starting("vLLM", self._hardware.log):
-            import vllm
+        with self._starting() as folder:
+            from vllm import LLM
+            from vllm.exceptions import VLLMClientError
 
-            self._llm = vllm.LLM(**{"model": str(folder), **arguments})
+            self._llm = LLM(**{"model": folder, **arguments})
             self._watch = Watch("vLLM", self._hardware)
-        self._purpose = purpose
-        self._proposals = 0
+        self._refusals = (ValueError, VLLMClientError)

@@ -1,0 +1,1 @@
+"""llama.cpp, which serves drafters but does not run the target for us."""

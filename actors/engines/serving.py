@@ -1,0 +1,110 @@
+"""What the serving engines share: their start for one purpose, their errors, and a steady load of requests."""
+
+import os
+import tempfile
+import time
+import traceback
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from actors.engines.description import Description
+from actors.engines.destinations import OWNER
+from actors.engines.protocol import Draft, Engine, EngineSetup, Purpose
+from actors.engines.watch import Watch
+from actors.runtime.environment import environment
+from actors.runtime.hardware import Hardware
+from actors.runtime.pulse import kill_children
+from pipeline.decoding.requests import DecodeOptions, Generation, Request
+from pipeline.drafters.config import DrafterConfig
+from pipeline.errors import StartFailed, UserError, first_line, in_one_line
+from pipeline.serving.folder import drafter_folder, is_our_export, read_drafter, write_drafter
+from pipeline.serving.pair import Pair
+
+
+class ServingEngine(Engine):
+    description: Description
+    reads_exports_in_place = False
+    _watch: Watch
+    _refusals: tuple[type[Exception], ...] = (ValueError,)  # what it raises at a bad request
+
+    def __init__(self, setup: EngineSetup, hardware: Hardware, purpose: Purpose) -> None:
+        self._setup = setup
+        self._hardware = hardware
+        self._served: DrafterConfig | None = None
+        if isinstance(purpose, Draft):
+            self._start_drafting(purpose)
+        elif purpose == "capture":
+            with environment({OWNER: str(os.getpid())}):
+                self._start_capturing()
+        else:
+            self._start({})
+
+    def generate(self, requests: list[Request], options: DecodeOptions) -> list[Generation]:
+        done: dict[str, Generation] = {}
+        started: dict[str, float] = {}
+        while len(done) < len(requests):
+            while len(started) < min(len(requests), len(done) + options.batch_size):
+                key = str(len(started))
+                started[key] = time.perf_counter()
+                self.submit(key, requests[int(key)], options)
+            for key, generation in self.collect().items():
+                generation.started = started[key]
+                generation.ended = time.perf_counter()
+                done[key] = generation
+        return [done[key] for key in started]
+
+    @abstractmethod
+    def _start(self, arguments: dict[str, Any]) -> None:
+        """Start the engine and its watch, with these arguments beside those that every purpose needs."""
+
+    @abstractmethod
+    def _start_capturing(self) -> None: ...
+
+    def _start_drafting(self, draft: Draft) -> None:
+        drafter = read_drafter(draft.path, self._setup.target, proposals=draft.proposals, commit=draft.commit)
+        self._served = drafter.config
+        folder = drafter_folder(draft.path, "draft", draft.commit)
+        with tempfile.TemporaryDirectory() as scratch:
+            if not (self.reads_exports_in_place and is_our_export(folder)):
+                folder = Path(scratch)  # in our form: engines misread some dialects without a word
+                write_drafter(folder, drafter, getattr(torch, self._hardware.dtype))
+            pair = Pair.of_target(drafter.config, self._setup.target)
+            self._start(self.description.launch(pair, str(folder)).arguments)
+
+    def _accepted_counts(self, histogram: list[int]) -> list[int]:
+        """Give the engine's count of rounds an entry for every number of accepted proposals."""
+        return [*histogram, *[0] * (self._served.proposals + 1 - len(histogram))] if self._served else []
+
+    @contextmanager
+    def _starting(self) -> Iterator[str]:
+        """Yield the target's folder. Turn whatever the engine raises into one message, and end what it leaves."""
+        log = self._hardware.log
+        with self._hardware.pulse.loading(), self._setup.target.loading() as folder:
+            offset = log.size()
+            try:
+                yield str(folder)
+            except Exception as error:  # whatever the engine, its kernels or the target's code raise
+                cause = in_one_line(error)
+                if isinstance(error, ChildProcessError | RuntimeError):
+                    cause = log.first_cause(offset) or cause
+                traceback.print_exc()
+                kill_children()
+                raise StartFailed(
+                    f"{self.description.title} could not start ({cause}). Check target.options and "
+                    f"target.tensor_parallel. The rest of its output is in {log.file}."
+                ) from error
+            finally:
+                log.hide_secrets()
+
+    @contextmanager
+    def _asking(self, what: str, cure: str) -> Iterator[None]:
+        with self._watch.asking():
+            try:
+                yield
+            except self._refusals as error:
+                raise UserError(f"{self.description.title} refused {what} ({first_line(error)}). {cure}") from error
