@@ -1,14 +1,13 @@
 """The actor that scores checkpoints by real decoding, on a GPU of its own. It shares nothing with the trainers."""
 
 from functools import cached_property
-from typing import Any
 
 from actors.runtime.hardware import Hardware
 from pipeline.decoding.decoder import Decoder
 from pipeline.decoding.estimate import Answer, expected_accepted_counts
 from pipeline.decoding.own_answers import own_answers
 from pipeline.decoding.requests import DecodeOptions, Request
-from pipeline.decoding.statistics import acceptance
+from pipeline.decoding.statistics import Score, acceptance
 from pipeline.serving.folder import drafter_with
 from pipeline.target.model import TargetModel
 from pipeline.target.spec import TargetSpec
@@ -48,14 +47,15 @@ class Evaluator:
         """Do all that does not depend on the drafter, so that a target that cannot be scored is known at the start."""
         self._answers  # noqa: B018
 
-    def score(self, checkpoint: Checkpoint) -> dict[str, Any]:
+    def score(self, checkpoint: Checkpoint) -> Score:
         drafter = drafter_with(checkpoint.state.config, checkpoint.weights()).to(*self._where)
-        figures: dict[str, Any] = {"step": checkpoint.state.step}
+        expected = {}
         for name, answers in self._answers.items():
             counts = [expected_accepted_counts(drafter, self._model.vocabulary, answer).tolist() for answer in answers]
-            figures[f"expected_{name}"] = acceptance(counts)["accept_length"]
+            expected[name] = acceptance(counts).accept_length
         generations = self._decoder.decode(self._requests, self._options, drafter)
-        return {**figures, "accept_length": acceptance([one.accepted_counts for one in generations])["accept_length"]}
+        decoded = acceptance([one.accepted_counts for one in generations])
+        return Score(checkpoint.state.step, expected["greedy"], expected["sampled"], decoded.accept_length)
 
     def close(self) -> None:
         """Do nothing: the model goes with the process."""

@@ -9,7 +9,7 @@ from actors.engines.protocol import Draft
 from jobs.cluster.layout import check_layout, check_target, open_layout
 from jobs.config.saving import save_config
 from jobs.config.schema import DrafterSettings, Settings
-from jobs.evaluation.measure import Measurement, check_decode_settings, evaluate
+from jobs.evaluation.measure import MeasurementSetup, check_decode_settings, evaluate
 from jobs.folders.paths import existing_path
 from jobs.inputs.prompts import PromptReader
 from jobs.inputs.sources import data_sources, outputs_but_answers
@@ -41,7 +41,7 @@ def run(settings: Settings, folder: Path) -> dict[str, Any]:
     check_target(settings.target, target, config)
     check_decode_settings(settings.decode, settings.target.engine, pair)
     reader = PromptReader(settings.data, settings.decode, target, settings.seed, config.proposals)
-    measurement = Measurement(
+    setup = MeasurementSetup(
         target_path=target.path,
         draft=draft,
         sets=reader.request_sets(sources),
@@ -55,10 +55,10 @@ def run(settings: Settings, folder: Path) -> dict[str, Any]:
         open_layout(settings.cluster, settings.target, folder) as layout,
         layout.target_pool(target, settings.decode.most_requests) as pool,
     ):
-        summary = evaluate(measurement, pool, reader, folder)
-    show_measurement(summary)
+        measured = evaluate(setup, pool, reader, folder)
+    show_measurement(measured)
     say(f"The figures and the generations are in {folder}")
-    return summary
+    return asdict(measured)
 
 
 def _check_unchanged(chosen: DrafterSettings, config: DrafterConfig) -> None:

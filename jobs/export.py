@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import TypeAdapter, ValidationError
 
 from jobs.config.saving import read_saved, save_config, saved_file
 from jobs.config.schema import DataSettings, Settings
@@ -19,9 +20,9 @@ from pipeline.data.chat.template import today
 from pipeline.data.prepared import supervised_counts
 from pipeline.data.sampling.split import hold_out_prompts
 from pipeline.errors import UserError, require
-from pipeline.files import object_in
 from pipeline.serving.card import write_model_card
 from pipeline.serving.commands import serve_commands
+from pipeline.serving.figures import Measurement
 from pipeline.serving.folder import weights_digest, write_drafter
 from pipeline.target.spec import read_target
 
@@ -70,12 +71,14 @@ def _data_of(run: Path, settings: Settings) -> tuple[DataSettings, int]:
     return own.data, own.eval.prompts if own.data.path and own.eval.path is None else 0
 
 
-def _measurement_of(exported: Path, run: Path, proposals: int) -> dict[str, Any] | None:
+def _measurement_of(exported: Path, run: Path, proposals: int) -> Measurement | None:
     """Return what the run measured, if that was these very weights."""
-    file = run / "eval" / "summary.json"
-    summary = object_in(file.read_bytes()) if file.is_file() else {}
-    is_same = summary.get("weights_sha256") == weights_digest(exported)
-    return summary if is_same and len(summary["acceptance_by_position"]) == proposals else None
+    try:
+        measured = TypeAdapter(Measurement).validate_json((run / "eval" / "summary.json").read_bytes())
+    except (OSError, ValidationError):
+        return None
+    is_same = measured.weights_sha256 == weights_digest(exported)
+    return measured if is_same and len(measured.acceptance_by_position) == proposals else None
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ import math
 from dataclasses import asdict, dataclass, replace
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any
 
 from actors.engines.protocol import Draft
 from actors.engines.registry import ENGINES
@@ -19,6 +18,7 @@ from pipeline.decoding.speed import break_even, on_full_batches, speedups_by_pro
 from pipeline.decoding.statistics import acceptance
 from pipeline.errors import require
 from pipeline.files import replacing, write_json
+from pipeline.serving.figures import Acceptance, AcceptanceByTurn, BatchedSpeed, Measurement, Speed, SpeedUnderLoad
 from pipeline.serving.pair import Pair
 
 WARM_UP_TOKENS = 4
@@ -26,7 +26,7 @@ FEWEST_TIMED = 4
 
 
 @dataclass(frozen=True)
-class Measurement:
+class MeasurementSetup:
     """What is measured, and how."""
 
     target_path: str
@@ -77,88 +77,81 @@ def check_decode_settings(decode: DecodeSettings, engine: str, pair: Pair) -> No
     )
 
 
-def evaluate(measurement: Measurement, pool: Pool[TargetWorker], reader: PromptReader, folder: Path) -> dict[str, Any]:
-    """Write summary.json and generations.jsonl, and return the summary."""
-    decode = measurement.decode
+def evaluate(setup: MeasurementSetup, pool: Pool[TargetWorker], reader: PromptReader, folder: Path) -> Measurement:
+    """Decode with and without the drafter, and write summary.json and generations.jsonl."""
+    decode = setup.decode
     options = decode_options(decode)
-    asked, ours = _decode_every_turn(measurement, pool, reader)
+    asked, ours = _decode_every_turn(setup, pool, reader)
+    accepted = acceptance([generation.accepted_counts for generation in ours.generations])
     requests = [one.request for one in asked]
     timed = requests[: decode.timed_prompts]
-    single_speed = _single_speed(pool, timed, options, measurement.draft)
-    loaded = _under_load(pool, requests, decode, measurement.draft)
-    plain = plain_single_speed = None
+    single = _single_speed(pool, timed, options, setup.draft)
+    loaded = _under_load(pool, requests, decode, setup.draft)
+    plain = plain_single = identical = None
     speed = []
     if decode.baseline:
         _warm_up(pool, requests[0], options, None)
         plain = _decode_all(pool, requests, options, None)
-        plain_single_speed = _single_speed(pool, timed, options, None)
+        plain_single = _single_speed(pool, timed, options, None)
         plain_loaded = _under_load(pool, requests, decode, None)
-        speed = [{"concurrency": load, **_speeds(loaded[load], plain_loaded[load])} for load in loaded]
-        if timed and not decode.concurrency:
-            speed = [{"concurrency": 1, **_speeds(single_speed, plain_single_speed)}]
+        if single and plain_single and not decode.concurrency:
+            loaded, plain_loaded = {1: single}, {1: plain_single}
+        speed = [_compare_at(load, loaded[load], plain_loaded[load], accepted, setup.drafter_share) for load in loaded]
+        if options.sampling.greedy:
+            pairs = zip(ours.generations, plain.generations, strict=True)
+            identical = sum(one.output_ids == other.output_ids for one, other in pairs)
 
-    identical = None
-    if plain is not None and options.sampling.greedy:
-        pairs = zip(ours.generations, plain.generations, strict=True)
-        identical = sum(one.output_ids == other.output_ids for one, other in pairs)
-    accepted = acceptance([generation.accepted_counts for generation in ours.generations])
-    summary = {
-        **accepted,
-        "prompts_trained_on": measurement.prompts_trained_on,
-        "target": measurement.target_path,
-        "draft": measurement.draft.path,
-        "weights_sha256": measurement.weights_sha256,
-        "engine": measurement.engine,
-        "dtype": pool.placements[0].hardware.dtype,
-        "temperature": decode.temperature,
-        "identical_prompts": identical,
-        "identical_to_plain": None if identical is None else identical == len(requests),
-        **_speeds(single_speed, plain_single_speed),
-        "batched": {
-            "batch_size": ours.batch_size,
-            **_speeds(ours.speed, plain.speed if plain else None),
-        },
-        "speed": [{**one, **_best_proposals(accepted, one["speedup"], measurement.drafter_share)} for one in speed],
-        "break_even_concurrency": break_even({one["concurrency"]: one["speedup"] for one in speed}),
-        "sets": {name: _set_figures(name, asked, ours.generations) for name in measurement.sets},
-    }
+    measured = Measurement(
+        **asdict(accepted),
+        **asdict(_compare(single, plain_single)),
+        prompts_trained_on=setup.prompts_trained_on,
+        target=setup.target_path,
+        draft=setup.draft.path,
+        weights_sha256=setup.weights_sha256,
+        engine=setup.engine,
+        dtype=pool.placements[0].hardware.dtype,
+        temperature=decode.temperature,
+        identical_prompts=identical,
+        identical_to_plain=None if identical is None else identical == len(requests),
+        batched=BatchedSpeed(
+            **asdict(_compare(ours.speed, plain.speed if plain else None)), batch_size=ours.batch_size
+        ),
+        speed=speed,
+        break_even_concurrency=break_even({one.concurrency: one.speedup for one in speed}),
+        sets={name: _set_figures(name, asked, ours.generations) for name in setup.sets},
+    )
     folder.mkdir(parents=True, exist_ok=True)
     with replacing(folder / "generations.jsonl") as file, file.open("w", encoding="utf-8") as lines:
         for one, generation in zip(asked, ours.generations, strict=True):
-            record = {
-                "set": one.set,
-                "where": one.request.where,
-                "turn": one.turn,
-                "input_ids": one.request.input_ids,
-                "text": reader.chat.text(generation.output_ids),
-            }
+            record = {"set": one.set, "where": one.request.where, "turn": one.turn, "input_ids": one.request.input_ids}
+            record["text"] = reader.chat.text(generation.output_ids)
             record |= {name: value for name, value in asdict(generation).items() if name not in ("started", "ended")}
             lines.write(json.dumps(record) + "\n")
-    write_json(folder / "summary.json", summary)
-    return summary
+    write_json(folder / "summary.json", asdict(measured))
+    return measured
 
 
-def _set_figures(name: str, asked: list[_Asked], generations: list[Generation]) -> dict[str, Any]:
+def _set_figures(name: str, asked: list[_Asked], generations: list[Generation]) -> Acceptance:
     by_turn: dict[int, list[list[int]]] = {}
     for one, generation in zip(asked, generations, strict=True):
         if one.set == name:
             by_turn.setdefault(one.turn, []).append(generation.accepted_counts)
     figures = acceptance([counts for own in by_turn.values() for counts in own])
     if len(by_turn) > 1:
-        figures["turns"] = [acceptance(own) for own in by_turn.values()]
+        return AcceptanceByTurn(**asdict(figures), turns=[acceptance(own) for own in by_turn.values()])
     return figures
 
 
 def _decode_every_turn(
-    measurement: Measurement, pool: Pool[TargetWorker], reader: PromptReader
+    setup: MeasurementSetup, pool: Pool[TargetWorker], reader: PromptReader
 ) -> tuple[list[_Asked], _Pass]:
-    options = decode_options(measurement.decode)
-    waiting = [_Asked(name, 1, request) for name, own in measurement.sets.items() for request in own]
-    _warm_up(pool, waiting[0].request, options, measurement.draft)
+    options = decode_options(setup.decode)
+    waiting = [_Asked(name, 1, request) for name, own in setup.sets.items() for request in own]
+    _warm_up(pool, waiting[0].request, options, setup.draft)
     asked = []
     total = _Pass([], batch_size=0, seconds=0.0)
     while waiting:
-        done = _decode_all(pool, [one.request for one in waiting], options, measurement.draft)
+        done = _decode_all(pool, [one.request for one in waiting], options, setup.draft)
         asked += waiting
         total = total.then(done)
         pairs = zip(waiting, done.generations, strict=True)
@@ -214,12 +207,11 @@ def _under_load(
     return speeds
 
 
-def _best_proposals(accepted: dict[str, Any], speedup: float, drafter_share: float) -> dict[str, float]:
-    estimates = speedups_by_proposals(accepted["acceptance_by_position"], speedup, drafter_share)
+def _compare(ours: float | None, plain: float | None) -> Speed:
+    return Speed(ours, plain, ours / plain if ours and plain else None)
+
+
+def _compare_at(load: int, ours: float, plain: float, accepted: Acceptance, drafter_share: float) -> SpeedUnderLoad:
+    estimates = speedups_by_proposals(accepted.acceptance_by_position, ours / plain, drafter_share)
     best = max(estimates)
-    return {"best_proposals": estimates.index(best) + 1, "speedup_with_best": best}
-
-
-def _speeds(ours: float | None, plain: float | None) -> dict[str, Any]:
-    speedup = ours / plain if ours and plain else None
-    return {"tokens_per_second": ours, "plain_tokens_per_second": plain, "speedup": speedup}
+    return SpeedUnderLoad(load, ours, plain, ours / plain, estimates.index(best) + 1, best)

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import CommitOperationAdd, HfApi, ModelCard
 from huggingface_hub.errors import RepositoryNotFoundError
@@ -16,6 +15,7 @@ from pipeline.errors import UserError, first_line, require
 from pipeline.files import read_json
 from pipeline.hub import looks_like_hub_id
 from pipeline.serving.card import CARD, LOCAL_TARGET, TAG, card_text
+from pipeline.serving.figures import Measurement
 from pipeline.serving.folder import TARGET_KEY
 from pipeline.serving.pair import Pair
 
@@ -42,7 +42,7 @@ def check_push(chosen: ExportSettings) -> None:
     )
 
 
-def push(chosen: ExportSettings, pair: Pair, folder: Path, measured: dict[str, Any] | None) -> str | None:
+def push(chosen: ExportSettings, pair: Pair, folder: Path, measured: Measurement | None) -> str | None:
     """Upload the drafter in `folder`, if that is asked for, and return its address."""
     name = chosen.push_to
     if name is None:

@@ -2,40 +2,40 @@
 
 import textwrap
 from pathlib import Path
-from typing import Any
 
 from jobs.reporting.advice import load_advice
-from jobs.reporting.console import say, warn
+from jobs.reporting.console import counted, say, warn
 from pipeline.serving.card import CARD
 from pipeline.serving.commands import refusals, serve_commands
+from pipeline.serving.figures import Acceptance, Measurement, Speed
 from pipeline.serving.pair import Pair
 
 
-def show_measurement(summary: dict[str, Any]) -> None:
-    if len(summary["sets"]) > 1:
-        for name, figures in summary["sets"].items():
+def show_measurement(measured: Measurement) -> None:
+    if len(measured.sets) > 1:
+        for name, figures in measured.sets.items():
             say(f"Accepted length on {name}: {_length(figures)}")
-    say(f"Accepted length: {_length(summary)}")
-    if summary["prompts_trained_on"]:
-        say(f"The drafter was trained on {summary['prompts_trained_on']} of these prompts. Expect less on new ones.")
-    say("Acceptance by position: " + " ".join(f"{share:.0%}" for share in summary["acceptance_by_position"]))
-    if summary["identical_prompts"] is not None:
-        say(f"Output identical to plain decoding: {summary['identical_prompts']} of {summary['prompts']} prompts")
-    batched = summary["batched"]
-    speeds = {"one prompt at a time": summary}
-    if batched["batch_size"] > 1 or not summary["speedup"]:
-        speeds[f"in batches of {batched['batch_size']}"] = batched
+    say(f"Accepted length: {_length(measured)}")
+    if measured.prompts_trained_on:
+        say(f"The drafter was trained on {measured.prompts_trained_on} of these prompts. Expect less on new ones.")
+    say("Acceptance by position: " + " ".join(f"{share:.0%}" for share in measured.acceptance_by_position))
+    if measured.identical_prompts is not None:
+        say(f"Output identical to plain decoding: {measured.identical_prompts} of {measured.prompts} prompts")
+    batched = measured.batched
+    speeds: dict[str, Speed] = {"one prompt at a time": measured}
+    if batched.batch_size > 1 or not measured.speedup:
+        speeds[f"in batches of {batched.batch_size}"] = batched
     for how, speed in speeds.items():
-        if speed["speedup"]:
+        if speed.speedup:
             say(
-                f"Speed {how}: {speed['tokens_per_second']:.0f} tokens/s, {speed['speedup']:.2f} times "
-                f"plain decoding ({summary['engine']} engine)"
+                f"Speed {how}: {speed.tokens_per_second:.0f} tokens/s, {speed.speedup:.2f} times "
+                f"plain decoding ({measured.engine} engine)"
             )
-    if len(summary["speed"]) > 1:
-        loads = ", ".join(f"{one['speedup']:.2f} at {one['concurrency']}" for one in summary["speed"])
+    if len(measured.speed) > 1:
+        loads = ", ".join(f"{one.speedup:.2f} at {one.concurrency}" for one in measured.speed)
         say(f"Speed-up by the number of running requests: {loads}")
-    if summary["speed"]:
-        say(load_advice(summary))
+    if measured.speed:
+        say(load_advice(measured))
 
 
 def show_serving(pair: Pair, card: Path) -> None:
@@ -49,9 +49,7 @@ def show_serving(pair: Pair, card: Path) -> None:
         say(f"Not with {engine}. {reason}")
 
 
-def _length(figures: dict[str, Any]) -> str:
-    details = ["1 prompt" if figures["prompts"] == 1 else f"{figures['prompts']} prompts"]
-    if figures["accept_length_interval"]:
-        low, high = figures["accept_length_interval"]
-        details.insert(0, f"95% interval {low:.2f} to {high:.2f}")
-    return f"{figures['accept_length']:.2f} ({', '.join(details)})"
+def _length(figures: Acceptance) -> str:
+    interval = figures.accept_length_interval
+    spread = f"95% interval {interval[0]:.2f} to {interval[1]:.2f}, " if interval else ""
+    return f"{figures.accept_length:.2f} ({spread}{counted(figures.prompts, 'prompt')})"

@@ -25,6 +25,11 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
 
 
+def counted(count: int, noun: str) -> str:
+    """Return "1 line" or "2 lines"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def say(message: str | Text) -> None:
     console.print(printable(message) if isinstance(message, str) else message)
 

@@ -1,51 +1,101 @@
-"""A run's step metrics, and the files that they are logged in."""
+"""A run's step metrics and its summary, and the files that steps and scores are logged in."""
 
 import json
 import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from actors.trainer import StepResult
-from pipeline.files import object_in, replacing, sync
+from pipeline.decoding.statistics import Score
+from pipeline.files import replacing, sync
+from pipeline.serving.figures import SpeedUnderLoad
 
-Metrics = dict[str, Any]
-# What the summary and the report read of each line, with its type.
-STEP_FIELDS = {
-    "stage": str,
-    "loss": float | None,
-    "expected_accept_length": float | None,
-    **dict.fromkeys(("seconds", "trainer_wait", "capturer_wait", "learning_rate", "tokens_per_second"), int | float),
-}
-SCORE_FIELDS = dict.fromkeys(("accept_length", "expected_greedy", "expected_sampled"), int | float)
 BALANCED = 0.1  # the difference between the two sides' shares of waiting
 
 
-class StepLog:
+@dataclass(frozen=True, kw_only=True)
+class StepMetrics:
+    """The fields are the keys of metrics.jsonl. A skipped step has no loss, norm or acceptance."""
+
+    step: int
+    stage: str
+    loss: float | None = None
+    terms: dict[str, float] = field(default_factory=dict)  # each is a key of its own, `loss_TERM`
+    skipped: bool
+    gradient_norm: float | None = None
+    expected_accept_length: float | None = None
+    acceptance_by_position: list[float] | None = None
+    learning_rate: float
+    tokens: int
+    tokens_per_second: float
+    seconds: float
+    trainer_wait: float
+    capturer_wait: float
+    cached_share: float
+    nodes: int | None = None
+    local_share: float | None = None
+
+    def as_line(self) -> dict[str, Any]:
+        line = {name: value for name, value in asdict(self).items() if value is not None or name == "loss"}
+        terms = line.pop("terms")
+        return line | terms
+
+
+@dataclass(frozen=True)
+class TimeSpent:
+    seconds: float
+    trainer_wait_share: float
+    capturer_wait_share: float
+    bottleneck: str
+    verdict: str
+
+
+@dataclass(frozen=True)
+class RunSummary(TimeSpent):
+    """The fields are the keys of a run's summary.json."""
+
+    steps: int
+    skipped_steps: int
+    train_samples: int
+    accept_length: float | None
+    accept_length_interval: list[float] | None
+    prompts_trained_on: int | None
+    speed: list[SpeedUnderLoad]
+
+
+Entry = TypeVar("Entry", StepMetrics, Score)
+
+
+class StepLog(Generic[Entry]):
     """JSON Lines with one line a step, which can be wound back to a checkpoint."""
 
-    def __init__(self, path: Path, fields: dict[str, Any]) -> None:
+    def __init__(self, path: Path, kind: type[Entry]) -> None:
         self.path = path
-        self._fields = {"step": int, **fields}
+        # Pydantic takes a config for a union, but not for a bare dataclass.
+        self._reader: TypeAdapter[Any] = TypeAdapter(kind | None, config=ConfigDict(strict=True, allow_inf_nan=False))
 
-    def read(self) -> list[Metrics]:
-        """Return the lines that are whole."""
-        return [metrics for metrics in map(object_in, self._lines()) if self._is_whole(metrics)]
+    def read(self) -> list[Entry]:
+        return [entry for entry, _ in self._whole_lines()]
 
     def damaged_lines(self) -> int:
         return len(self._lines()) - len(self.read())
 
     def rewind(self, step: int) -> None:
         if self.path.exists():
-            kept = {metrics["step"]: metrics for metrics in self.read() if metrics["step"] <= step}
+            kept = {entry.step: line + b"\n" for entry, line in self._whole_lines() if entry.step <= step}
             with replacing(self.path) as file:
-                file.write_text("".join(json.dumps(metrics) + "\n" for metrics in kept.values()))
+                file.write_bytes(b"".join(kept.values()))
 
-    def add(self, metrics: Metrics) -> None:
+    def add(self, line: dict[str, Any]) -> None:
         self.path.parent.mkdir(exist_ok=True)
         with self.path.open("a") as file:
-            file.write(json.dumps(metrics) + "\n")
+            file.write(json.dumps(line) + "\n")
 
     def sync(self) -> None:
         """Put it on disk, before a checkpoint, so that a power cut cannot leave that ahead of the log."""
@@ -56,24 +106,26 @@ class StepLog:
         *ended, _ = self.path.read_bytes().split(b"\n") if self.path.exists() else [b""]
         return ended
 
-    def _is_whole(self, metrics: Metrics) -> bool:
-        values = {name: metrics.get(name) for name in self._fields}
-        is_finite = all(math.isfinite(value) for value in values.values() if isinstance(value, float))
-        return is_finite and all(isinstance(values[name], kind) for name, kind in self._fields.items())
+    def _whole_lines(self) -> Iterator[tuple[Entry, bytes]]:
+        for line in self._lines():
+            with suppress(ValidationError):
+                if entry := self._reader.validate_json(line):
+                    yield entry, line
 
 
-def loss_metrics(results: list[StepResult]) -> Metrics:
-    """Add the ranks' results up. A skipped step has no loss."""
+def loss_metrics(results: list[StepResult]) -> dict[str, Any]:
+    """Add the ranks' results up, into the fields of `StepMetrics` that come from them."""
     first = results[0]
     if not first.applied:
-        return {"loss": None, "skipped": True}
+        return {"skipped": True}
     with_work = [result.sums for result in results if result.sums]
     sums = {name: np.sum([own[name] for own in with_work], 0) for name in with_work[0]}
     overlap = sums.pop("overlap")
     survival = sums.pop("survival")
     valid = np.maximum(sums.pop("valid"), 1)
     return {
-        **{name: float(value) for name, value in sums.items()},
+        "loss": float(sums.pop("loss")),
+        "terms": {name: float(value) for name, value in sums.items()},
         "skipped": False,
         "gradient_norm": first.gradient_norm,
         "expected_accept_length": float(1 + (survival / valid).sum()),
@@ -81,11 +133,11 @@ def loss_metrics(results: list[StepResult]) -> Metrics:
     }
 
 
-def time_spent(steps: list[Metrics], on_gpus: bool) -> dict[str, Any]:
+def time_spent(steps: list[StepMetrics], on_gpus: bool) -> TimeSpent:
     """Say where the steps' time went, and which side would gain from more actors."""
-    seconds = math.fsum(metrics["seconds"] for metrics in steps)
-    trainers = math.fsum(metrics["trainer_wait"] for metrics in steps) / (seconds or 1)
-    capturers = math.fsum(metrics["capturer_wait"] for metrics in steps) / (seconds or 1)
+    seconds = math.fsum(metrics.seconds for metrics in steps)
+    trainers = math.fsum(metrics.trainer_wait for metrics in steps) / (seconds or 1)
+    capturers = math.fsum(metrics.capturer_wait for metrics in steps) / (seconds or 1)
     if abs(trainers - capturers) < BALANCED:
         side = "neither"
         advice = "The two sides are in balance."
@@ -97,10 +149,4 @@ def time_spent(steps: list[Metrics], on_gpus: bool) -> dict[str, Any]:
         side = "training"
         advice = "Training needs more GPUs: raise cluster.trainers." if on_gpus else "Training is the slower side."
     waits = f"Trainers waited for features {trainers:.0%} of the time, and capturers for room {capturers:.0%}."
-    return {
-        "seconds": seconds,
-        "trainer_wait_share": trainers,
-        "capturer_wait_share": capturers,
-        "bottleneck": side,
-        "verdict": f"{waits} {advice}",
-    }
+    return TimeSpent(seconds, trainers, capturers, side, f"{waits} {advice}")

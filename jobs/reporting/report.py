@@ -2,9 +2,10 @@
 
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.resources import files
-from itertools import groupby, islice, pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,11 @@ import numpy as np
 
 from jobs.config.values import Values, flatten
 from jobs.reporting.advice import difference_advice, load_advice, training_advice
-from jobs.reporting.metrics import Metrics
+from jobs.reporting.metrics import RunSummary, StepMetrics
+from pipeline.decoding.statistics import Score
 from pipeline.files import replacing
 from pipeline.serving.commands import refusals, serve_commands
+from pipeline.serving.figures import Measurement
 from pipeline.serving.pair import Pair
 from pipeline.training.checkpoint import RunState
 
@@ -23,29 +26,28 @@ WIDTH = 400  # of a chart's plotting area
 HEIGHT = 150
 POINTS = 120
 SAMPLES = 4
-SCORES = {"expected, greedy": "expected_greedy", "expected, sampled": "expected_sampled"}
+Points = list[tuple[float, float]]
 
 
 @dataclass(frozen=True)
 class Chart:
     title: str
-    lines: dict[str, list[tuple[float, float]]]  # name -> points, in the plotting area
+    lines: dict[str, Points]  # by name, in the plotting area
     ticks: list[tuple[float, str]]
 
 
-def _averaged(log: list[Metrics], key: str) -> list[tuple[float, float]]:
+def _averaged(log: Sequence[StepMetrics | Score], key: str, only_stage: str | None = None) -> Points:
     """Return at most about POINTS means of (step, value), none of them across a change of stage."""
     size = math.ceil(len(log) / POINTS)
-    known = [(index // size, metrics) for index, metrics in enumerate(log) if metrics.get(key) is not None]
-    means = []
-    for _, group in groupby(known, lambda pair: (pair[0], pair[1].get("stage"))):
-        step, value = np.mean([(metrics["step"], metrics[key]) for _, metrics in group], 0)
-        means.append((float(step), float(value)))
-    return means
+    groups: dict[tuple[int, str | None], Points] = {}
+    for index, entry in enumerate(log):
+        stage = entry.stage if isinstance(entry, StepMetrics) else None
+        if getattr(entry, key) is not None and only_stage in (None, stage):
+            groups.setdefault((index // size, stage), []).append((entry.step, getattr(entry, key)))
+    return [tuple(np.mean(points, 0).tolist()) for points in groups.values()]
 
 
-def _chart(title: str, log: list[Metrics], series: dict[str, str], steps: int) -> Chart | None:
-    lines = {name: _averaged(log, key) for name, key in series.items()}
+def _chart(title: str, lines: dict[str, Points], steps: int) -> Chart | None:
     values = [value for points in lines.values() for _, value in points]
     if not values:
         return None
@@ -60,12 +62,6 @@ def _chart(title: str, log: list[Metrics], series: dict[str, str], steps: int) -
         value = low + share * span
         ticks.append((HEIGHT * (1 - share), f"{value:,.0f}" if value >= 100 else f"{value:.3g}"))
     return Chart(title, {name: [placed(*point) for point in points] for name, points in lines.items()}, ticks)
-
-
-def _loss_chart(log: list[Metrics], steps: int) -> Chart | None:
-    """Give each stage a line of its own, as their losses are different quantities."""
-    by_stage = [{**metrics, f"loss in {metrics['stage']}": metrics["loss"]} for metrics in log]
-    return _chart("Loss", by_stage, {metrics["stage"]: f"loss in {metrics['stage']}" for metrics in log}, steps)
 
 
 def token_roles(generation: dict[str, Any]) -> list[str]:
@@ -101,28 +97,26 @@ def write_report(
     pair: Pair,
     *,
     settings: Values,
-    metrics: list[Metrics],
-    scores: list[Metrics],
+    metrics: list[StepMetrics],
+    scores: list[Score],
     scored_on: str,
-    spent: dict[str, Any],
-    measured: dict[str, Any] | None,
+    spent: RunSummary,
+    measured: Measurement | None,
     samples: list[dict[str, Any]],
 ) -> Path:
     """Write the report of a finished run. `settings` is the masked view."""
     steps = state.step
     expected = "Expected accepted length on training blocks, at temperature 1"
+    lengths = {f"expected, {kind}": _averaged(scores, f"expected_{kind}") for kind in ("greedy", "sampled")}
+    stages = dict.fromkeys(one.stage for one in metrics)  # their losses are different quantities
     charts = [
-        _chart(f"Accepted length on {scored_on}", scores, SCORES, steps),
-        _loss_chart(metrics, steps),
-        _chart(expected, metrics, {"": "expected_accept_length"}, steps),
-        _chart("Learning rate", metrics, {"": "learning_rate"}, steps),
-        _chart("Tokens a second", metrics, {"": "tokens_per_second"}, steps),
+        _chart(f"Accepted length on {scored_on}", lengths, steps),
+        _chart("Loss", {stage: _averaged(metrics, "loss", stage) for stage in stages}, steps),
+        _chart(expected, {"": _averaged(metrics, "expected_accept_length")}, steps),
+        _chart("Learning rate", {"": _averaged(metrics, "learning_rate")}, steps),
+        _chart("Tokens a second", {"": _averaged(metrics, "tokens_per_second")}, steps),
     ]
-    switches = [
-        (WIDTH * before["step"] / steps, after["stage"])
-        for before, after in pairwise(metrics)
-        if before["stage"] != after["stage"]
-    ]
+    switches = [(WIDTH * one.step / steps, after.stage) for one, after in pairwise(metrics) if one.stage != after.stage]
     settings = {**settings, "drafter": {"kind": state.drafter_kind, **state.drafter}}
     template = (files("jobs.reporting") / "report.html.jinja").read_text(encoding="utf-8")
     page = jinja2.Template(template, autoescape=True, undefined=jinja2.StrictUndefined).render(
@@ -141,7 +135,7 @@ def write_report(
         refusals=refusals(pair),
         load_advice=load_advice(measured) if measured else None,
         difference_advice=difference_advice(measured) if measured else None,
-        training_advice=training_advice(scores, steps * settings["train"]["batch_size"] / spent["train_samples"]),
+        training_advice=training_advice(scores, steps * settings["train"]["batch_size"] / spent.train_samples),
         settings=[(key, json.dumps(value, ensure_ascii=False)) for key, value in flatten(settings)],
     )
     with replacing(folder / "report.html") as file:

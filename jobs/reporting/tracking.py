@@ -4,6 +4,7 @@ import os
 import sys
 import tempfile
 from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,8 +13,10 @@ from jobs.config.schema import WandbSettings
 from jobs.config.secrets import scrubbed
 from jobs.config.values import Values
 from jobs.reporting.console import warn
-from jobs.reporting.metrics import Metrics
+from jobs.reporting.metrics import StepLog, StepMetrics
+from pipeline.decoding.statistics import Score
 from pipeline.errors import UserError, first_line
+from pipeline.serving.figures import Measurement
 
 LINKS = ("latest-run", "debug.log", "debug-internal.log")  # W&B replaces whatever has these names
 # Where each figure goes in W&B, whose sections follow the part before the slash.
@@ -57,38 +60,38 @@ class Tracker:
         self._send("finish", exit_code=0 if kind is None else 1)
         self._cleanup.close()
 
-    def step(self, metrics: Metrics) -> None:
-        if metrics["step"] <= self._last_step:  # a step done again has the same metrics
+    def step(self, metrics: StepMetrics) -> None:
+        if metrics.step <= self._last_step:  # a step done again has the same metrics
             return
-        self._last_step = metrics["step"]
-        panels = {"step": metrics["step"], "optimizer/stage": self._stages.index(metrics["stage"])}
-        for name, value in metrics.items():
+        self._last_step = metrics.step
+        panels: dict[str, float] = {"step": metrics.step, "optimizer/stage": self._stages.index(metrics.stage)}
+        for name, value in metrics.as_line().items():
             if name in PANELS and value is not None:
                 panels[PANELS[name]] = float(value)
             elif name.startswith("loss_"):
                 panels[name.replace("_", "/", 1)] = value
-        for position, share in enumerate(metrics.get("acceptance_by_position", ()), 1):
+        for position, share in enumerate(metrics.acceptance_by_position or (), 1):
             panels[f"acceptance/position_{position:02d}"] = share
         self._send("log", panels)
 
-    def score(self, section: str, score: Metrics) -> None:
+    def score(self, section: str, score: Score) -> None:
         self._send("define_metric", f"{section}/*", step_metric=f"{section}/step")
-        self._send("log", {f"{section}/{name}": value for name, value in score.items()})
+        self._send("log", {f"{section}/{name}": value for name, value in asdict(score).items()})
 
-    def result(self, summary: dict[str, Any] | None, report: Path) -> None:
+    def result(self, measured: Measurement | None, report: Path) -> None:
         if self._run is None:
             return
         import wandb
 
-        panels = {"result/report": wandb.Html(report.read_text(encoding="utf-8"), inject=False)}
-        if summary is not None:
-            positions = [list(pair) for pair in enumerate(summary["acceptance_by_position"], 1)]
+        panels: dict[str, Any] = {"result/report": wandb.Html(report.read_text(encoding="utf-8"), inject=False)}
+        if measured is not None:
+            positions = [list(pair) for pair in enumerate(measured.acceptance_by_position, 1)]
             shares = wandb.Table(["position", "accepted"], positions)
             panels["result/by_position"] = wandb.plot.bar(shares, "position", "accepted", "Acceptance by position")
             for name in ("accept_length", "speedup", "prompts_trained_on"):
-                if summary[name]:
-                    panels[f"result/{name}"] = summary[name]
-            panels |= {f"result/speedup_at_{one['concurrency']}": one["speedup"] for one in summary["speed"]}
+                if value := getattr(measured, name):
+                    panels[f"result/{name}"] = value
+            panels |= {f"result/speedup_at_{one.concurrency}": one.speedup for one in measured.speed}
         self._send("log", panels)
 
     def _start(self, chosen: WandbSettings, folder: Path, run_id: str, config: Values) -> Any:
@@ -129,6 +132,15 @@ class Tracker:
         except Exception as error:  # its own errors, and those of the socket to its process
             self._run = None
             warn(f"W&B has stopped taking metrics ({first_line(error)}). metrics.jsonl goes on.")
+
+
+@dataclass(frozen=True)
+class RunLog:
+    """Where a run's figures go."""
+
+    metrics: StepLog[StepMetrics]
+    scores: StepLog[Score]
+    tracker: Tracker
 
 
 def _end_service() -> None:

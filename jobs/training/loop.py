@@ -1,30 +1,27 @@
 """The training loop, and its recovery from faults."""
 
 import time
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
 from actors.runtime.faults import Attempts, Fault
-from actors.runtime.pool import Pool
 from actors.stream import Stream
-from actors.target_worker import TargetWorker
 from actors.trainer_group import TrainerGroup
-from jobs.config.schema import TrainSettings
+from jobs.config.schema import Settings
 from jobs.reporting.console import Bar, warn
-from jobs.reporting.metrics import Metrics, StepLog, loss_metrics
-from jobs.reporting.tracking import Tracker
+from jobs.reporting.metrics import StepMetrics, loss_metrics
+from jobs.reporting.tracking import RunLog
 from jobs.training.ahead import Dealt, StepsAhead
-from jobs.training.held_out import Scores
-from jobs.training.stopping import Stopper, StopRequested
+from jobs.training.checkpointer import Checkpointer
+from jobs.training.stopping import StopRequested
+from jobs.training.workers import Workers
 from pipeline.data.sampling.plan import Plan
 from pipeline.errors import UserError
-from pipeline.training.checkpoint import Checkpoint, Checkpoints, RunState
+from pipeline.training.checkpoint import Checkpoint, RunState
 from pipeline.training.frequent_head import needs_whole_head
-from pipeline.training.schedule import Schedule, learning_rate
+from pipeline.training.schedule import learning_rate
 
 PROGRESS = "{stage}  loss {loss:.3f}  expected length {expected_accept_length:.2f}  {tokens_per_second:,.0f} tokens/s"
 NOT_FINITE = (
@@ -33,77 +30,65 @@ NOT_FINITE = (
 )
 
 
-@dataclass(kw_only=True)
 class Loop:
-    plan: Plan
-    steps: int
-    schedule: Schedule
-    train: TrainSettings
-    beginning: RunState  # at step 0
-    folder: Path
-    start_trainers: Callable[[], TrainerGroup]
-    max_restarts: int
-    capturers: Pool[TargetWorker]
-    window: int
-    checkpoints: Checkpoints
-    metrics: StepLog
-    tracker: Tracker
-    scores: Scores
-    stopper: Stopper
-    _furthest: int = 0  # the last step that any group of trainers has finished
-    _saved: Checkpoint | None = None
-    _saving: Checkpoint | None = None
+    def __init__(
+        self, settings: Settings, plan: Plan, steps: int, workers: Workers, checkpointer: Checkpointer, log: RunLog
+    ) -> None:
+        self.schedule = settings.schedule
+        self.train = settings.train
+        self.plan = plan
+        self.steps = steps
+        self.workers = workers
+        self.checkpointer = checkpointer
+        self.log = log
+        self._attempts = Attempts(settings.cluster.max_restarts)
+        self._furthest = 0  # the last step that any group of trainers has finished
 
-    def run(self, checkpoint: Checkpoint | None) -> Checkpoint:
+    def run(self, beginning: RunState) -> Checkpoint:
         """Train to the last step. When a trainer is lost, a new group starts from the last checkpoint."""
-        attempts = Attempts(self.max_restarts)
-        while checkpoint is None or checkpoint.state.step < self.steps:
+        while (saved := self.checkpointer.saved) is None or saved.state.step < self.steps:
             furthest = self._furthest
             try:
-                with self.start_trainers() as trainers:
-                    checkpoint = self._train_from(checkpoint, trainers)
+                with self.workers.start_trainers() as trainers:
+                    self._train_from(beginning.with_progress_of(saved.state) if saved else beginning, trainers)
             except Fault as fault:
                 if self._furthest > furthest:
-                    attempts.succeeded()
-                attempts.failed(fault)
-                checkpoint = self.checkpoints.latest(warn)
-                warn(f"Restarting the trainers from step {checkpoint.state.step if checkpoint else 0}: {fault}.")
-        return Checkpoint(checkpoint.folder, self.beginning.with_progress_of(checkpoint.state))
+                    self._attempts.succeeded()
+                self._attempts.failed(fault)
+                saved = self.checkpointer.fall_back()
+                warn(f"Restarting the trainers from step {saved.state.step if saved else 0}: {fault}.")
+        return Checkpoint(saved.folder, beginning.with_progress_of(saved.state))
 
-    def _train_from(self, checkpoint: Checkpoint | None, trainers: TrainerGroup) -> Checkpoint | None:
-        state = self.beginning.with_progress_of(checkpoint.state) if checkpoint else self.beginning
-        self.metrics.rewind(state.step)
-        self._saved = checkpoint
-        self._saving = None
+    def _train_from(self, state: RunState, trainers: TrainerGroup) -> None:
+        self.log.metrics.rewind(state.step)
         with (
             StepsAhead(self.plan, range(state.step, self.steps), len(trainers)) as ahead,
-            Stream(ahead.micro_batches(), self.capturers, trainers, self.window) as stream,
+            Stream(ahead.micro_batches(), self.workers.capturers, trainers, self.workers.window) as stream,
             Bar(self.steps, state.step) as bar,
         ):
-            trainers.join(self.folder, checkpoint)
+            trainers.join(self.workers.folder, self.checkpointer.saved)
             stream.take_waits()  # starting up is no part of the first step
             try:
                 while state.step < self.steps:
-                    self.stopper.check()
+                    self.workers.stopper.check()
                     metrics = self._step(state.step, ahead.next_step(), trainers, stream)
-                    state = state.after_step(metrics["skipped"])
+                    state = state.after_step(metrics.skipped)
                     self._record(metrics, bar)
 
                     if state.skipped_in_a_row >= self.train.max_skipped_in_a_row:
-                        self._save_now(state, trainers)
-                        raise UserError(NOT_FINITE.format(state.skipped_in_a_row, self.checkpoints.folder(state.step)))
-                    if self._is_due(state.step):
-                        self._begin_save(state, trainers)
+                        self.checkpointer.save_now(state, trainers)
+                        folder = self.checkpointer.checkpoints.folder(state.step)
+                        raise UserError(NOT_FINITE.format(state.skipped_in_a_row, folder))
+                    if self.checkpointer.is_due(state.step):
+                        self.checkpointer.begin_save(state, trainers)
                         stream.take_waits()
-                    self._finish_save(trainers, wait=state.step == self.steps)
-                    self.scores.collect()
+                    self.checkpointer.collect(trainers, wait=state.step == self.steps)
             except StopRequested:
                 # An unfinished step has changed gradients only, so the last whole step can still be saved.
-                self._save_now(state, trainers)
+                self.checkpointer.save_now(state, trainers)
                 raise
-        return self._saved
 
-    def _step(self, step: int, dealt: Dealt, trainers: TrainerGroup, stream: Stream) -> Metrics:
+    def _step(self, step: int, dealt: Dealt, trainers: TrainerGroup, stream: Stream) -> StepMetrics:
         """Train the 0-based `step`."""
         started = time.monotonic()
         span = self.schedule.span_at(step, self.steps)
@@ -122,60 +107,30 @@ class Loop:
             cached_samples += receipt.cached_samples
             if node == trainer_nodes[rank]:
                 local_tokens += len(batch.input_ids)
-        with self.stopper.held():
+        with self.workers.stopper.held():
             results = trainers.apply(rate)
 
         seconds = time.monotonic() - started
         tokens = sum(len(batch.input_ids) for batch, _ in dealt)
-        return {
-            "step": step + 1,
-            "stage": span.name,
+        return StepMetrics(
+            step=step + 1,
+            stage=span.name,
             **loss_metrics(results),
-            "learning_rate": rate,
-            "tokens": tokens,
-            "tokens_per_second": tokens / seconds,
-            "seconds": seconds,
+            learning_rate=rate,
+            tokens=tokens,
+            tokens_per_second=tokens / seconds,
+            seconds=seconds,
             **asdict(stream.take_waits()),
-            "cached_share": cached_samples / self.train.batch_size,
-            "nodes": len(set(trainer_nodes)),
-            "local_share": local_tokens / tokens,
-        }
+            cached_share=cached_samples / self.train.batch_size,
+            nodes=len(set(trainer_nodes)),
+            local_share=local_tokens / tokens,
+        )
 
-    def _record(self, metrics: Metrics, bar: Bar) -> None:
-        self.metrics.add(metrics)
-        self.tracker.step(metrics)
-        self._furthest = max(self._furthest, metrics["step"])
-        if metrics["skipped"]:
-            warn(f"Step {metrics['step']} was skipped: its hidden states or its gradient were not finite.")
+    def _record(self, metrics: StepMetrics, bar: Bar) -> None:
+        self.log.metrics.add(metrics.as_line())
+        self.log.tracker.step(metrics)
+        self._furthest = max(self._furthest, metrics.step)
+        if metrics.skipped:
+            warn(f"Step {metrics.step} was skipped: its hidden states or its gradient were not finite.")
         else:
-            bar.update(metrics["step"], PROGRESS.format(**metrics))
-
-    def _is_due(self, step: int) -> bool:
-        return step == self.steps or step % self.train.checkpoint_every == 0 or self.scores.is_due(step)
-
-    def _begin_save(self, state: RunState, trainers: TrainerGroup) -> None:
-        """Stop training only for as long as it takes to copy the weights. One checkpoint is written at a time."""
-        with self.stopper.held():
-            self._finish_save(trainers, wait=True)
-            if self.scores.is_due(state.step) or state.step == self.steps:
-                self.scores.score_weights(state.step, trainers)
-            self.metrics.sync()
-            trainers.begin_save(self.checkpoints, state)
-            self._saving = Checkpoint(self.checkpoints.folder(state.step), state)
-
-    def _finish_save(self, trainers: TrainerGroup, wait: bool) -> None:
-        with self.stopper.held():
-            if self._saving is None or not trainers.is_saved(wait):
-                return
-            saved = self._saved = self._saving
-            self._saving = None
-        if self.scores.is_due(saved.state.step) or saved.state.step == self.steps:
-            self.scores.submit(saved)
-        self.checkpoints.prune(saved.state.step, self.train.keep_checkpoints, self.scores.in_use)
-
-    def _save_now(self, state: RunState, trainers: TrainerGroup) -> None:
-        with self.stopper.held():
-            latest = self._saving or self._saved
-            if state.step > (latest.state.step if latest else 0):
-                self._begin_save(state, trainers)
-            self._finish_save(trainers, wait=True)
+            bar.update(metrics.step, PROGRESS.format(**vars(metrics)))

@@ -1,14 +1,26 @@
 """Accepted length, and what goes with it, from the rounds of many generations."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
+
+from pipeline.serving.figures import Acceptance
 
 RESAMPLES = 2000
 
 
-def acceptance(accepted_counts: Sequence[Sequence[float]]) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Score:
+    """The accepted lengths of one step's weights on the held-out prompts."""
+
+    step: int
+    expected_greedy: float
+    expected_sampled: float
+    accept_length: float
+
+
+def acceptance(accepted_counts: Sequence[Sequence[float]]) -> Acceptance:
     """Summarise the rounds. Entry [i][n] counts the rounds of prompt i that accepted n proposals.
 
     Rounds of one prompt are not independent, so the 95% interval resamples whole prompts.
@@ -27,10 +39,5 @@ def acceptance(accepted_counts: Sequence[Sequence[float]]) -> dict[str, Any]:
         lengths = [1 + accepted[draw].sum() / rounds[draw].sum() for draw in draws]
         interval = np.percentile(lengths, [2.5, 97.5]).tolist()
     total = max(rounds.sum(), 1)
-    return {
-        "accept_length": float(1 + accepted.sum() / total),
-        "accept_length_interval": interval,
-        "acceptance_by_position": (counts.sum(0)[::-1].cumsum()[::-1][1:] / total).tolist(),
-        "prompts": len(counts),
-        "rounds": int(rounds.sum()),
-    }
+    by_position = counts.sum(0)[::-1].cumsum()[::-1][1:] / total
+    return Acceptance(float(1 + accepted.sum() / total), interval, by_position.tolist(), len(counts), int(rounds.sum()))

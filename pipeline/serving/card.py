@@ -5,13 +5,13 @@ import re
 import textwrap
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import ModelCardData
 
 from pipeline.files import digest, replacing
 from pipeline.hub import looks_like_hub_id
 from pipeline.serving.commands import SERVERS, refusals, serve_commands
+from pipeline.serving.figures import Measurement
 from pipeline.serving.pair import Pair
 
 CARD = "README.md"
@@ -32,8 +32,8 @@ UNSEALED = re.compile(
 )
 
 
-def write_model_card(pair: Pair, folder: Path, measured: dict[str, Any] | None = None) -> Path:
-    """Write README.md, or a card beside it if it was edited, and return the file. `measured` is from `evaluate`."""
+def write_model_card(pair: Pair, folder: Path, measured: Measurement | None = None) -> Path:
+    """Write README.md, or a card beside it if it was edited, and return the file."""
     file = folder / CARD
     spare_names = (f"README.new{number if number > 1 else ''}.md" for number in count(1))
     while file.exists() and not _is_unedited(file.read_text(encoding="utf-8", errors="replace")):
@@ -59,7 +59,7 @@ def _is_unedited(card: str) -> bool:
     return card == text + _seal(text) or UNSEALED.fullmatch(card) is not None
 
 
-def card_text(pair: Pair, draft: str, measured: dict[str, Any] | None, licence: str | None = None) -> str:
+def card_text(pair: Pair, draft: str, measured: Measurement | None, licence: str | None = None) -> str:
     """`draft` is the folder or the Hub id that the commands name."""
     config = pair.config
     metadata = ModelCardData(
@@ -95,16 +95,16 @@ def _as_code(text: str) -> str:
     return textwrap.indent(text, "    ")
 
 
-def _describe(measured: dict[str, Any]) -> str:
-    interval = measured["accept_length_interval"]
+def _describe(measured: Measurement) -> str:
+    interval = measured.accept_length_interval
     spread = f" (95% interval {interval[0]:.2f} to {interval[1]:.2f})" if interval else ""
     text = (
-        f"{measured['accept_length']:.2f}{spread}, by real decoding of {measured['prompts']} prompts "
-        f"at temperature {measured['temperature']:g} with the {measured['engine']} engine."
+        f"{measured.accept_length:.2f}{spread}, by real decoding of {measured.prompts} prompts "
+        f"at temperature {measured.temperature:g} with the {measured.engine} engine."
     )
-    if measured["prompts_trained_on"]:
-        text += f" The drafter was trained on {measured['prompts_trained_on']} of them, so expect less on new ones."
-    speeds = [f"{one['speedup']:.2f} times with {one['concurrency']}" for one in measured.get("speed", ())]
+    if measured.prompts_trained_on:
+        text += f" The drafter was trained on {measured.prompts_trained_on} of them, so expect less on new ones."
+    speeds = [f"{one.speedup:.2f} times with {one.concurrency}" for one in measured.speed]
     if speeds:
         text += f"\n\nSpeed against plain decoding there, by the number of requests at once: {', '.join(speeds)}."
     return text

@@ -9,7 +9,7 @@ import pytest
 from actors.evaluator import Evaluator
 from actors.runtime.actor import Actor
 from jobs.folders.outputs import HELD_OUT_ANSWERS
-from jobs.training import driver
+from jobs.training import workers
 from pipeline.errors import UserError
 from tests import runs, tiny
 
@@ -30,7 +30,7 @@ class FailsLater(Evaluator):
 
 @pytest.mark.system
 def test_an_evaluator_that_cannot_load_the_target_stops_the_run_before_it_trains(cluster, chats, tmp_path, monkeypatch):
-    monkeypatch.setattr(driver, "Evaluator", CannotLoad)
+    monkeypatch.setattr(workers, "Evaluator", CannotLoad)
     with pytest.raises(UserError, match=r"cannot be scored.* out of memory .*eval\.every=0"):
         runs.job("train", tmp_path, chats, *SCORED)
     assert runs.steps_logged(tmp_path) == 0
@@ -38,7 +38,7 @@ def test_an_evaluator_that_cannot_load_the_target_stops_the_run_before_it_trains
 
 @pytest.mark.system
 def test_a_later_failure_warns_and_training_goes_on(cluster, chats, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(driver, "Evaluator", FailsLater)
+    monkeypatch.setattr(workers, "Evaluator", FailsLater)
     runs.job("train", tmp_path, chats, *SCORED)
     assert capsys.readouterr().err.count("no longer scored") == 1
     assert json.loads((tmp_path / "eval" / "history.jsonl").read_text())["step"] == 2
@@ -67,7 +67,7 @@ def test_the_held_out_answers_are_written_once_and_before_any_capture(cluster, c
         assert tiny.read_lines(tmp_path / "eval" / "history.jsonl") == scores
 
 
-def test_the_trainers_walk_gives_the_evaluators_scores(cluster, chats, tmp_path):
+def test_the_trainers_give_the_evaluators_scores(cluster, chats, tmp_path):
     theirs = runs.job("train", tmp_path / "evaluator", chats, *SCORED)
     ours = runs.job("train", tmp_path / "trainers", chats, *SCORED[:2], "cluster.trainers=2")
     assert not (ours / "logs" / "evaluator-0.log").exists()

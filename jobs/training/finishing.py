@@ -1,0 +1,113 @@
+"""What follows the last step: export the drafter, measure it, report, and publish."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+
+from actors.engines.protocol import Draft
+from jobs.config.schema import ExportSettings, Settings
+from jobs.config.secrets import masked
+from jobs.config.values import values_of
+from jobs.evaluation.measure import MeasurementSetup, evaluate
+from jobs.exporting.hub import push
+from jobs.exporting.vocabulary import keep_frequent_tokens
+from jobs.reporting.closing import show_measurement, show_serving
+from jobs.reporting.console import say
+from jobs.reporting.metrics import RunSummary, time_spent
+from jobs.reporting.report import read_samples, write_report
+from jobs.reporting.tracking import RunLog
+from jobs.training.run import Run
+from jobs.training.workers import Workers
+from pipeline.files import write_json
+from pipeline.serving.card import write_model_card
+from pipeline.serving.figures import Measurement
+from pipeline.serving.folder import drafter_with, weights_digest, write_drafter
+from pipeline.serving.pair import Pair
+from pipeline.training.checkpoint import Checkpoint, RunState
+
+
+@dataclass(frozen=True)
+class Result:
+    summary: RunSummary
+    measured: Measurement | None
+    pair: Pair
+    card: Path
+    report: Path
+
+
+def export_drafter(settings: Settings, run: Run, folder: Path, final: Checkpoint) -> None:
+    pair = Pair.of_run(final.state, settings.export.draft_vocabulary)
+    drafter = drafter_with(run.initialisation.config, final.weights())
+    if pair.draft_vocabulary is not None:
+        keep_frequent_tokens(drafter, pair.draft_vocabulary, run.initialisation.target, run.token_counts)
+    write_drafter(folder / "draft", drafter, getattr(torch, final.state.dtype), pair)
+    write_model_card(pair, folder / "draft")
+
+
+def measure_export(settings: Settings, run: Run, folder: Path, workers: Workers) -> Measurement:
+    target = run.initialisation.target
+    setup = MeasurementSetup(
+        target_path=target.path,
+        draft=Draft(str(folder / "draft")),
+        sets=run.prompts.sets,
+        engine=settings.target.engine,
+        decode=settings.decode,
+        drafter_share=len(run.initialisation.config.layer_types) / target.depth,
+        prompts_trained_on=run.prompts.trained_on,
+        weights_sha256=weights_digest(folder / "draft"),
+    )
+    return evaluate(setup, workers.capturers, run.reader, folder / "eval")
+
+
+def report_run(
+    settings: Settings,
+    run: Run,
+    folder: Path,
+    log: RunLog,
+    state: RunState,
+    measured: Measurement | None,
+    on_gpus: bool,
+) -> Result:
+    """Write the model card, summary.json and report.html."""
+    pair = Pair.of_run(state, settings.export.draft_vocabulary)
+    card = write_model_card(pair, folder / "draft", measured)
+    metrics = log.metrics.read()
+    summary = RunSummary(
+        **asdict(time_spent(metrics, on_gpus)),
+        steps=state.step,
+        skipped_steps=state.skipped_steps,
+        train_samples=run.plan.epoch_samples,
+        accept_length=measured.accept_length if measured else None,
+        accept_length_interval=measured.accept_length_interval if measured else None,
+        prompts_trained_on=measured.prompts_trained_on if measured else None,
+        speed=measured.speed if measured else [],
+    )
+    write_json(folder / "summary.json", asdict(summary))
+
+    samples = []
+    if measured is not None and settings.report.prompts:
+        samples = read_samples(folder / "eval" / "generations.jsonl", run.reader.chat.tokenizer)
+    report = write_report(
+        folder,
+        state,
+        pair,
+        settings=masked(values_of(settings)),
+        metrics=metrics,
+        scores=log.scores.read(),
+        scored_on=run.prompts.description,
+        spent=summary,
+        measured=measured,
+        samples=samples,
+    )
+    log.tracker.result(measured, report)
+    return Result(summary, measured, pair, card, report)
+
+
+def publish(result: Result, export: ExportSettings) -> None:
+    """Say how the run went, and upload the drafter if that is asked for. This needs no actors."""
+    say(f"\n{result.summary.verdict}\nThe report is {result.report}")
+    if result.measured is not None:
+        show_measurement(result.measured)
+    show_serving(result.pair, result.card)
+    push(export, result.pair, result.card.parent, result.measured)
