@@ -9,7 +9,7 @@ from typing import Any
 from actors.trainer import TrainerSetup
 from actors.trainer_group import TrainerGroup
 from jobs.cluster.layout import open_layout
-from jobs.config.loading import read_job
+from jobs.launch.running import read_invocation
 from jobs.inputs.target import open_target
 from jobs.training.drafter import choose_initialisation
 from pipeline.training.checkpoint import Checkpoints, RunState
@@ -18,7 +18,7 @@ REPEATS = 4
 
 
 def main(overrides: list[str], folder: Path) -> None:
-    settings = read_job("comparison", ["drafter.layers=16", *overrides]).settings
+    settings = read_invocation("comparison", ["drafter.layers=16", *overrides]).settings
     train = settings.train
     initialisation = choose_initialisation(settings.drafter, train, open_target(settings.target), settings.seed)
     setup = TrainerSetup(initialisation, train.betas, train.weight_decay, train.clip)

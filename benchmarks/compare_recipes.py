@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from actors.runtime.cluster import connected
-from jobs.config.loading import read_job
+from jobs.launch.running import read_invocation
 from jobs.inputs.prompts import PromptReader, decode_options
 from jobs.inputs.sources import CORPUS, eval_sources
 from jobs.inputs.target import open_target
@@ -47,14 +47,14 @@ SEEDS = (0, 1)
 
 def cell(by_seed: list[list[list[float]]]) -> str:
     pooled = acceptance(np.sum(by_seed, 0).tolist())
-    seeds = ", ".join(f"{acceptance(counts)['accept_length']:.3f}" for counts in by_seed)
-    low, high = pooled["accept_length_interval"]
-    return f"{pooled['accept_length']:.2f} ({low:.2f} to {high:.2f}) | {seeds}"
+    seeds = ", ".join(f"{acceptance(counts).accept_length:.3f}" for counts in by_seed)
+    low, high = pooled.accept_length_interval or (np.nan, np.nan)
+    return f"{pooled.accept_length:.2f} ({low:.2f} to {high:.2f}) | {seeds}"
 
 
 def main(comparison: str, *overrides: str) -> None:
     budget, recipes = COMPARISONS[comparison]
-    job = read_job("comparison", overrides)
+    job = read_invocation("comparison", overrides)
     settings = job.settings
     target = open_target(settings.target)
     sources = eval_sources(settings.eval.path or str(CORPUS / "held-out.jsonl"), settings.data.encoding)

@@ -1,5 +1,6 @@
 """The real loop and stream, with actors that sleep in place of GPUs: `python -m benchmarks.driver_scaling [N]`."""
 
+import json
 import sys
 import tempfile
 import time
@@ -18,16 +19,19 @@ from actors.runtime.placement import Placement, ResourceRequest, reserve
 from actors.runtime.pool import Pool, Supervision
 from actors.trainer import StepResult, Trainer
 from actors.trainer_group import TrainerGroup
-from jobs.config.loading import read_job
+from jobs.launch.running import read_invocation
 from jobs.config.values import values_of
-from jobs.reporting.metrics import SCORE_FIELDS, STEP_FIELDS, Metrics, StepLog
-from jobs.reporting.tracking import Tracker
+from jobs.reporting.metrics import StepLog, StepMetrics
+from jobs.reporting.tracking import RunLog, Tracker
+from jobs.training.checkpointer import Checkpointer
 from jobs.training.held_out import Scores
 from jobs.training.loop import Loop
 from jobs.training.run import Prompts
 from jobs.training.stopping import Stopper
+from jobs.training.workers import Workers
 from pipeline.blocks import Bools, Ints, MicroBatch
 from pipeline.data.sampling.plan import Part, Plan, PlanOptions
+from pipeline.decoding.statistics import Score
 from pipeline.training.checkpoint import Checkpoints, RunState
 
 # Estimates for the Qwen3-8B recipe on H100s.
@@ -82,19 +86,20 @@ class Samples:
         return np.zeros(length, np.int64), np.arange(length) > 100
 
 
-class TimedLog(StepLog):
+class TimedLog(StepLog[StepMetrics]):
     """Notes the time, and the CPU time of all of the driver's threads, at the end of each step."""
 
-    def add(self, entry: Metrics) -> None:
-        super().add({**entry, "wall_seconds": time.perf_counter(), "driver_seconds": time.process_time()})
+    def add(self, line: dict[str, Any]) -> None:
+        super().add({**line, "wall_seconds": time.perf_counter(), "driver_seconds": time.process_time()})
 
 
 def measure(samples: Samples, capturers: Pool[Any], places: list[Placement], folder: Path) -> str:
-    settings = read_job("train", ["experiment=qwen3_8b_dfly", "wandb.mode=disabled", f"output_dir={folder}"]).settings
+    overrides = ["experiment=qwen3_8b_dfly", "wandb.mode=disabled", "cluster.max_restarts=0", f"output_dir={folder}"]
+    settings = read_invocation("train", overrides).settings
     train = settings.train
     options = PlanOptions(0, train.batch_size, train.anchors, 7, train.row_tokens, train.row_blocks)
     plan = Plan([Part(samples, np.arange(10_000), 1)], options)
-    metrics = TimedLog(folder / "metrics.jsonl", STEP_FIELDS)
+    metrics = TimedLog(folder / "metrics.jsonl", StepMetrics)
     checkpoints = Checkpoints(folder / "checkpoints")
     blank: dict[str, Any] = {
         "identity": {},
@@ -102,29 +107,24 @@ def measure(samples: Samples, capturers: Pool[Any], places: list[Placement], fol
         **dict.fromkeys(("step", "skipped_steps", "skipped_in_a_row"), 0),
     }
     blank |= dict.fromkeys(("run_id", "target_path", "target_type", "dtype", "drafter_kind"), "")
+    workers = Workers(
+        hardware=places[0].hardware,
+        folder=folder,
+        capturers=capturers,
+        evaluators=None,
+        start_trainers=lambda: TrainerGroup(places, TIMEOUT, cast(Any, None), SleepingTrainer),
+        window=2 * (len(places) + len(capturers)),
+        stopper=Stopper(),
+    )
     with Tracker(settings.wandb, folder, "", values_of(settings)) as tracker:
-        loop = Loop(
-            plan=plan,
-            steps=STEPS,
-            schedule=settings.schedule,
-            train=train,
-            beginning=RunState(**blank),
-            folder=folder,
-            start_trainers=lambda: TrainerGroup(places, TIMEOUT, cast(Any, None), SleepingTrainer),
-            max_restarts=0,
-            capturers=capturers,
-            window=2 * (len(places) + len(capturers)),
-            checkpoints=checkpoints,
-            metrics=metrics,
-            tracker=tracker,
-            scores=Scores(Prompts({}, 0), 0, checkpoints, StepLog(folder / "history.jsonl", SCORE_FIELDS), tracker),
-            stopper=Stopper(),
-        )
-        loop.run(None)
+        log = RunLog(metrics, StepLog(folder / "history.jsonl", Score), tracker)
+        scores = Scores(None, 0, Prompts({}, 0), checkpoints, log)
+        checkpointer = Checkpointer(checkpoints, train, STEPS, scores, log, workers.stopper)
+        Loop(settings, plan, STEPS, workers, checkpointer, log).run(RunState(**blank))
 
     # The first step starts with a full window, and the last ends with an empty one.
     steady = range(1, STEPS - 1)
-    before, *_, last, _ = metrics.read()
+    before, *_, last, _ = map(json.loads, metrics.path.read_text().splitlines())
     seconds = last["wall_seconds"] - before["wall_seconds"]
     batches = [batch for step in steady for batch in plan.micro_batches(step)]
     capturing = sum(len(batch.input_ids) for batch in batches) * SECONDS_A_TOKEN / len(capturers)

@@ -16,7 +16,7 @@ import numpy as np
 import xllamacpp
 from numpy.typing import NDArray
 
-from jobs.config.loading import read_job
+from jobs.launch.running import read_invocation
 from jobs.config.schema import Settings
 from jobs.inputs.prompts import PromptReader
 from jobs.inputs.sources import data_sources, outputs_but_answers
@@ -72,7 +72,7 @@ def compared(drafted: Sequence[Answer], plain: Sequence[Answer]) -> str:
 
 def main(arguments: list[str]) -> None:
     split = arguments.index("--")
-    settings = read_job("comparison", arguments[:split]).settings
+    settings = read_invocation("comparison", arguments[:split]).settings
     prompts = read_prompts(settings)
     shared, *added = arguments[split + 1 :]
     # A process for each, as when they are served.

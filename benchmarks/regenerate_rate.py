@@ -16,7 +16,7 @@ import numpy as np
 from actors.answering import answer_all
 from actors.target_worker import TargetWorker
 from jobs.cluster.layout import open_layout
-from jobs.config.loading import read_job
+from jobs.launch.running import read_invocation
 from jobs.inputs.prompts import PromptReader, decode_options
 from jobs.inputs.sources import data_sources, outputs_but_answers
 from jobs.inputs.target import open_target
@@ -28,7 +28,7 @@ REPEATS = 2
 
 
 def main(overrides: list[str], folder: Path) -> None:
-    settings = read_job("comparison", overrides).settings
+    settings = read_invocation("comparison", overrides).settings
     target = open_target(settings.target)
     reader = PromptReader(settings.data, settings.decode, target, settings.seed)
     (source,) = data_sources(settings.data, "prompts.jsonl", outputs_but_answers())

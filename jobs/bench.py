@@ -10,7 +10,8 @@ from actors.capture_bench import measure_capture
 from actors.runtime.cluster import connected
 from actors.runtime.gpus import check_driver
 from actors.stream_bench import measure_stream
-from jobs.cluster.layout import report_loss
+from jobs.cluster.places import report_loss
+from jobs.config.loading import Invocation
 from jobs.config.saving import save_config
 from jobs.config.schema import BenchSettings, Settings
 from jobs.launch.cli import main
@@ -36,7 +37,9 @@ CAPTURE_FIGURES = (
 )
 
 
-def run(settings: Settings, folder: Path) -> dict[str, Any]:
+def run(invocation: Invocation) -> dict[str, Any]:
+    settings = invocation.settings
+    folder = invocation.folder
     bench = settings.bench
     cluster = settings.cluster
     if cluster.device != "cpu":

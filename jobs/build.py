@@ -3,76 +3,91 @@
 Each phase is the command of that name, in the same folder, and so resumes as that command does.
 """
 
-from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from actors.runtime.cluster import connected
-from jobs import regenerate, train
-from jobs.cluster.layout import check_layout, report_loss
+from jobs.cluster.places import gpus_at_hand, report_loss
+from jobs.config.loading import Invocation
 from jobs.config.saving import save_config
 from jobs.config.schema import DataSettings, Settings
+from jobs.config.validation import with_values
 from jobs.config.values import input_paths
 from jobs.folders.outputs import ANSWERS, has_begun
 from jobs.folders.ownership import check_free, owned
-from jobs.inputs.sources import eval_sources
+from jobs.inputs.sources import data_sources, outputs_but_answers
 from jobs.inputs.target import open_target
 from jobs.launch.cli import main
-from jobs.planning.account import choices_in, duration, misfit, write_plan
+from jobs.planning.account import duration, read_account, write_plan
 from jobs.planning.machine import find_machine
-from jobs.planning.planner import Plan, Planner
+from jobs.planning.planner import Planner, open_choices
 from jobs.planning.workload import count_workload
+from jobs.regenerate import answer_prompts
 from jobs.reporting.console import say
-from jobs.training.run import checked_initialisation
-from pipeline.drafters.config import DrafterConfig
-from pipeline.errors import require
+from jobs.resolving.drafter import choose_drafter
+from jobs.training.checks import check_training, first_weights
+from jobs.training.driver import Driver
+from jobs.training.finishing import publish
+from jobs.training.prompts import prompt_sources
+from jobs.training.run import open_run
+from pipeline.errors import UserError, require
 from pipeline.training.checkpoint import Checkpoints
 
 PHASES = ("plan", "regenerate", "train", "export", "evaluate")
 
 
-def run(settings: Settings, folder: Path, given: Collection[str]) -> dict[str, Any]:
+def run(invocation: Invocation) -> dict[str, Any]:
+    folder = invocation.folder
     require(
-        settings.data.weights is None,
+        invocation.settings.data.weights is None,
         "build joins the answers of all sources, so data.weights would be lost. Run regenerate for each, then train.",
     )
     for command in ("regenerate", "train"):
-        check_free(folder, command, input_paths(settings))
+        check_free(folder, command, input_paths(invocation.settings))
     _announce("plan", {})
-    plan = _plan(settings, folder, given)
-    planned = plan.estimate.settings
-    hours = plan.estimate.hours
+    planned, hours = _plan(invocation)
     training = replace(planned, data=_as_answers(planned.data, folder))
-    drafter = _checked_drafter(training)
-    if not has_begun(folder):
-        save_config(planned, folder, "build")
+    has_trained = bool(Checkpoints(folder / "checkpoints").steps())
 
-    def on_phase(phase: str) -> None:
-        if phase == "train":  # only now is it known that the settings continue what the folder holds
+    with gpus_at_hand(planned, trains=True) as gpus:
+        if not has_trained:
+            _check_later_phases(training, gpus)
+        if not has_begun(folder):
             save_config(planned, folder, "build")
-        _announce(phase, hours)
+        with connected(planned.cluster.address, planned.cluster.store_gb, report_loss):
+            _announce("regenerate", hours)
+            if not has_trained or _has_prompts(planned.data, folder):
+                with owned(folder, "regenerate", {}):
+                    answer_prompts(replace(invocation, settings=planned), gpus, will_train=True, is_final=has_trained)
+            with owned(folder, "train", {}):
+                opened = open_run(replace(invocation, settings=training), gpus)
+                # Only now is it known that the settings continue what the folder holds.
+                save_config(replace(opened.job.settings, data=planned.data), folder, "build")
+                _announce("train", hours)
+                with Driver(opened) as driver:
+                    final = driver.train()
+                    _announce("export", hours)
+                    driver.export(final)
+                    _announce("evaluate", hours)
+                    result = driver.report(final, driver.measure())
+    publish(result, planned.export)
+    return asdict(result.summary)
 
-    with connected(planned.cluster.address, planned.cluster.store_gb, report_loss):
-        _announce("regenerate", hours)
-        with owned(folder, "regenerate", {}):
-            regenerate.run(planned, folder, drafter, is_final=bool(Checkpoints(folder / "checkpoints").steps()))
-        with owned(folder, "train", {}):
-            return train.run(training, folder, on_phase)
 
-
-def _plan(settings: Settings, folder: Path, given: Collection[str]) -> Plan:
-    machine = find_machine(settings.plan, settings.cluster)
-    planner = Planner(settings, given, count_workload(settings.data, folder))
-    earlier = choices_in(folder) if has_begun(folder) else None
-    if earlier is not None:
+def _plan(invocation: Invocation) -> tuple[Settings, dict[str, float]]:
+    """Return the settings with the plan's choices, and the hours of each phase."""
+    settings = invocation.settings
+    folder = invocation.folder
+    if has_begun(folder) and (account := read_account(folder)):
         say("Going on with the plan that this build began with.")
-        return planner.with_choices(earlier, machine)
-    plan = planner.plan(machine)
+        return with_values(settings, open_choices(account.chosen, settings, invocation.given)), account.hours
+    planner = Planner(settings, invocation.given, count_workload(settings.data, folder))
+    plan = planner.plan(find_machine(settings.plan, settings.cluster))
     with owned(folder, "plan", {}):
-        account = write_plan(planner, plan, given, folder)
-    require(account["fits"], misfit(account))
-    return plan
+        account = write_plan(planner, plan, invocation.given, folder)
+    require(account.fits, account.misfit)
+    return plan.estimate.settings, account.hours
 
 
 def _as_answers(data: DataSettings, folder: Path) -> DataSettings:
@@ -82,13 +97,21 @@ def _as_answers(data: DataSettings, folder: Path) -> DataSettings:
     return replace(data, path=str(folder / ANSWERS), **{name: getattr(usual, name) for name in reading})
 
 
-def _checked_drafter(settings: Settings) -> DrafterConfig:
+def _check_later_phases(settings: Settings, gpus: int) -> None:
     """Find now what would otherwise stop the job only after all the answers are written."""
-    check_layout(settings.cluster, settings.target, training=True)
-    initialisation = checked_initialisation(settings, open_target(settings.target))
-    if settings.eval.path:
-        eval_sources(settings.eval.path, settings.data.encoding)
-    return initialisation.config
+    target = open_target(settings.target)
+    drafter = choose_drafter(settings, target)
+    first_weights(settings, target, drafter)
+    check_training(settings, target, drafter, gpus)
+    prompt_sources(settings)
+
+
+def _has_prompts(data: DataSettings, folder: Path) -> bool:
+    try:
+        return bool(data_sources(data, "prompts.jsonl", outputs_but_answers(folder)))
+    except UserError:
+        say("data.path cannot be read, so the build goes on with the answers that it has.")
+        return False
 
 
 def _announce(phase: str, hours: dict[str, float]) -> None:

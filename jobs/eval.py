@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from actors.engines.protocol import Draft
-from jobs.cluster.layout import check_layout, check_target, open_layout
+from actors.engines.registry import ENGINES
+from jobs.cluster.places import gpus_at_hand, reserve_places
+from jobs.config.loading import Invocation
 from jobs.config.saving import save_config
 from jobs.config.schema import DrafterSettings, Settings
 from jobs.evaluation.measure import MeasurementSetup, check_decode_settings, evaluate
@@ -17,16 +19,34 @@ from jobs.inputs.target import target_of_drafter
 from jobs.launch.cli import main
 from jobs.reporting.closing import show_measurement
 from jobs.reporting.console import say
+from jobs.resolving.layout import resolve_layout
 from pipeline.drafters.config import DrafterConfig
 from pipeline.errors import UserError, require
 from pipeline.serving.folder import drafter_folder, find_drafter, read_drafter
 from pipeline.serving.pair import Pair
+from pipeline.target.spec import TargetSpec
 
 
-def run(settings: Settings, folder: Path) -> dict[str, Any]:
+def run(invocation: Invocation) -> dict[str, Any]:
+    settings = invocation.settings
+    folder = invocation.folder
+    with gpus_at_hand(settings) as gpus:
+        layout = resolve_layout(settings, gpus)
+        target, reader, setup = _prepared(settings)
+        save_config(settings, folder, "eval")
+        with (
+            reserve_places(layout, settings, folder) as places,
+            places.target_pool(target, settings.decode.most_requests) as pool,
+        ):
+            measured = evaluate(setup, pool, reader, folder)
+    show_measurement(measured)
+    say(f"The figures and the generations are in {folder}")
+    return asdict(measured)
+
+
+def _prepared(settings: Settings) -> tuple[TargetSpec, PromptReader, MeasurementSetup]:
     if settings.draft is None:
         raise UserError("eval needs a drafter. Set draft to its folder, such as outputs/train/draft, or its Hub id.")
-    check_layout(settings.cluster, settings.target)
     sources = data_sources(settings.data, "held-out.jsonl", outputs_but_answers())
     name = existing_path(settings.draft)
     stored = drafter_folder(name, "draft")
@@ -38,7 +58,7 @@ def run(settings: Settings, folder: Path) -> dict[str, Any]:
     pair = Pair.of_target(config, target, drafter.draft_vocabulary)
     del drafter
     _check_unchanged(settings.drafter, config)
-    check_target(settings.target, target, config)
+    ENGINES[settings.target.engine].check_target(target, config)
     check_decode_settings(settings.decode, settings.target.engine, pair)
     reader = PromptReader(settings.data, settings.decode, target, settings.seed, config.proposals)
     setup = MeasurementSetup(
@@ -49,16 +69,7 @@ def run(settings: Settings, folder: Path) -> dict[str, Any]:
         decode=settings.decode,
         drafter_share=len(config.layer_types) / target.depth,
     )
-
-    save_config(settings, folder, "eval")
-    with (
-        open_layout(settings.cluster, settings.target, folder) as layout,
-        layout.target_pool(target, settings.decode.most_requests) as pool,
-    ):
-        measured = evaluate(setup, pool, reader, folder)
-    show_measurement(measured)
-    say(f"The figures and the generations are in {folder}")
-    return asdict(measured)
+    return target, reader, setup
 
 
 def _check_unchanged(chosen: DrafterSettings, config: DrafterConfig) -> None:

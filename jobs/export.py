@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from pydantic import TypeAdapter, ValidationError
 
+from jobs.config.loading import Invocation
 from jobs.config.saving import read_saved, save_config, saved_file
 from jobs.config.schema import DataSettings, Settings
-from jobs.config.values import validate, values_of
+from jobs.config.validation import validate
+from jobs.config.values import values_of
 from jobs.exporting.hub import check_push, push
 from jobs.exporting.sources import Original, open_original
 from jobs.exporting.vocabulary import check_draft_vocabulary, keep_frequent_tokens
@@ -20,14 +22,16 @@ from pipeline.data.chat.template import today
 from pipeline.data.prepared import supervised_counts
 from pipeline.data.sampling.split import hold_out_prompts
 from pipeline.errors import UserError, require
-from pipeline.serving.card import write_model_card
-from pipeline.serving.commands import serve_commands
+from jobs.reporting.card import write_model_card
+from actors.engines.registry import serve_commands
 from pipeline.serving.figures import Measurement
 from pipeline.serving.folder import weights_digest, write_drafter
 from pipeline.target.spec import read_target
 
 
-def run(settings: Settings, folder: Path) -> dict[str, Any]:
+def run(invocation: Invocation) -> dict[str, Any]:
+    settings = invocation.settings
+    folder = invocation.folder
     original = open_original(settings, folder)
     check_push(settings.export)
     drafter = original.drafter

@@ -1,37 +1,39 @@
 """`blockdraft plan`: choose settings for a target and the GPUs at hand, from the target's config alone."""
 
 import shlex
-from collections.abc import Collection
-from pathlib import Path
+from dataclasses import asdict
 from typing import Any
 
+from jobs.config.loading import Invocation
 from jobs.config.saving import save_config
 from jobs.config.schema import Settings
 from jobs.folders.outputs import RECIPE
 from jobs.launch.cli import main
-from jobs.planning.account import misfit, write_plan
+from jobs.planning.account import write_plan
 from jobs.planning.machine import find_machine
 from jobs.planning.planner import Planner
 from jobs.planning.workload import assumed_workload, count_workload
 from jobs.reporting.console import say, warn
 
 
-def run(settings: Settings, folder: Path, given: Collection[str]) -> dict[str, Any]:
+def run(invocation: Invocation) -> dict[str, Any]:
+    settings = invocation.settings
+    folder = invocation.folder
     machine = find_machine(settings.plan, settings.cluster)
     is_assumed = settings.data.path is None and machine.gpus > 0
     workload = assumed_workload(settings.data) if is_assumed else count_workload(settings.data, folder)
-    planner = Planner(settings, given, workload)
+    planner = Planner(settings, invocation.given, workload)
     plan = planner.plan(machine)
     save_config(settings, folder, "plan")
-    account = write_plan(planner, plan, given, folder)
-    if account["fits"]:
+    account = write_plan(planner, plan, invocation.given, folder)
+    if account.fits:
         recipe = shlex.join(["--config-dir", str(folder), "--config-name", "recipe"])
         if is_assumed:
             recipe += " data.path=PROMPTS"
         say(f"The settings are in {folder / RECIPE}. Run them with:\n  blockdraft build {recipe}")
     else:
-        warn(misfit(account))
-    return account
+        warn(account.misfit)
+    return asdict(account)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from rich.text import Text
 
+from jobs.config.loading import Invocation
 from jobs.config.saving import save_config
 from jobs.config.schema import Settings
 from jobs.inputs.sources import data_sources, outputs_but_answers, prepare_sources, token_rules
@@ -30,7 +31,9 @@ BINS = 8
 BAR_WIDTH = 40
 
 
-def run(settings: Settings, folder: Path) -> dict[str, Any]:
+def run(invocation: Invocation) -> dict[str, Any]:
+    settings = invocation.settings
+    folder = invocation.folder
     sources = data_sources(settings.data, "answers.jsonl", outputs_but_answers())
     target = open_target(settings.target, with_weights=False)
     rules = token_rules(settings.data, target, today())

@@ -7,56 +7,65 @@ from pathlib import Path
 from typing import Any
 
 from actors.answering import answer_all
-from jobs.cluster.layout import check_layout, check_target, open_layout
+from actors.engines.registry import ENGINES
+from jobs.cluster.places import Places, gpus_at_hand, reserve_places
+from jobs.config.keeping import Begun, as_begun, deciding_values
+from jobs.config.loading import Invocation
 from jobs.config.saving import save_config
-from jobs.config.schema import DecodeSettings, Settings
+from jobs.config.schema import Settings
+from jobs.config.validation import with_values
 from jobs.folders.outputs import ANSWERS, JOURNAL, has_begun
 from jobs.inputs.prompts import PromptReader, decode_options
 from jobs.inputs.sources import data_sources, outputs_but_answers, warn_of_test_sets
 from jobs.inputs.target import open_target
 from jobs.launch.cli import main
-from jobs.reporting.console import Bar, say, warn
+from jobs.migrations.journals import upgrade_journal
+from jobs.reporting.console import Bar, counted, say, warn
+from jobs.resolving.layout import resolve_layout
 from pipeline.data.chat.answering import Question, content_key
-from pipeline.data.journal import Journal, header_of
+from pipeline.data.journal import TARGET, TOKENIZER, Journal, header_of
 from pipeline.data.reading.sources import Source
 from pipeline.data.reading.tally import Tally
-from pipeline.drafters.config import DrafterConfig
 from pipeline.errors import require
 from pipeline.files import digest
 from pipeline.target.spec import TargetSpec
 
-TARGET = "target.path"
-TOKENIZER = "the tokenizer or data.template_options"
+SAMPLING = ("seed", "decode.max_new_tokens", "decode.temperature", "decode.top_k", "decode.top_p")
 
 
-def run(
-    settings: Settings, folder: Path, drafter: DrafterConfig | None = None, is_final: bool = False
-) -> dict[str, Any]:
-    """`drafter` is to train on the answers. `is_final` says that it has begun, so that there must be no new ones."""
-    check_layout(settings.cluster, settings.target)
-    given = settings
-    settings = replace(given, decode=_own_decode_settings(given, folder))
+def run(invocation: Invocation) -> dict[str, Any]:
+    with gpus_at_hand(invocation.settings) as gpus:
+        return answer_prompts(invocation, gpus)
+
+
+def answer_prompts(invocation: Invocation, gpus: int, will_train: bool = False, is_final: bool = False) -> dict[str, Any]:
+    """`is_final` says that a drafter has begun to train on the answers, so that there must be no new ones."""
+    folder = invocation.folder
+    settings = _own_settings(invocation)
+    layout = resolve_layout(settings, gpus)
     sources = data_sources(settings.data, "prompts.jsonl", outputs_but_answers(folder))
     warn_of_test_sets(sources)
     target = open_target(settings.target)
-    check_target(settings.target, target)
+    ENGINES[settings.target.engine].check_target(target, None)
     reader = PromptReader(settings.data, settings.decode, target, settings.seed)
     keys = [question.key for question in _questions(reader, sources, report=True)]
-    identity = _identity(target, reader, settings.decode, settings.seed, folder)
-    journal = Journal(folder / JOURNAL, identity, reader.chat.date)
+    upgrade_journal(folder / JOURNAL, target, reader.chat)
+    journal = Journal(folder / JOURNAL, _identity(settings, target, reader), reader.chat.date)
     count = sum(key not in journal for key in keys)
     require(
         not is_final or count <= journal.damaged_lines,
         f"{folder} holds a drafter that began on other prompts. Give those again, or choose another output_dir.",
     )
-    save_config(given, folder, "regenerate")
+    save_config(invocation.settings, folder, "regenerate")
     if count and journal.damaged_lines:
-        warn(f"{journal.path} has {journal.damaged_lines} damaged line(s). Their records are answered again.")
+        warn(f"{journal.path} has {counted(journal.damaged_lines, 'damaged line')}. Their records are answered again.")
     if count < len(keys):
         say(f"Resuming: {len(keys) - count} of {len(keys)} records are answered already.")
     if count:
-        left = (question for question in _questions(reader, sources) if question.key not in journal)
-        _answer(settings, target, reader, left, count, journal, drafter)
+        every_gpu = settings.regenerate.engines is None
+        with reserve_places(layout, settings, folder, every_gpu=every_gpu, will_train=will_train) as places:
+            left = (question for question in _questions(reader, sources) if question.key not in journal)
+            _answer(settings, places, target, reader, left, count, journal)
 
     result = folder / ANSWERS
     truncated = journal.write_out(keys, result)
@@ -69,12 +78,25 @@ def run(
     return {"records": len(keys), "truncated": truncated, "data": str(result)}
 
 
-def _own_decode_settings(settings: Settings, folder: Path) -> DecodeSettings:
-    own = settings.regenerate
-    decode = replace(settings.decode, batch_size=own.batch_size or settings.decode.batch_size)
-    if own.max_new_tokens is None or header_of(folder / JOURNAL).get("format") == 1:  # that began with decode's limit
-        return decode
-    return replace(decode, max_new_tokens=own.max_new_tokens)
+def _own_settings(invocation: Invocation) -> Settings:
+    """Put `regenerate`'s keys in the place of those that they shadow, and keep the sampling of earlier answers."""
+    own = invocation.settings.regenerate
+    shadowing = {
+        "decode.max_new_tokens": own.max_new_tokens,
+        "decode.batch_size": own.batch_size,
+        "cluster.capturers": own.engines,
+        "cluster.share_gpu": False,  # as there is no trainer
+    }
+    settings = with_values(invocation.settings, {key: value for key, value in shadowing.items() if value is not None})
+    stored = header_of(invocation.folder / JOURNAL).get("identity")
+    if not has_begun(invocation.folder) or not isinstance(stored, dict):
+        return settings
+    typed = {key.replace("regenerate.", "decode.") for key in invocation.written.typed}
+    kept = Begun({key: stored[key] for key in SAMPLING if key in stored and key not in typed})
+    settings, warnings = as_begun(replace(invocation, settings=settings), kept)
+    for warning in warnings:
+        warn(warning)
+    return settings
 
 
 def _questions(reader: PromptReader, sources: list[Source], report: bool = False) -> Iterator[Question]:
@@ -89,47 +111,27 @@ def _questions(reader: PromptReader, sources: list[Source], report: bool = False
             reader.account(source, tally)
 
 
-def _fingerprints(target: TargetSpec, reader: PromptReader, folder: Path) -> dict[str, str]:
-    """Return them as the folder's journal has them. One without commits began before named templates were fetched."""
-    found = {TARGET: target.fingerprint, TOKENIZER: reader.chat.fingerprint()}
-    header = header_of(folder / JOURNAL)
-    match header.get("identity"):
-        case dict(stored) if has_begun(folder) and "commits" not in header:
-            if target.has_fingerprint(str(stored.get(TARGET))):
-                found[TARGET] = stored[TARGET]
-            if stored.get(TOKENIZER) == reader.chat.fingerprint(named_templates=False):
-                found[TOKENIZER] = stored[TOKENIZER]
-    return found
-
-
-def _identity(
-    target: TargetSpec, reader: PromptReader, decode: DecodeSettings, seed: int, folder: Path
-) -> dict[str, Any]:
+def _identity(settings: Settings, target: TargetSpec, reader: PromptReader) -> dict[str, Any]:
     return {
-        **_fingerprints(target, reader, folder),
+        TARGET: target.fingerprint,
+        TOKENIZER: reader.chat.fingerprint(),
         "the grammar": digest(asdict(reader.grammar)) if reader.grammar else None,
-        "seed": seed,
-        **{f"decode.{name}": getattr(decode, name) for name in ("max_new_tokens", "temperature", "top_k", "top_p")},
+        **deciding_values(settings, SAMPLING),
     }
 
 
 def _answer(
     settings: Settings,
+    places: Places,
     target: TargetSpec,
     reader: PromptReader,
     left: Iterator[Question],
     count: int,
     journal: Journal,
-    drafter: DrafterConfig | None,
 ) -> None:
     options = decode_options(settings.decode)
-    engines = settings.regenerate.engines
-    cluster = replace(settings.cluster, capturers=engines or settings.cluster.capturers)
     with (
-        open_layout(
-            cluster, settings.target, journal.path.parent, every_gpu=engines is None, drafter=drafter
-        ) as layout,
-        layout.target_pool(target, options.batch_size, template_options=reader.chat.options, date=journal.date) as pool,
+        places.target_pool(target, options.batch_size, template_options=reader.chat.options, date=journal.date) as pool,
         Bar(count) as bar,
     ):
         done = 0

@@ -3,6 +3,8 @@
 from dataclasses import MISSING, field
 from typing import Any
 
+MOST_LAYERS = 1024  # of a drafter
+
 
 def option(default: Any, meaning: str) -> Any:
     """Declare a field. `dataclasses.MISSING` makes it required, and `dict` gives each instance an empty one."""

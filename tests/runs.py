@@ -51,9 +51,20 @@ def job(command, output_dir, data, *overrides):
 
 
 def settings(*arguments, command="train"):
-    from jobs.config.loading import read_job
+    return invocation(*arguments, command=command).settings
 
-    return read_job(command, arguments).settings
+
+def invocation(*arguments, command="train", from_python=None):
+    from jobs.launch.running import read_invocation
+
+    return read_invocation(command, arguments, from_python)
+
+
+def opened_run(*arguments):
+    """What `train` has settled by the time that it starts its actors."""
+    from jobs.training.run import open_run
+
+    return open_run(invocation(*arguments), gpus=0)
 
 
 def summary(folder):

@@ -51,7 +51,7 @@ class Places:
             target=target,
             name=self.engine.engine,
             taps=drafter.taps if drafter else (),
-            worker=drafter.worker if drafter else None,
+            drafter=drafter,
             tensor_parallel=self.engine.tensor_parallel,
             options=self.engine.options,
             shares_gpu=self.layout.shares_gpu,

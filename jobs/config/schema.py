@@ -1,18 +1,18 @@
 """Every setting, with its type, default and meaning. `--help` and docs/configuration.md are made from this."""
 
 import re
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, with_config
 
-from actors.engines.registry import ENGINES
+from actors.engines.registry import ENGINES, SERVERS
 from pipeline.data.reading.columns import Columns
-from pipeline.drafters.config import MOST_LAYERS
 from pipeline.errors import require
 from pipeline.hub import looks_like_hub_id
-from pipeline.options import option
+from pipeline.options import MOST_LAYERS, option
 
 if TYPE_CHECKING:
     from pipeline.training.schedule import Schedule
@@ -54,10 +54,17 @@ COMMON = (
 )
 
 
-def _known_engine(name: str) -> str:
-    if name not in ENGINES:
-        raise ValueError(f"It should be {' or '.join(ENGINES)}")
-    return name
+def _one_of(names: Collection[str]) -> AfterValidator:
+    def check(name: str) -> str:
+        if name not in names:
+            raise ValueError(f"It should be {' or '.join(names)}")
+        return name
+
+    return AfterValidator(check)
+
+
+def _listed(names: Collection[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
 
 
 def _hub_id(name: str) -> str:
@@ -118,8 +125,8 @@ class TargetSettings:
     revision: Revision | None = option(
         None, "The commit, tag or branch of a Hub model. Unset: `main`. A run keeps the commit that it began with"
     )
-    engine: Annotated[str, AfterValidator(_known_engine)] = option(
-        "transformers", f"What runs the target: {', '.join(f'`{name}`' for name in ENGINES)}"
+    engine: Annotated[str, _one_of(ENGINES)] = option(
+        "transformers", f"What runs the target: {_listed(ENGINES)}"
     )
     trust_remote_code: bool = option(False, "Run code that ships with the model")
     tensor_parallel: Processes = option(1, "GPUs for each serving engine")
@@ -298,7 +305,7 @@ class PlanSettings:
     gpu: Literal["h100", "h200", "b200", "a100", "l40s", "rtx4090"] | None = option(
         None, "`h100`, `h200`, `b200`, `a100`, `l40s` or `rtx4090`. Unset: the kind at hand, or else `h100`"
     )
-    serve_with: Literal["sglang", "vllm", "llamacpp"] = option("sglang", "The engine that will serve: `sglang`, `vllm` or `llamacpp`")
+    serve_with: Annotated[str, _one_of(SERVERS)] = option("sglang", f"The engine that will serve: {_listed(SERVERS)}")
 
 
 @dataclass(frozen=True)

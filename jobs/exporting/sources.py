@@ -7,13 +7,14 @@ from jobs.config.saving import read_saved, saved_file
 from jobs.config.schema import Settings, TargetSettings
 from jobs.folders.paths import existing_path
 from jobs.inputs.target import is_gone, target_of_drafter
+from jobs.migrations.checkpoints import checkpoints_in, has_fingerprint, upgrade_checkpoint
 from jobs.reporting.console import warn
 from pipeline.drafters.backbone import Drafter
 from pipeline.errors import UserError, require
 from pipeline.serving.folder import drafter_folder, drafter_with, read_drafter, stored_dtype
 from pipeline.serving.pair import Pair
 from pipeline.target.spec import read_target
-from pipeline.training.checkpoint import STATE, Checkpoint, Checkpoints, DamagedCheckpoint, RunState, open_checkpoint
+from pipeline.training.checkpoint import STATE, Checkpoint, DamagedCheckpoint, RunState, open_checkpoint
 
 
 @dataclass(frozen=True)
@@ -58,11 +59,11 @@ def _find(path: Path) -> Checkpoint:
     """Open a checkpoint, or the latest one in a run's folder or its checkpoints/."""
     if (path / STATE).exists():
         try:
-            return open_checkpoint(path)
+            return open_checkpoint(path, upgrade_checkpoint)
         except DamagedCheckpoint as error:
             raise UserError(f"{error} Export another.") from error
     root = path / "checkpoints" if (path / "checkpoints").is_dir() else path
-    found = Checkpoints(root).latest(warn)
+    found = checkpoints_in(root).latest(warn)
     if found is None:
         raise UserError(
             f"checkpoint: there is none in {path}. Give a run's output_dir, or a folder in its checkpoints/."
@@ -82,7 +83,7 @@ def _with_present_target(state: RunState, chosen: TargetSettings) -> RunState:
         return state
     target = read_target(given, chosen.trust_remote_code, chosen.revision)
     require(
-        target.has_fingerprint(state.identity["target.path"]),
+        has_fingerprint(target, state.identity["target.path"]),
         f"target.path is {given}, whose weights or config differ from those of {state.target_path}, which the drafter "
         "was trained for. Give that target's present place, or leave target.path out.",
     )

@@ -8,7 +8,7 @@ from pipeline.blocks import Ints
 from pipeline.drafters.backbone import Drafter
 from pipeline.drafters.config import DrafterConfig
 from pipeline.errors import require
-from pipeline.serving.commands import refusals, serve_commands
+from actors.engines.registry import refusals, serve_commands
 from pipeline.serving.pair import Pair
 from pipeline.target.spec import TargetSpec
 from pipeline.target.vocabulary import load_vocabulary

@@ -9,7 +9,7 @@ from jobs.config.values import CONF
 from jobs.folders.ownership import writer_of
 from jobs.folders.paths import existing_path, lasting_path, real_path
 from jobs.inputs.target import SPARE_POSITIONS
-from jobs.reporting.console import console, say, warn
+from jobs.reporting.console import console, counted, say, warn
 from pipeline.data.prepared import Prepared, prepare
 from pipeline.data.reading.sources import Source, find_source, with_batches_joined
 from pipeline.data.tokenise import TokenRules
@@ -70,9 +70,12 @@ def warn_of_test_sets(sources: list[Source]) -> None:
             )
 
 
+def longest_sample(data: DataSettings, target: TargetSpec) -> int:
+    return min(data.max_length, target.max_position_embeddings - SPARE_POSITIONS)
+
+
 def token_rules(data: DataSettings, target: TargetSpec, date: str) -> TokenRules:
-    limit = min(data.max_length, target.max_position_embeddings - SPARE_POSITIONS)
-    return TokenRules(limit, data.columns, data.template_options, data.last_turn_only, date)
+    return TokenRules(longest_sample(data, target), data.columns, data.template_options, data.last_turn_only, date)
 
 
 def prepared_cache(data: DataSettings) -> Path:
@@ -99,7 +102,7 @@ def prepare_sources(data: DataSettings, target: TargetSpec, sources: list[Source
             say(f"  {line}")
         if summary["reasoning_left_out"]:
             say(
-                f"  {summary['reasoning_left_out']:,} record(s) have reasoning that is left out, as the target's "
+                f"  The reasoning of {counted(summary['reasoning_left_out'], 'record')} is left out, as the target's "
                 "prompt leaves no place for it. If you serve with reasoning on, say so in data.template_options."
             )
         results.append(prepared)
@@ -114,7 +117,7 @@ def _announced(sources: list[Source]) -> list[Source]:
     for source in sources:
         if source.left_out:
             say(
-                f"{source.name} holds several splits. It is read from {source.files[0].name} on, and "
-                f"{len(source.left_out)} file(s) such as {source.left_out[0].name} are left out. See data.split."
+                f"{source.name} holds several splits. The job reads it from {source.files[0].name} on, and "
+                f"leaves out {counted(len(source.left_out), 'file')}, such as {source.left_out[0].name}. See data.split."
             )
     return sources

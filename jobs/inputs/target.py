@@ -7,6 +7,7 @@ from huggingface_hub import is_offline_mode
 
 from actors.engines.registry import ENGINES
 from jobs.config.schema import DEMO_TARGET, TargetSettings
+from jobs.migrations.folders import target_on_card
 from jobs.reporting.console import say, warn
 from pipeline.errors import require
 from pipeline.hub import looks_like_hub_id
@@ -47,7 +48,7 @@ def target_of_drafter(chosen: TargetSettings, drafter: Path) -> TargetSpec:
     """Open the target that was chosen, or else the one that the drafter's folder names."""
     if chosen.path is not None:
         return open_target(chosen)
-    named = trained_for(drafter)
+    named = trained_for(drafter) or target_on_card(drafter)
     if named is None:
         warn(f"{drafter} does not name its target, so {DEMO_TARGET} is used. Set target.path if that is not the one.")
         return open_target(chosen)

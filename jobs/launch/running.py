@@ -1,13 +1,14 @@
 """Run a command once, or for each job of a sweep, or only show its settings."""
 
 import importlib
+from collections.abc import Sequence
 from typing import Any
 
-from jobs.config.arguments import Arguments, key_of
+from jobs.config.arguments import Arguments, key_of, read_arguments
 from jobs.config.composing import compose, hydras_own_text
 from jobs.config.loading import Invocation, invocation_of
 from jobs.config.saving import shown_settings
-from jobs.config.values import input_paths
+from jobs.config.values import Values, input_paths
 from jobs.folders.ownership import owned
 from jobs.inputs.commits import commits_for
 from jobs.migrations.folders import seal_cards
@@ -23,6 +24,10 @@ def invocations_of(command: str, arguments: Arguments) -> list[Invocation]:
     found: list[Invocation] = []
     compose(arguments, lambda written: found.append(invocation_of(command, written)))
     return found
+
+
+def read_invocation(command: str, arguments: Sequence[str], from_python: Values | None = None) -> Invocation:
+    return invocations_of(command, read_arguments(arguments, from_python))[0]
 
 
 def carry_out(command: str, arguments: Arguments) -> None:

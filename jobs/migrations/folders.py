@@ -4,14 +4,24 @@ import re
 from pathlib import Path
 
 from pipeline.files import object_in, replacing
-from pipeline.serving.card import CARD, sealed
+from jobs.reporting.card import CARD, LOCAL_TARGET, sealed
 from pipeline.serving.folder import is_our_export
 
 LONGEST_SUMMARY = 2**24  # bytes
 # Files that it never wrote, so that they are the user's in such a folder.
 NOT_YET_WRITTEN = ("preview.jsonl",)
 TARGET_ON_CARD = re.compile(r"works only with this target:\n\n    (.+)")
-UNSEALED_HERE
+UNEDITED = re.compile(
+    r"---\ntags: \[speculative-decoding, blockdraft\]\n---\n# A \w+ drafter\n\n"
+    r"It proposes \d+ tokens a round, and works only with this target:\n\n    .+\n\n## Accepted length\n\n"
+    r"(Not measured for this export\. `blockdraft eval` measures it\.|[\d.]+ ?(\([^)]*\))?, by real .+ engine\.)\n\n"
+    r"## Serving\n\n(Install blockdraft beside SGLang first: it holds model code that this pair needs\.\n\n)?"
+    r"SGLang:\n\n    (\S+ )?python -m sglang\.launch_server --model-path ('.+'|\S+) --speculative-algorithm \w+ "
+    r"--speculative-draft-model-path ('.+'|\S+)\n\n"
+    r"(vLLM:\n\n    vllm serve ('.+'|\S+) --speculative-config '\{.+\}'\n\n)?"
+    r"## Recipe\n\nExported after step \d+\. The target and the data are given by hash\.\n\n"
+    r"(    (target\.|data\.|eval\.|seed|train\.|drafter|schedule).*: .+\n)+"
+)
 
 
 def is_written_by(command: str, folder: Path) -> bool:

@@ -2,7 +2,9 @@
 
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from dataclasses import asdict, dataclass
+
+from pydantic import TypeAdapter, ValidationError
 
 from jobs.config.saving import save_recipe
 from jobs.folders.outputs import PLAN, RECIPE
@@ -10,7 +12,7 @@ from jobs.planning import estimate as rates
 from jobs.planning.choices import Choices
 from jobs.planning.estimate import Estimate
 from jobs.planning.planner import Plan, Planner
-from jobs.reporting.console import say, show_table
+from jobs.reporting.console import counted, say, show_table
 from pipeline.errors import require
 from pipeline.files import object_in, write_json
 
@@ -23,66 +25,83 @@ ROLES = {
 }
 
 
-def write_plan(planner: Planner, plan: Plan, given: Collection[str], folder: Path) -> dict[str, Any]:
+@dataclass(frozen=True, kw_only=True)
+class Account:
+    """docs/building.md explains each figure."""
+
+    format: int = FORMAT_VERSION
+    fits: bool
+    obstacle: str | None
+    would_fit: list[str]
+    gpus: int
+    gpu: str | None
+    gpus_used: int
+    drafter: str
+    drafter_parameters: int
+    tensor_parallel: int
+    capturers: int
+    trainers: int
+    steps: int
+    memory_gb: dict[str, float]
+    disk_gb: dict[str, float]
+    hours: dict[str, float]
+    assumptions: list[str]
+    chosen: Choices
+
+    @property
+    def misfit(self) -> str:
+        cure = "A quantised checkpoint of the target would need less."
+        if self.would_fit:
+            cure = f"It would fit with {', or '.join(self.would_fit)}. {cure}"
+        return f"The job does not fit. {self.obstacle} {cure}"
+
+
+def write_plan(planner: Planner, plan: Plan, given: Collection[str], folder: Path) -> Account:
     """Show the plan, write plan.json and the recipe, and return the former."""
     estimate = plan.estimate
-    show_plan(plan)
-    account = _account_of(plan, planner.what_would_fit(estimate.machine) if estimate.obstacle else [])
-    save_recipe(estimate.settings, {*given, *plan.chosen}, folder / RECIPE)
-    write_json(folder / PLAN, account)
+    job = estimate.job
+    show_plan(estimate)
+    account = Account(
+        fits=estimate.obstacle is None,
+        obstacle=estimate.obstacle,
+        would_fit=planner.what_would_fit(estimate.machine) if estimate.obstacle else [],
+        gpus=estimate.machine.gpus,
+        gpu=estimate.machine.card.name if estimate.machine.gpus else None,
+        gpus_used=job.layout.gpus,
+        drafter=job.identity.drafter.kind,
+        drafter_parameters=estimate.drafter.parameters,
+        tensor_parallel=job.settings.target.tensor_parallel,
+        capturers=job.layout.capturers.count,
+        trainers=job.layout.trainers.count,
+        steps=job.identity.steps,
+        memory_gb=estimate.memory_gb,
+        disk_gb=estimate.disk_gb,
+        hours=estimate.hours,
+        assumptions=_assumptions(estimate),
+        chosen=plan.chosen,
+    )
+    save_recipe(job.settings, {*given, *plan.chosen}, folder / RECIPE)
+    write_json(folder / PLAN, asdict(account))
     return account
 
 
-def choices_in(folder: Path) -> Choices | None:
-    """Return what the plan in this folder chose, unless it is gone or damaged."""
-    file = folder / PLAN
-    match object_in(file.read_bytes()) if file.is_file() else None:
-        case {"format": int(version), "chosen": dict(chosen)}:
-            require(version <= FORMAT_VERSION, f"{file} was written by a newer blockdraft. Upgrade to go on.")
-            return chosen
-    return None
-
-
-def misfit(account: dict[str, Any]) -> str:
-    cure = "A quantised checkpoint of the target would need less."
-    if account["would_fit"]:
-        cure = f"It would fit with {', or '.join(account['would_fit'])}. {cure}"
-    return f"The job does not fit. {account['obstacle']} {cure}"
-
-
-def _account_of(plan: Plan, would_fit: list[str]) -> dict[str, Any]:
-    estimate = plan.estimate
-    settings = estimate.settings
-    return {
-        "format": FORMAT_VERSION,
-        "fits": estimate.obstacle is None,
-        "obstacle": estimate.obstacle,
-        "would_fit": would_fit,
-        "gpus": estimate.machine.gpus,
-        "gpu": estimate.machine.card.name if estimate.machine.gpus else None,
-        "gpus_used": estimate.gpus_used,
-        "drafter": estimate.config.kind,
-        "drafter_parameters": estimate.drafter.parameters,
-        "tensor_parallel": settings.target.tensor_parallel,
-        "capturers": settings.cluster.capturers,
-        "trainers": settings.cluster.trainers,
-        "steps": estimate.steps,
-        "memory_gb": estimate.memory_gb,
-        "disk_gb": estimate.disk_gb,
-        "hours": estimate.hours,
-        "assumptions": _assumptions(estimate),
-        "chosen": plan.chosen,
-    }
+def read_account(folder: Path) -> Account | None:
+    """Return the plan in this folder, unless it is gone or damaged."""
+    try:
+        account = TypeAdapter(Account).validate_json((folder / PLAN).read_bytes())
+    except (OSError, ValidationError):
+        return None
+    require(account.format <= FORMAT_VERSION, f"{folder / PLAN} was written by a newer blockdraft. Upgrade to go on.")
+    return account
 
 
 def duration(hours: float) -> str:
     return f"{hours:,.1f} hours" if hours >= 1.5 else f"{max(1, round(60 * hours))} min"
 
 
-def show_plan(plan: Plan) -> None:
-    estimate = plan.estimate
+def show_plan(estimate: Estimate) -> None:
     settings = estimate.settings
-    config = estimate.config
+    config = estimate.job.identity.drafter
     machine = estimate.machine
     say(f"Plan for {estimate.target.path} on {machine.describe()}")
     say(
@@ -92,7 +111,7 @@ def show_plan(plan: Plan) -> None:
     if machine.gpus:
         say(f"Layout: {_layout(estimate)}.")
     say(
-        f"Training: {estimate.steps:,} steps of {settings.train.batch_size} samples, in micro-batches of up to "
+        f"Training: {estimate.job.identity.steps:,} steps of {settings.train.batch_size} samples, in micro-batches of up to "
         f"{settings.train.row_tokens:,} tokens and {settings.train.row_blocks:,} blocks."
     )
     roles = ROLES if machine.gpus else {**ROLES, "capturer": "The target"}
@@ -106,12 +125,13 @@ def show_plan(plan: Plan) -> None:
 
 
 def _layout(estimate: Estimate) -> str:
-    settings = estimate.settings
-    if estimate.shares_gpu:
-        return f"a {settings.target.engine} engine and a trainer share one GPU"
+    layout = estimate.job.layout
+    engine = estimate.settings.target
+    if layout.shares_gpu:
+        return f"a {engine.engine} engine and a trainer share one GPU"
     return (
-        f"{settings.cluster.capturers} {settings.target.engine} engine(s) of {settings.target.tensor_parallel} GPU(s) "
-        f"and {settings.cluster.trainers} trainer(s), on {estimate.gpus_used} of {estimate.machine.gpus} GPUs"
+        f"{counted(layout.capturers.count, f'{engine.engine} engine')} of {counted(engine.tensor_parallel, 'GPU')} "
+        f"and {counted(layout.trainers.count, 'trainer')}, on {layout.gpus} of {estimate.machine.gpus} GPUs"
     )
 
 

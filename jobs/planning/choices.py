@@ -4,77 +4,65 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from jobs.config.values import flatten, shipped
 from jobs.planning.machine import Machine
 from jobs.planning.workload import Workload
 from pipeline.target.spec import TargetSpec
 
 Choices = dict[str, Any]
-# For each engine, the best drafter that it serves. vLLM's needs no plugin.
-DRAFTERS = {"sglang": "dfly", "vllm": "dflash2", "llamacpp": "dspark"}
-EPOCHS = 6
-FEWEST_STEPS = 8000  # the batch shrinks, from the published 512, until a run has this many
+FEWEST_STEPS = 8000  # the batch shrinks, from the published one, until a run has this many
 SCORES = 6  # in a run
-# Ever smaller needs of a trainer's memory. The first is the published recipe.
-TRAINER_SIZES: tuple[Choices, ...] = (
-    {"drafter.layers": 5, "train.row_tokens": 8192, "train.row_blocks": 1024, "train.anchors": 512},
-    {"train.row_tokens": 4096, "train.row_blocks": 512},
-    {"train.activation_checkpointing": True},
-    {"drafter.layers": 4},
-    {"drafter.layers": 3},
-)
 STORE_MARGIN = 1.5  # Ray spills past 80% of its store, and frees a capture a moment after its release
 
 
-def drafter_for(serve_with: str, target: TargetSpec, keeps_tokens: bool) -> Choices:
-    chosen = {"drafter.kind": "dspark" if keeps_tokens else DRAFTERS[serve_with]}
-    if serve_with == "llamacpp" and target.rope_parameters["rope_type"] == "llama3":  # which its converter drops
-        chosen["drafter.rope_parameters.rope_type"] = "default"
-    return chosen
+def _of_recipe(name: str, *keys: str) -> Choices:
+    values = dict(flatten(shipped(f"experiment/{name}")))
+    return {key: values[key] for key in keys}
 
 
 def on_a_cpu(target: TargetSpec) -> Choices:
     """Follow the demo, which is tuned for a few hundred samples."""
+    demo = _of_recipe(
+        "demo",
+        *("drafter.layers", "drafter.proposals", "drafter.intermediate_size", "cluster.window"),
+        *("train.epochs", "train.anchors", "train.learning_rate", "decode.max_new_tokens"),
+    )
     return {
+        **demo,
         "cluster.device": "cpu",
-        "cluster.window": 1,  # the target and the trainer take turns, each with every core
-        "drafter.layers": 2,
-        "drafter.proposals": 3,
-        "drafter.intermediate_size": min(256, target.hidden_size),
-        "train.epochs": EPOCHS,
-        "train.anchors": 20,
-        "train.learning_rate": 2e-3,
+        "drafter.intermediate_size": min(demo["drafter.intermediate_size"], target.hidden_size),
         "cache.budget_gb": 10,
-        "decode.max_new_tokens": 96,
         "decode.concurrency": [1, 8],
         "decode.timed_prompts": 0,
         "regenerate.batch_size": 64,
     }
 
 
-def on_gpus(workload: Workload, machine: Machine, serve_with: str, keeps_tokens: bool) -> Choices:
-    """Return what depends neither on the layout nor on a trainer's memory."""
-    batch_size = 2 ** round(math.log2(max(1, EPOCHS * workload.samples / FEWEST_STEPS)))
+def on_gpus(workload: Workload, machine: Machine) -> Choices:
+    """Follow the published recipe, in what depends neither on the layout nor on a trainer's memory."""
+    published = _of_recipe(
+        "shared/published",
+        *("drafter.proposals", "data.max_length", "train.epochs", "train.batch_size", "train.learning_rate"),
+        *("train.compile", "decode.max_new_tokens", "regenerate.batch_size"),
+    )
+    batch_size = 2 ** round(math.log2(max(1, published["train.epochs"] * workload.samples / FEWEST_STEPS)))
     return {
-        "target.engine": "vllm" if serve_with == "vllm" or keeps_tokens else "sglang",  # which alone can measure that
+        **published,
         "cluster.device": "cuda",
-        "drafter.proposals": 7,
-        "data.max_length": 4096,
-        "train.epochs": EPOCHS,
-        "train.batch_size": min(max(512, 8 * machine.gpus), max(batch_size, 8 * machine.gpus)),
-        "train.learning_rate": 6e-4,
-        "train.compile": True,
+        "train.batch_size": max(8 * machine.gpus, min(published["train.batch_size"], batch_size)),
         "eval.prompts": 64,
-        "decode.max_new_tokens": 512,
         "decode.concurrency": [1, 8, 32],
         "decode.timed_prompts": 0,
         "regenerate.max_new_tokens": 3072,
-        "regenerate.batch_size": 256,
     }
 
 
 def trainer_sizes() -> Iterator[Choices]:
-    size: Choices = {}
-    for change in TRAINER_SIZES:
+    """Yield ever smaller needs of a trainer's memory, from the published recipe's on."""
+    size = _of_recipe("shared/published", "drafter.layers", "train.row_tokens", "train.row_blocks", "train.anchors")
+    halved = {key: size[key] // 2 for key in ("train.row_tokens", "train.row_blocks")}
+    shallower = ({"drafter.layers": size["drafter.layers"] - fewer} for fewer in (1, 2))
+    for change in ({}, halved, {"train.activation_checkpointing": True}, *shallower):
         size = {**size, **change}
         yield size
 

@@ -1,11 +1,17 @@
 """The size of a drafter, and of a micro-batch that passes through it, by counting."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
+
 from jobs.config.schema import TrainSettings
 from pipeline.drafters.config import DrafterConfig
+from pipeline.drafters.registry import drafter_types
 from pipeline.losses.fused import GPU_CHUNK_ROWS
+
+_known_shapes: dict[str, list[torch.Size]] = {}
 
 
 @dataclass(frozen=True)
@@ -29,21 +35,16 @@ class DrafterSize:
             return 0
         return self._option("hidden_correction_intermediate_size") or self.config.hidden_size
 
-    @cached_property
-    def _layers(self) -> int:
-        """The parameters that each position of a block passes through."""
-        config = self.config
-        hidden = config.hidden_size
-        layer = hidden * (2 * self._queries + 2 * self._keys + 3 * config.intermediate_size)
-        if self._option("conv_group_size"):
-            layer += 4 * self._option("conv_kernel_size") * hidden**2 // self._option("conv_group_size")
-        return len(config.layer_types) * layer + 5 * hidden * self._correction_width
+    @property
+    def parameters(self) -> int:
+        return sum(map(math.prod, _shapes(self.config)))
 
     @cached_property
-    def parameters(self) -> int:
+    def _layers(self) -> int:
+        """The parameters that each position of a block passes through: all but tables of tokens and the taps' own."""
         config = self.config
-        by_token = 2 * config.vocab_size * (self._option("markov_rank") + self._option("selector_rank"))
-        return self._layers + len(config.taps) * config.hidden_size**2 + by_token
+        tables = sum(math.prod(shape) for shape in _shapes(config) if config.vocab_size in shape)
+        return self.parameters - tables - len(config.taps) * config.hidden_size**2
 
     def training_flops(self, tokens: float, blocks: float, vocabulary: float) -> float:
         """For one sample, forward and backward, with a head over `vocabulary` tokens."""
@@ -83,8 +84,12 @@ class DrafterSize:
         # Weights and fp32 gradients on each rank. ZeRO shares out the fp32 weights and Adam's two moments.
         training = self.parameters * (itemsize + 4 + 12 / trainers)
         vocabulary = 2 * config.vocab_size * config.hidden_size * itemsize
-        next_capture = self.capture_bytes(max(train.row_tokens, longest_sample), itemsize)
-        return training + vocabulary + next_capture + self.micro_batch_bytes(train, longest_sample, itemsize)
+        return training + vocabulary + self.micro_batch_bytes(train, longest_sample, itemsize)
 
-    def capture_bytes(self, tokens: float, itemsize: int = 2) -> float:
-        return tokens * (len(self.config.taps) + 1) * self.config.hidden_size * itemsize
+
+def _shapes(config: DrafterConfig) -> list[torch.Size]:
+    """Build the drafter on the meta device, once: a plan tries it in hundreds of layouts."""
+    if repr(config) not in _known_shapes:
+        with torch.device("meta"):
+            _known_shapes[repr(config)] = [one.shape for one in drafter_types()[type(config)](config).parameters()]
+    return _known_shapes[repr(config)]

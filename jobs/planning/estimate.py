@@ -1,15 +1,19 @@
-"""Memory, disk and hours of a job with given settings."""
+"""Memory, disk and hours of a job that is resolved."""
 
 import math
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
+
+from actors.engines.description import Memory
 from actors.engines.registry import ENGINES
 from jobs.config.schema import Settings
 from jobs.inputs.target import SPARE_POSITIONS
 from jobs.planning.drafter import DrafterSize
 from jobs.planning.machine import Machine
 from jobs.planning.workload import Workload
+from jobs.resolving.job import Job
 from pipeline.data.sampling.split import HELD_OUT_SHARE
 from pipeline.drafters.config import DrafterConfig
 from pipeline.target.size import TargetSize
@@ -40,31 +44,22 @@ CPU_START_FLOPS = 1.2e12  # what a core computes in the time that a phase takes 
 
 @dataclass(frozen=True)
 class Estimate:
-    settings: Settings
-    config: DrafterConfig
-    target: TargetSpec
+    job: Job
     size: TargetSize
     machine: Machine
     workload: Workload
 
+    @property
+    def settings(self) -> Settings:
+        return self.job.settings
+
+    @property
+    def target(self) -> TargetSpec:
+        return self.job.target
+
     @cached_property
     def drafter(self) -> DrafterSize:
-        return DrafterSize(self.config)
-
-    @cached_property
-    def shares_gpu(self) -> bool:
-        cluster = self.settings.cluster
-        is_one_of_each = cluster.trainers == cluster.capturers == self.settings.target.tensor_parallel == 1
-        return is_one_of_each and (self.machine.gpus == 1 if cluster.share_gpu is None else cluster.share_gpu)
-
-    @cached_property
-    def gpus_used(self) -> int:
-        cluster = self.settings.cluster
-        if self.machine.gpus == 0:
-            return 0
-        if self.shares_gpu:
-            return 1 + cluster.evaluator_gpus
-        return cluster.capturers * self.settings.target.tensor_parallel + cluster.trainers + cluster.evaluator_gpus
+        return DrafterSize(self.job.identity.drafter)
 
     @cached_property
     def answer_tokens(self) -> float:
@@ -72,22 +67,12 @@ class Estimate:
         return min(USUAL_ANSWER, 0.9 * limit)
 
     @cached_property
-    def longest_sample(self) -> int:
-        return min(self.settings.data.max_length, self.target.max_position_embeddings - SPARE_POSITIONS)
-
-    @cached_property
     def sample_tokens(self) -> float:
-        return min(self.longest_sample, self.workload.prompt_tokens + self.answer_tokens)
-
-    @cached_property
-    def steps(self) -> int:
-        train = self.settings.train
-        return train.steps or max(1, math.ceil(train.epochs * self.workload.samples / train.batch_size))
+        return min(self.job.identity.data.longest, self.workload.prompt_tokens + self.answer_tokens)
 
     @cached_property
     def _itemsize(self) -> int:
-        usual = "bfloat16" if self.machine.gpus else "float32"
-        return 2 if (self.settings.cluster.dtype or usual) == "bfloat16" else 4
+        return getattr(torch, self.job.layout.dtype).itemsize
 
     @cached_property
     def _weight_bytes(self) -> float:
@@ -102,21 +87,28 @@ class Estimate:
             return self._weight_bytes + self._answering_batch * self.sample_tokens * 2 * self.size.cache_bytes
         ways = self.settings.target.tensor_parallel
         cache_ways = 1 if self.target.has_latent_attention else min(ways, self.target.num_key_value_heads or ways)
-        cache = CACHED_TOKENS * self.size.cache_bytes / cache_ways + 16 * self.size.state_bytes / ways
+        tokens = self._memory.tokens or CACHED_TOKENS
+        cache = tokens * self.size.cache_bytes / cache_ways + 16 * self.size.state_bytes / ways
         return self._weight_bytes / ways + cache + WORKSPACE * self.machine.card.memory
 
     @cached_property
     def engine_fits(self) -> bool:
-        return self.capturer_bytes <= USABLE * self.machine.card.memory
+        return self.capturer_bytes <= min(USABLE, self._memory.share + WORKSPACE) * self.machine.card.memory
+
+    @property
+    def _memory(self) -> Memory:
+        engine = ENGINES[self.settings.target.engine]
+        return engine.shared_gpu if self.job.layout.shares_gpu else engine.own_gpu
 
     @cached_property
     def trainer_bytes(self) -> float:
-        trainers = self.settings.cluster.trainers
-        return self.drafter.trainer_bytes(self.settings.train, self.longest_sample, trainers, self._itemsize)
+        longest = self.job.identity.data.longest
+        own = self.drafter.trainer_bytes(self.settings.train, longest, self.job.layout.trainers.count, self._itemsize)
+        return own + self.micro_batch_in_store  # the next one
 
     @cached_property
     def micro_batch_in_store(self) -> float:
-        return self.drafter.capture_bytes(max(self.settings.train.row_tokens, self.longest_sample), self._itemsize)
+        return self.job.micro_batch_tokens * self.job.token_bytes
 
     @cached_property
     def obstacle(self) -> str | None:
@@ -125,26 +117,26 @@ class Estimate:
         usable = USABLE * machine.card.memory
         ways = self.settings.target.tensor_parallel
         needs = {"An engine": self.capturer_bytes, "A trainer": self.trainer_bytes}
-        if machine.gpus == 0 or self.shares_gpu:
+        if machine.gpus == 0 or self.job.layout.shares_gpu:
             needs = {"The target beside a trainer": self.capturer_bytes + self.trainer_bytes}
         for who, need in needs.items():
             if need > usable:
                 where = f"on each of {ways} GPUs" if who == "An engine" and ways > 1 else "of memory"
                 return f"{who} needs {need / 1e9:,.0f} GB {where}, and {usable / 1e9:,.0f} GB can be used."
-        if self.gpus_used > machine.gpus:
-            return f"The engines and the trainers need {self.gpus_used} GPUs."
+        if machine.gpus and not self.engine_fits:
+            return f"An engine needs {self.capturer_bytes / 1e9:,.0f} GB, and takes {self._memory.share:.0%} of a GPU."
+        if self.job.layout.gpus > machine.gpus:
+            return f"The engines and the trainers need {self.job.layout.gpus} GPUs."
         if machine.gpus and ways > machine.gpus_a_node:
             return f"An engine needs {ways} GPUs on one node."
         return None
 
     @cached_property
     def memory_gb(self) -> dict[str, float]:
-        cluster = self.settings.cluster
-        window = cluster.window or 2 * (cluster.trainers + cluster.capturers)
         sizes = {
             "capturer": self.capturer_bytes,
             "trainer": self.trainer_bytes,
-            "store": window * self.micro_batch_in_store,
+            "store": self.job.layout.window * self.micro_batch_in_store,
             "checkpoint_copy": 12 * self.drafter.parameters,
         }
         return {name: size / 1e9 for name, size in sizes.items()}
@@ -156,7 +148,7 @@ class Estimate:
         sizes = {
             "answers": 30 * tokens,  # as text and ids, in the journal too, and tokenised
             "checkpoints": kept * 12 * self.drafter.parameters,
-            "feature_cache": self._cached_share * self.drafter.capture_bytes(tokens, self._itemsize),
+            "feature_cache": self._cached_share * tokens * self.job.token_bytes,
             "drafter": self.drafter.parameters * self._itemsize,
         }
         return {name: size / 1e9 for name, size in sizes.items()}
@@ -173,7 +165,7 @@ class Estimate:
 
     @cached_property
     def _cached_share(self) -> float:
-        everything = self.drafter.capture_bytes(self.workload.samples * self.sample_tokens, self._itemsize)
+        everything = self._samples * self.sample_tokens * self.job.token_bytes
         return min(1.0, self.settings.cache.budget_gb * 1e9 / everything)
 
     @cached_property
@@ -226,15 +218,15 @@ class Estimate:
 
     def _training_seconds(self) -> float:
         settings = self.settings
-        drawn = self.steps * settings.train.batch_size
-        captured = drawn - self._cached_share * max(0, drawn - self.workload.samples)
+        drawn = self.job.identity.steps * settings.train.batch_size
+        captured = drawn - self._cached_share * max(0, drawn - self._samples)
         capture = captured * self.sample_tokens * self._token_seconds
         blocks = min(settings.train.anchors, self.answer_tokens)
         flops = drawn * self.drafter.training_flops(self.sample_tokens, blocks, self._mean_head_size())
         if settings.train.activation_checkpointing:
             flops *= 1.25
         training = flops / self._training_rate
-        if self.shares_gpu or self.machine.gpus == 0:
+        if self.job.layout.shares_gpu or self.machine.gpus == 0:
             return capture + training
         return max(capture / settings.cluster.capturers, training / settings.cluster.trainers)
 
@@ -249,19 +241,21 @@ class Estimate:
     @cached_property
     def _held_out(self) -> int:
         prompts = self.settings.eval.prompts
-        if self.settings.eval.path is None:
-            return min(prompts, max(1, int(HELD_OUT_SHARE * self.workload.samples)))
-        return prompts
+        return prompts if self.settings.eval.path else min(prompts, max(1, self.workload.samples - self._samples))
+
+    @property
+    def _samples(self) -> int:
+        return self.job.identity.data.samples
 
     def _scoring_seconds(self) -> float:
         """The target answers the held-out prompts twice, and each score passes every position through the drafter."""
         every = self.settings.eval.every
-        if not (self._held_out and 0 < every < self.steps):
+        if not self.job.is_scored:
             return 0.0
         tokens = min(USUAL_ANSWER, 0.9 * self.settings.decode.max_new_tokens)
         answering = 2 * tokens * self._pass_seconds(min(self._held_out, self.settings.decode.batch_size))
         flops = self.drafter.training_flops(self.sample_tokens, tokens, self.target.vocab_size) / 2
-        return answering + self.steps / every * 2 * self._held_out * flops / self._training_rate
+        return answering + self.job.identity.steps / every * 2 * self._held_out * flops / self._training_rate
 
     @cached_property
     def _training_rate(self) -> float:
@@ -286,7 +280,7 @@ class Estimate:
         seconds = 0.0
         for load, requests in loads:
             passes = tokens * requests / load
-            seconds += passes * self._pass_seconds(load, self.config.proposals + 1) / ACCEPTED_LENGTH
+            seconds += passes * self._pass_seconds(load, self.job.identity.drafter.proposals + 1) / ACCEPTED_LENGTH
             seconds += (
                 passes * self._pass_seconds(load) + 2 * requests * self.workload.prompt_tokens * self._token_seconds
             )

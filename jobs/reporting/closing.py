@@ -5,8 +5,8 @@ from pathlib import Path
 
 from jobs.reporting.advice import load_advice
 from jobs.reporting.console import counted, say, warn
-from pipeline.serving.card import CARD
-from pipeline.serving.commands import refusals, serve_commands
+from jobs.reporting.card import CARD
+from actors.engines.registry import refusals, serve_commands
 from pipeline.serving.figures import Acceptance, Measurement, Speed
 from pipeline.serving.pair import Pair
 

@@ -13,6 +13,8 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from actors.trainer import StepResult
 from pipeline.decoding.statistics import Score
+from jobs.reporting.console import counted, warn
+from pipeline.decoding.statistics import Score
 from pipeline.files import replacing, sync
 from pipeline.serving.figures import SpeedUnderLoad
 
@@ -111,6 +113,23 @@ class StepLog(Generic[Entry]):
             with suppress(ValidationError):
                 if entry := self._reader.validate_json(line):
                     yield entry, line
+
+
+def rewound_logs(folder: Path, step: int) -> tuple[StepLog[StepMetrics], StepLog[Score]]:
+    """Open a run's logs, drop what came after its checkpoint, and say what is missing before that."""
+    metrics = StepLog(folder / "metrics.jsonl", StepMetrics)
+    scores = StepLog(folder / "eval" / "history.jsonl", Score)
+    missing = sorted({*range(1, step + 1)} - {entry.step for entry in metrics.read()})
+    if missing:
+        warn(
+            f"{metrics.path} is cut short or damaged: it lacks {len(missing)} of the first {step} steps, from step "
+            f"{missing[0]} on. The weights are whole, but the report's curves and times leave those steps out."
+        )
+    if scores.damaged_lines():
+        warn(f"{scores.path} has {counted(scores.damaged_lines(), 'damaged line')}. Their scores are dropped.")
+    metrics.rewind(step)
+    scores.rewind(step)
+    return metrics, scores
 
 
 def loss_metrics(results: list[StepResult]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from jobs.reporting.advice import difference_advice, load_advice, training_advic
 from jobs.reporting.metrics import RunSummary, StepMetrics
 from pipeline.decoding.statistics import Score
 from pipeline.files import replacing
-from pipeline.serving.commands import refusals, serve_commands
+from actors.engines.registry import refusals, serve_commands
 from pipeline.serving.figures import Measurement
 from pipeline.serving.pair import Pair
 from pipeline.training.checkpoint import RunState

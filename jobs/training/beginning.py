@@ -93,9 +93,7 @@ def present_state(job: Job) -> dict[str, Any]:
 
 def head_tokens(settings: Settings, target: TargetSpec, data: TrainingData) -> list[int] | None:
     coverage = settings.train.head_coverage
-    if coverage is None:
-        return None
-    tokens = frequent_tokens(supervised_counts(data.prepared, target.vocab_size, data.split.used), coverage, target)
+    tokens = frequent_tokens(data.token_counts(target), coverage, target) if coverage else None
     return None if tokens is None else tokens.tolist()
 
 

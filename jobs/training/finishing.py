@@ -6,6 +6,8 @@ from pathlib import Path
 import torch
 
 from actors.engines.protocol import Draft
+from actors.runtime.pool import Pool
+from actors.target_worker import TargetWorker
 from jobs.config.schema import ExportSettings, Settings
 from jobs.config.secrets import masked
 from jobs.config.values import values_of
@@ -18,9 +20,8 @@ from jobs.reporting.metrics import RunSummary, time_spent
 from jobs.reporting.report import read_samples, write_report
 from jobs.reporting.tracking import RunLog
 from jobs.training.run import Run
-from jobs.training.workers import Workers
 from pipeline.files import write_json
-from pipeline.serving.card import write_model_card
+from jobs.reporting.card import write_model_card
 from pipeline.serving.figures import Measurement
 from pipeline.serving.folder import drafter_with, weights_digest, write_drafter
 from pipeline.serving.pair import Pair
@@ -36,45 +37,40 @@ class Result:
     report: Path
 
 
-def export_drafter(settings: Settings, run: Run, folder: Path, final: Checkpoint) -> None:
-    pair = Pair.of_run(final.state, settings.export.draft_vocabulary)
-    drafter = drafter_with(run.initialisation.config, final.weights())
+def export_drafter(run: Run, final: Checkpoint) -> None:
+    job = run.job
+    pair = Pair.of_run(final.state, job.settings.export.draft_vocabulary)
+    drafter = drafter_with(job.identity.drafter, final.weights())
     if pair.draft_vocabulary is not None:
-        keep_frequent_tokens(drafter, pair.draft_vocabulary, run.initialisation.target, run.token_counts)
-    write_drafter(folder / "draft", drafter, getattr(torch, final.state.dtype), pair)
-    write_model_card(pair, folder / "draft")
+        keep_frequent_tokens(drafter, pair.draft_vocabulary, job.target, run.record.data.token_counts(job.target))
+    write_drafter(run.folder / "draft", drafter, getattr(torch, final.state.dtype), pair)
+    write_model_card(pair, run.folder / "draft")
 
 
-def measure_export(settings: Settings, run: Run, folder: Path, workers: Workers) -> Measurement:
-    target = run.initialisation.target
+def measure_export(run: Run, pool: Pool[TargetWorker]) -> Measurement:
+    job = run.job
     setup = MeasurementSetup(
-        target_path=target.path,
-        draft=Draft(str(folder / "draft")),
+        target_path=job.target.path,
+        draft=Draft(str(run.folder / "draft")),
         sets=run.prompts.sets,
-        engine=settings.target.engine,
-        decode=settings.decode,
-        drafter_share=len(run.initialisation.config.layer_types) / target.depth,
+        engine=job.settings.target.engine,
+        decode=job.settings.decode,
+        drafter_share=len(job.identity.drafter.layer_types) / job.target.depth,
         prompts_trained_on=run.prompts.trained_on,
-        weights_sha256=weights_digest(folder / "draft"),
+        weights_sha256=weights_digest(run.folder / "draft"),
     )
-    return evaluate(setup, workers.capturers, run.reader, folder / "eval")
+    return evaluate(setup, pool, run.reader, run.folder / "eval")
 
 
-def report_run(
-    settings: Settings,
-    run: Run,
-    folder: Path,
-    log: RunLog,
-    state: RunState,
-    measured: Measurement | None,
-    on_gpus: bool,
-) -> Result:
+def report_run(run: Run, log: RunLog, state: RunState, measured: Measurement | None) -> Result:
     """Write the model card, summary.json and report.html."""
+    settings = run.job.settings
+    folder = run.folder
     pair = Pair.of_run(state, settings.export.draft_vocabulary)
     card = write_model_card(pair, folder / "draft", measured)
     metrics = log.metrics.read()
     summary = RunSummary(
-        **asdict(time_spent(metrics, on_gpus)),
+        **asdict(time_spent(metrics, on_gpus=run.job.layout.device == "cuda")),
         steps=state.step,
         skipped_steps=state.skipped_steps,
         train_samples=run.plan.epoch_samples,

@@ -7,11 +7,11 @@ from dataclasses import asdict, dataclass
 from actors.trainer_group import TrainerGroup
 from jobs.reporting.console import say, warn
 from jobs.reporting.tracking import RunLog
-from jobs.training.run import Prompts
+from jobs.training.prompts import Prompts
 from jobs.training.scorers import Scorer
 from pipeline.decoding.statistics import Score
 from pipeline.errors import UserError
-from pipeline.training.checkpoint import Checkpoint, Checkpoints, DamagedCheckpoint, open_checkpoint
+from pipeline.training.checkpoint import Checkpoint, Checkpoints, DamagedCheckpoint
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Scores:
         for saved in self.checkpoints.steps():
             if saved <= step and self.is_due(saved) and not self._is_scored(saved):
                 with suppress(DamagedCheckpoint):
-                    self.after_save(open_checkpoint(self.checkpoints.folder(saved)))
+                    self.after_save(self.checkpoints.open(saved))
 
     def before_save(self, step: int, trainers: TrainerGroup) -> None:
         with self._giving_up_on_failure():

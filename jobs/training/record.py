@@ -11,7 +11,9 @@ from jobs.config.keeping import Begun
 from jobs.config.values import Values
 from jobs.folders.outputs import RECORD
 from jobs.resolving.job import DataSize, Identity
-from pipeline.data.prepared import Prepared, open_prepared
+from pipeline.blocks import Ints
+from pipeline.data.prepared import Prepared, open_prepared, supervised_counts
+from pipeline.target.spec import TargetSpec
 from pipeline.data.sampling.split import Split
 from pipeline.errors import require
 from pipeline.files import digest, sync, write_json
@@ -34,6 +36,10 @@ class TrainingData:
     @property
     def fingerprint(self) -> str:
         return tokens_fingerprint(self.prepared)
+
+    def token_counts(self, target: TargetSpec) -> Ints:
+        """Count each token in the answers that are trained on."""
+        return supervised_counts(self.prepared, target.vocab_size, self.split.used)
 
 
 def tokens_fingerprint(prepared: list[Prepared]) -> str:

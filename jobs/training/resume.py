@@ -35,7 +35,7 @@ def resumed(invocation: Invocation, target: TargetSpec, state: RunState) -> tupl
         warn(warning)
     if stored is None:
         write_record(record, folder)
-    return with_values(settings, {"cluster.dtype": state.dtype}), record
+    return settings, record
 
 
 def _data_fingerprint(settings: Settings, target: TargetSpec, record: Record) -> str:

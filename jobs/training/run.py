@@ -79,6 +79,7 @@ def open_run(invocation: Invocation, gpus: int) -> Run:
         f"out of {counted(data.size.samples, 'sample')} to train on."
     )
     if checkpoint is not None:
+        job = replace(job, layout=replace(job.layout, dtype=checkpoint.state.dtype))
         say(f"Resuming from step {checkpoint.state.step} of {job.identity.steps}.")
     return Run(job, record, folder, checkpoints, checkpoint, initialisation, _plan(job, record), reader, prompts)
 

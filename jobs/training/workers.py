@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-import torch
+import numpy as np
 
 from actors.evaluator import Evaluator
 from actors.runtime.actor import Actor
@@ -17,19 +17,18 @@ from actors.runtime.pool import Pool
 from actors.target_worker import CacheSetup, TargetWorker
 from actors.trainer import TrainerSetup
 from actors.trainer_group import TrainerGroup
-from jobs.cluster.layout import Layout, open_layout
+from jobs.cluster.places import Places, reserve_places
 from jobs.config.schema import Settings
 from jobs.folders.paths import lasting_path
 from jobs.inputs.prompts import decode_options
 from jobs.training.run import Run
-from jobs.training.sizing import warn_of_idle_gpus
+from jobs.training.checks import warn_of_idle_gpus
 from jobs.training.stopping import Stopper
 from pipeline.files import cache_home
 
 
 @dataclass(frozen=True)
 class Workers:
-    hardware: Hardware
     folder: Path  # where the trainers meet
     capturers: Pool[TargetWorker]
     evaluators: Pool[Evaluator] | None
@@ -39,56 +38,42 @@ class Workers:
 
 
 @contextmanager
-def open_workers(settings: Settings, run: Run, folder: Path, dtype: str | None, scoring: bool) -> Iterator[Workers]:
-    """`dtype` is that of the checkpoint, if the run resumes from one."""
+def open_workers(run: Run) -> Iterator[Workers]:
+    job = run.job
     stopper = Stopper()
-    cluster = replace(settings.cluster, dtype=cast(Any, dtype or settings.cluster.dtype))
-    config = run.initialisation.config
-    reserving = open_layout(
-        cluster, settings.target, folder, training=True, scoring=scoring, drafter=config, while_waiting=stopper.check
-    )
-    with reserving as layout, stopper.listening(), ExitStack() as pools:
-        warn_of_idle_gpus(layout)
-        window = _stream_window(settings, run, layout)
-        capturers = pools.enter_context(_start_capturers(settings, run, layout))
-        evaluators = pools.enter_context(_start_evaluators(settings, run, layout)) if layout.evaluators else None
-        start_trainers = partial(_start_trainers, settings, run, layout)
-        yield Workers(layout.hardware, folder, capturers, evaluators, start_trainers, window, stopper)
+    reserving = reserve_places(job.layout, job.settings, run.folder, while_waiting=stopper.check)
+    with reserving as places, stopper.listening(), ExitStack() as pools:
+        warn_of_idle_gpus(job.layout)
+        check_store(job.micro_batch_tokens * job.token_bytes, job.layout.window, places.capturers, places.trainers)
+        capturers = pools.enter_context(_start_capturers(run, places))
+        evaluators = pools.enter_context(_start_evaluators(run, places)) if places.evaluators else None
+        yield Workers(run.folder, capturers, evaluators, partial(_start_trainers, run, places), job.layout.window, stopper)
 
 
-def _stream_window(settings: Settings, run: Run, layout: Layout) -> int:
-    """By default each actor has one micro-batch in hand and one waiting."""
-    cluster = settings.cluster
-    config = run.initialisation.config
-    window = cluster.window or 2 * (cluster.trainers + cluster.capturers)
-    tokens = min(max(settings.train.row_tokens, run.longest_sample), settings.train.batch_size * run.longest_sample)
-    token_bytes = (len(config.taps) + 1) * config.hidden_size * getattr(torch, layout.hardware.dtype).itemsize
-    check_store(tokens * token_bytes, window, layout.capturers, layout.trainers)
-    return window
-
-
-def _start_capturers(settings: Settings, run: Run, layout: Layout) -> Pool[TargetWorker]:
+def _start_capturers(run: Run, places: Places) -> Pool[TargetWorker]:
+    settings = run.job.settings
     cache = None
     if settings.cache.budget_gb:
         folder = lasting_path(settings.cache.dir) if settings.cache.dir else cache_home() / "features"
         cache = CacheSetup(folder, int(settings.cache.budget_gb * 1e9))
-    return layout.target_pool(
-        run.initialisation.target,
+    return places.target_pool(
+        run.job.target,
         settings.decode.most_requests,
-        drafter=run.initialisation.config,
+        drafter=run.job.identity.drafter,
         capture_requests=run.plan.most_samples(),
         cache=cache,
     )
 
 
-def _start_evaluators(settings: Settings, run: Run, layout: Layout) -> Pool[Evaluator]:
-    target = run.initialisation.target
-    arguments = (target, run.initialisation.config.taps, run.prompts.requests, decode_options(settings.decode))
-    return Pool(layout.evaluators, layout.supervision, lambda place: Actor(place, Evaluator, *arguments))
+def _start_evaluators(run: Run, places: Places) -> Pool[Evaluator]:
+    job = run.job
+    arguments = (job.target, job.identity.drafter.taps, run.prompts.requests, decode_options(job.settings.decode))
+    return Pool(places.evaluators, places.supervision, lambda place: Actor(place, Evaluator, *arguments))
 
 
-def _start_trainers(settings: Settings, run: Run, layout: Layout) -> TrainerGroup:
-    train = settings.train
+def _start_trainers(run: Run, places: Places) -> TrainerGroup:
+    train = run.job.settings.train
+    frequent = run.record.frequent_tokens
     setup = TrainerSetup(
         initialisation=run.initialisation,
         betas=train.betas,
@@ -96,6 +81,6 @@ def _start_trainers(settings: Settings, run: Run, layout: Layout) -> TrainerGrou
         clip=train.clip,
         activation_checkpointing=train.activation_checkpointing,
         compile=train.compile,
-        frequent_tokens=run.frequent_tokens,
+        frequent_tokens=None if frequent is None else np.array(frequent),
     )
-    return TrainerGroup(layout.trainers, layout.supervision.timeout, setup)
+    return TrainerGroup(places.trainers, places.supervision.timeout, setup)

@@ -5,12 +5,12 @@ from typing import Any, ClassVar, get_type_hints
 
 from pipeline.attention.rule import AttentionRule
 from pipeline.errors import require
+from pipeline.options import MOST_LAYERS
 from pipeline.target.spec import ROPE_TYPES
 
 FULL = "full_attention"
 SLIDING = "sliding_attention"
 CAUSAL_BY_TYPE = "blockdraft_causal_by_layer_type"  # in config.json: drafter.is_causal was unset
-MOST_LAYERS = 1024
 MOST_PROPOSALS = 4096
 # Named alike in our configs, in config.json and in TargetSpec.
 SIZES = (

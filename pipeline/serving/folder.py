@@ -16,7 +16,6 @@ from pipeline.drafters.registry import build_drafter
 from pipeline.errors import UserError, first_line, require
 from pipeline.files import file_digest, object_in, read_json, replacing, write_json
 from pipeline.hub import ModelFiles, find_model
-from pipeline.serving.card import target_on_card
 from pipeline.serving.dialects import FORMAT_KEY, FORMAT_VERSION, parse_config
 from pipeline.serving.pair import Pair
 from pipeline.target.spec import TargetSpec
@@ -108,7 +107,7 @@ def trained_for(folder: Path) -> str | None:
     match stored:
         case {"blockdraft_target": str(path)} | {"speculators_config": {"verifier": {"name_or_path": str(path)}}}:
             return path
-    return target_on_card(folder)
+    return None
 
 
 def trained_at(folder: Path) -> str | None:

@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import ModelCard
@@ -10,6 +11,7 @@ from safetensors.torch import load_file
 
 from jobs.launch import cli
 from jobs.reporting.advice import difference_advice, load_advice, training_advice
+from pipeline.decoding.statistics import Score
 from pipeline.errors import UserError
 from tests import runs, tiny
 
@@ -155,11 +157,11 @@ def test_an_upload_is_private_and_has_the_figures_and_no_local_path(built, hub, 
 
 def test_the_advice_follows_the_figures():
     def load(*speedups):
-        speed = [{"concurrency": 4**power, "speedup": speedup} for power, speedup in enumerate(speedups)]
-        return load_advice({"speed": speed, "engine": "sglang", "break_even_concurrency": 7.6})
+        speed = [SimpleNamespace(concurrency=4**power, speedup=speedup) for power, speedup in enumerate(speedups)]
+        return load_advice(SimpleNamespace(speed=speed, engine="sglang", break_even_concurrency=7.6))
 
     def curve(*lengths, epochs=2):
-        scores = [{"step": step, "expected_greedy": x, "expected_sampled": x} for step, x in enumerate(lengths)]
+        scores = [Score(step, x, x, x) for step, x in enumerate(lengths)]
         return training_advice(scores, epochs)
 
     assert "near 8 requests" in load(2, 1.5, 0.7)
@@ -170,7 +172,7 @@ def test_the_advice_follows_the_figures():
     assert "levelled off" in curve(1.5, 2, 2.01)
     assert "higher at step 1" in curve(1.5, 2, 1.9)
     assert "too few" in curve(1.5, 2)
-    assert "nearly tied" in difference_advice({"temperature": 0, "dtype": "bfloat16"})
+    assert "nearly tied" in difference_advice(SimpleNamespace(temperature=0, dtype="bfloat16"))
 
 
 @pytest.mark.system

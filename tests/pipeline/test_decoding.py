@@ -81,7 +81,7 @@ def test_greedy_output_under_a_grammar_equals_plain_decoding(kind, speller):
     for mask_drafter in (False, True):
         ours = speller.decode(requests, replace(options, mask_drafter=mask_drafter), tiny.golden_drafter(kind))
         assert [generation.output_ids for generation in ours] == [generation.output_ids for generation in plain]
-        lengths.append(acceptance([generation.accepted_counts for generation in ours])["accept_length"])
+        lengths.append(acceptance([generation.accepted_counts for generation in ours]).accept_length)
     assert lengths[1] > lengths[0]
 
 
@@ -148,15 +148,15 @@ def test_the_walk_predicts_real_decoding(kind, temperature):
         answer = Answer(ids, len(request.input_ids), temperature > 0, *tiny.target().capture(ids, drafter.config.taps))
         expected.append(expected_accepted_counts(drafter, tiny.vocabulary(), answer).tolist())
     real = [generation.accepted_counts for generation in tiny.decoder().decode(requests, options, drafter)]
-    assert acceptance(expected)["accept_length"] == pytest.approx(acceptance(real)["accept_length"], rel=0.05)
+    assert acceptance(expected).accept_length == pytest.approx(acceptance(real).accept_length, rel=0.05)
     assert temperature or expected == real
 
 
 def test_accepted_length_its_interval_and_positions():
     figures = acceptance([[2, 1, 1], [3, 1], []])
-    assert (figures["accept_length"], figures["rounds"], figures["prompts"]) == (1.5, 8, 3)
-    assert figures["acceptance_by_position"] == [3 / 8, 1 / 8]
-    assert figures["accept_length_interval"] == [1.25, 1.75]
+    assert (figures.accept_length, figures.rounds, figures.prompts) == (1.5, 8, 3)
+    assert figures.acceptance_by_position == [3 / 8, 1 / 8]
+    assert figures.accept_length_interval == [1.25, 1.75]
 
 
 def test_the_report_tells_accepted_tokens_from_corrected_ones():

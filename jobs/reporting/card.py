@@ -1,7 +1,6 @@
 """The model card. One that the user has edited is never written over."""
 
 import json
-import re
 import textwrap
 from itertools import count
 from pathlib import Path
@@ -10,26 +9,14 @@ from huggingface_hub import ModelCardData
 
 from pipeline.files import digest, replacing
 from pipeline.hub import looks_like_hub_id
-from pipeline.serving.commands import SERVERS, refusals, serve_commands
+from actors.engines.registry import refusals, remarks, serve_commands
 from pipeline.serving.figures import Measurement
 from pipeline.serving.pair import Pair
 
 CARD = "README.md"
 TAG = "blockdraft"
+SEAL = "<!-- blockdraft keeps this card if you edit it. "
 LOCAL_TARGET = "YOUR_TARGET"  # stands on an uploaded card for a target that is not on the Hub
-TARGET = re.compile(r"works only with this target:\n\n    (.+)")
-# A card of format 1 has no seal. It counts as unedited while it has this shape.
-UNSEALED = re.compile(
-    r"---\ntags: \[speculative-decoding, blockdraft\]\n---\n# A \w+ drafter\n\n"
-    r"It proposes \d+ tokens a round, and works only with this target:\n\n    .+\n\n## Accepted length\n\n"
-    r"(Not measured for this export\. `blockdraft eval` measures it\.|[\d.]+ ?(\([^)]*\))?, by real .+ engine\.)\n\n"
-    r"## Serving\n\n(Install blockdraft beside SGLang first: it holds model code that this pair needs\.\n\n)?"
-    r"SGLang:\n\n    (\S+ )?python -m sglang\.launch_server --model-path ('.+'|\S+) --speculative-algorithm \w+ "
-    r"--speculative-draft-model-path ('.+'|\S+)\n\n"
-    r"(vLLM:\n\n    vllm serve ('.+'|\S+) --speculative-config '\{.+\}'\n\n)?"
-    r"## Recipe\n\nExported after step \d+\. The target and the data are given by hash\.\n\n"
-    r"(    (target\.|data\.|eval\.|seed|train\.|drafter|schedule).*: .+\n)+"
-)
 
 
 def write_model_card(pair: Pair, folder: Path, measured: Measurement | None = None) -> Path:
@@ -40,23 +27,16 @@ def write_model_card(pair: Pair, folder: Path, measured: Measurement | None = No
         file = folder / next(spare_names)
     text = card_text(pair, str(folder), measured)
     with replacing(file) as partial:
-        partial.write_text(text + _seal(text), encoding="utf-8")
+        partial.write_text(sealed(text), encoding="utf-8")
     return file
 
 
-def target_on_card(folder: Path) -> str | None:
-    file = folder / CARD
-    found = TARGET.search(file.read_text(encoding="utf-8", errors="replace")) if file.is_file() else None
-    return found[1] if found and found[1] != LOCAL_TARGET else None
-
-
-def _seal(text: str) -> str:
-    return f"<!-- blockdraft keeps this card if you edit it. {digest(text)[:16]} -->\n"
+def sealed(text: str) -> str:
+    return f"{text}{SEAL}{digest(text)[:16]} -->\n"
 
 
 def _is_unedited(card: str) -> bool:
-    text = card[: -len(_seal(""))]
-    return card == text + _seal(text) or UNSEALED.fullmatch(card) is not None
+    return card == sealed(card.rpartition(SEAL)[0])
 
 
 def card_text(pair: Pair, draft: str, measured: Measurement | None, licence: str | None = None) -> str:
@@ -80,7 +60,7 @@ def card_text(pair: Pair, draft: str, measured: Measurement | None, licence: str
         "## Serving",
     ]
     for engine, command in serve_commands(pair, draft).items():
-        paragraphs += [f"{engine}:", _as_code(command), SERVERS[engine].remark(pair)]
+        paragraphs += [f"{engine}:", _as_code(command), remarks(pair)[engine]]
     paragraphs += [f"Not with {engine}. {reason}" for engine, reason in refusals(pair).items()]
     if pair.step is not None:
         paragraphs += [
