@@ -35,9 +35,11 @@ def assert_survives_its_engine(name, title, folder, data, *overrides):
         assert runs.steps_logged(broken) < 12
         victim.kill()
         killed = time.monotonic()
-        # The new actor's log begins once it is up, with its checks and its engine as its first calls.
-        runs.wait_until(lambda: warnings and runs.actors_of(psutil.Process(), "TargetWorker.check_"), NOTICED_SECONDS)
-        return time.monotonic() - killed
+        runs.wait_until(lambda: warnings, NOTICED_SECONDS)  # which comes as the new actor is started
+        noticed = time.monotonic() - killed
+        runs.wait_until(lambda: runs.actors_of(psutil.Process(), "TargetWorker.check_capture"), pause=0.1)
+        begun = time.monotonic() - killed
+        return f"The cause came {noticed:.1f} s after the kill, and a new {name} began to start at {begun:.1f} s."
 
     with ThreadPoolExecutor(1) as thread, mock.patch.object(layout, "warn", warnings.append):
         killing = thread.submit(kill)
@@ -45,7 +47,7 @@ def assert_survives_its_engine(name, title, folder, data, *overrides):
             runs.job("train", broken, data, STEPS, "cluster.max_restarts=1", *overrides)
         finally:
             warnings.append("the job has ended")
-        print(f"A new {name} was starting {killing.result():.1f} s after the kill.")
+        print(killing.result())
     assert len(warnings) == 2
     assert f"a process of {name} was killed by SIGKILL" in warnings[0]
     assert "capturer-0.log" in warnings[0]

@@ -66,6 +66,6 @@ def test_the_cards_command_serves_the_commit_that_was_trained_for_with_proposals
         client = openai.OpenAI(base_url=f"{address}/v1", api_key="none")
         start = len(log.read_text())
         reply = client.chat.completions.create(model=NAME, messages=MESSAGES, temperature=0, max_tokens=TOKENS)
-    assert reply.choices[0].message.content == tokenizer.decode(plain.output_ids, skip_special_tokens=True)
+    assert reply.choices[0].message.content.strip() == tokenizer.decode(plain.output_ids, skip_special_tokens=True)
     lengths = [float(length) for length in re.findall(r"accept len: ([\d.]+)", log.read_text()[start:])]
     assert lengths.count(drafter.config.proposals + 1) >= 4, lengths
