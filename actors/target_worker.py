@@ -59,8 +59,9 @@ class TargetWorker:
 
     @cached_property
     def _start_engine(self) -> Callable[[Purpose], Engine]:
-        self.check_installation()
-        return pkgutil.resolve_name(str(ENGINES[self._setup.name].runner)).starter(self._setup, self._hardware)
+        description = ENGINES[self._setup.name]
+        description.check_installation(for_capture=bool(self._setup.taps))
+        return pkgutil.resolve_name(str(description.runner)).starter(self._setup, self._hardware)
 
     def _engine(self, purpose: Purpose) -> Engine:
         """Return an engine for this purpose. It takes the place of any other, since each wants the whole GPU."""

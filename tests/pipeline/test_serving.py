@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-from jobs.reporting.card import card_text
 from safetensors.torch import load_file, save_file
 
 from actors.engines.registry import refusals, serve_commands
+from jobs.reporting.card import card_text
 from pipeline.bench.rounds import measure_rounds
 from pipeline.bench.shapes import SHAPES, Problem
 from pipeline.decoding.requests import DecodeOptions, Generation, Request

@@ -51,7 +51,7 @@ class SGLangEngine(ServingEngine):
 
     def submit(self, key: str, request: Request, options: DecodeOptions) -> None:
         sampling = options.sampling
-        parameters = {
+        parameters: dict[str, Any] = {
             "max_new_tokens": options.max_new_tokens,
             "temperature": sampling.temperature,
             "top_k": sampling.top_k or -1,
