@@ -3,15 +3,19 @@
 import sys
 import tempfile
 import time
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from jobs.cluster.places import gpus_at_hand, reserve_places
+from jobs.resolving.drafter import choose_drafter
+from jobs.resolving.layout import resolve_layout
+from jobs.training.checks import first_weights
+
 from actors.trainer import TrainerSetup
 from actors.trainer_group import TrainerGroup
-from jobs.cluster.layout import open_layout
-from jobs.launch.running import read_invocation
 from jobs.inputs.target import open_target
-from jobs.training.drafter import choose_initialisation
+from jobs.launch.running import read_invocation
 from pipeline.training.checkpoint import Checkpoints, RunState
 
 REPEATS = 4
@@ -20,20 +24,21 @@ REPEATS = 4
 def main(overrides: list[str], folder: Path) -> None:
     settings = read_invocation("comparison", ["drafter.layers=16", *overrides]).settings
     train = settings.train
-    initialisation = choose_initialisation(settings.drafter, train, open_target(settings.target), settings.seed)
+    target = open_target(settings.target)
+    initialisation = first_weights(settings, target, choose_drafter(settings, target))
     setup = TrainerSetup(initialisation, train.betas, train.weight_decay, train.clip)
     checkpoints = Checkpoints(folder / "checkpoints")
-    blank: dict[str, Any] = {"identity": {}, "drafter": {}, "skipped_steps": 0, "skipped_in_a_row": 0}
-    blank |= dict.fromkeys(("run_id", "target_path", "target_type", "dtype", "drafter_kind"), "")
+    blank: dict[str, Any] = dict.fromkeys((field.name for field in fields(RunState)), 0)
     with (
-        open_layout(settings.cluster, settings.target, folder, training=True) as layout,
-        TrainerGroup(layout.trainers, settings.cluster.timeout, setup) as trainers,
+        gpus_at_hand(settings, trains=True) as gpus,
+        reserve_places(resolve_layout(settings, gpus, trains=True), settings, folder) as places,
+        TrainerGroup(places.trainers, settings.cluster.timeout, setup) as trainers,
     ):
         trainers.join(folder, None)
         print("| Size | Training stops for | The write takes | Ratio |")
         for step in range(REPEATS):
             start = time.perf_counter()
-            trainers.begin_save(checkpoints, RunState(step=step, **blank))
+            trainers.begin_save(checkpoints, RunState(**blank | {"step": step}))
             stall = time.perf_counter() - start
             trainers.is_saved(wait=True)
             writing = time.perf_counter() - start - stall

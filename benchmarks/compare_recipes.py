@@ -13,11 +13,11 @@ import numpy as np
 import torch
 
 from actors.runtime.cluster import connected
-from jobs.launch.running import read_invocation
 from jobs.inputs.prompts import PromptReader, decode_options
 from jobs.inputs.sources import CORPUS, eval_sources
 from jobs.inputs.target import open_target
 from jobs.launch import cli
+from jobs.launch.running import read_invocation
 from pipeline.decoding.decoder import Decoder
 from pipeline.decoding.estimate import expected_accepted_counts
 from pipeline.decoding.own_answers import own_answers

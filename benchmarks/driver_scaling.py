@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, cast
 
@@ -19,14 +20,14 @@ from actors.runtime.placement import Placement, ResourceRequest, reserve
 from actors.runtime.pool import Pool, Supervision
 from actors.trainer import StepResult, Trainer
 from actors.trainer_group import TrainerGroup
-from jobs.launch.running import read_invocation
 from jobs.config.values import values_of
+from jobs.launch.running import read_invocation
 from jobs.reporting.metrics import StepLog, StepMetrics
 from jobs.reporting.tracking import RunLog, Tracker
 from jobs.training.checkpointer import Checkpointer
 from jobs.training.held_out import Scores
 from jobs.training.loop import Loop
-from jobs.training.run import Prompts
+from jobs.training.prompts import Prompts
 from jobs.training.stopping import Stopper
 from jobs.training.workers import Workers
 from pipeline.blocks import Bools, Ints, MicroBatch
@@ -101,14 +102,8 @@ def measure(samples: Samples, capturers: Pool[Any], places: list[Placement], fol
     plan = Plan([Part(samples, np.arange(10_000), 1)], options)
     metrics = TimedLog(folder / "metrics.jsonl", StepMetrics)
     checkpoints = Checkpoints(folder / "checkpoints")
-    blank: dict[str, Any] = {
-        "identity": {},
-        "drafter": {},
-        **dict.fromkeys(("step", "skipped_steps", "skipped_in_a_row"), 0),
-    }
-    blank |= dict.fromkeys(("run_id", "target_path", "target_type", "dtype", "drafter_kind"), "")
+    blank: dict[str, Any] = dict.fromkeys((field.name for field in fields(RunState)), 0)
     workers = Workers(
-        hardware=places[0].hardware,
         folder=folder,
         capturers=capturers,
         evaluators=None,

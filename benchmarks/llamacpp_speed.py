@@ -16,11 +16,11 @@ import numpy as np
 import xllamacpp
 from numpy.typing import NDArray
 
-from jobs.launch.running import read_invocation
 from jobs.config.schema import Settings
 from jobs.inputs.prompts import PromptReader
 from jobs.inputs.sources import data_sources, outputs_but_answers
 from jobs.inputs.target import open_target
+from jobs.launch.running import read_invocation
 from pipeline.blocks import Ints
 from tests.llamacpp.server import answer, parameters
 

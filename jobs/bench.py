@@ -1,7 +1,6 @@
 """`blockdraft bench`: time and memory of a training step, beside a dense baseline and the bare matrix products."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from actors.stream_bench import measure_stream
 from jobs.cluster.places import report_loss
 from jobs.config.loading import Invocation
 from jobs.config.saving import save_config
-from jobs.config.schema import BenchSettings, Settings
+from jobs.config.schema import BenchSettings
 from jobs.launch.cli import main
 from jobs.reporting.console import console, say
 from pipeline.bench.rounds import measure_rounds

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from pydantic import TypeAdapter, ValidationError
 
+from actors.engines.registry import serve_commands
 from jobs.config.loading import Invocation
 from jobs.config.saving import read_saved, save_config, saved_file
 from jobs.config.schema import DataSettings, Settings
@@ -17,13 +18,12 @@ from jobs.exporting.sources import Original, open_original
 from jobs.exporting.vocabulary import check_draft_vocabulary, keep_frequent_tokens
 from jobs.inputs.sources import data_sources, outputs_but_answers, prepare_sources
 from jobs.launch.cli import main
+from jobs.reporting.card import write_model_card
 from jobs.reporting.closing import show_serving
 from pipeline.data.chat.template import today
 from pipeline.data.prepared import supervised_counts
 from pipeline.data.sampling.split import hold_out_prompts
 from pipeline.errors import UserError, require
-from jobs.reporting.card import write_model_card
-from actors.engines.registry import serve_commands
 from pipeline.serving.figures import Measurement
 from pipeline.serving.folder import weights_digest, write_drafter
 from pipeline.target.spec import read_target

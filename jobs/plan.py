@@ -6,7 +6,6 @@ from typing import Any
 
 from jobs.config.loading import Invocation
 from jobs.config.saving import save_config
-from jobs.config.schema import Settings
 from jobs.folders.outputs import RECIPE
 from jobs.launch.cli import main
 from jobs.planning.account import write_plan

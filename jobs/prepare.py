@@ -14,7 +14,6 @@ from rich.text import Text
 
 from jobs.config.loading import Invocation
 from jobs.config.saving import save_config
-from jobs.config.schema import Settings
 from jobs.inputs.sources import data_sources, outputs_but_answers, prepare_sources, token_rules
 from jobs.inputs.target import open_target
 from jobs.launch.cli import main

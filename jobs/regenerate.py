@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
 from actors.answering import answer_all
@@ -38,7 +37,9 @@ def run(invocation: Invocation) -> dict[str, Any]:
         return answer_prompts(invocation, gpus)
 
 
-def answer_prompts(invocation: Invocation, gpus: int, will_train: bool = False, is_final: bool = False) -> dict[str, Any]:
+def answer_prompts(
+    invocation: Invocation, gpus: int, will_train: bool = False, is_final: bool = False
+) -> dict[str, Any]:
     """`is_final` says that a drafter has begun to train on the answers, so that there must be no new ones."""
     folder = invocation.folder
     settings = _own_settings(invocation)

@@ -7,7 +7,7 @@ from unittest import mock
 
 import psutil
 
-from jobs.cluster import layout
+from jobs.cluster import places
 from tests import runs
 
 NOTICED_SECONDS = 30
@@ -41,7 +41,7 @@ def assert_survives_its_engine(name, title, folder, data, *overrides):
         begun = time.monotonic() - killed
         return f"The cause came {noticed:.1f} s after the kill, and a new {name} began to start at {begun:.1f} s."
 
-    with ThreadPoolExecutor(1) as thread, mock.patch.object(layout, "warn", warnings.append):
+    with ThreadPoolExecutor(1) as thread, mock.patch.object(places, "warn", warnings.append):
         killing = thread.submit(kill)
         try:
             runs.job("train", broken, data, STEPS, "cluster.max_restarts=1", *overrides)

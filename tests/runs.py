@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -152,6 +153,12 @@ def steps_logged(folder):
 
 def metrics(folder, *keys):
     return [[row[key] for key in keys] for row in tiny.read_lines(folder / "metrics.jsonl")]
+
+
+def stopped_copy(run, folder, last_step=6):
+    shutil.copytree(run, folder)
+    shutil.rmtree(folder / "checkpoints" / f"step-{last_step:08d}")
+    return folder
 
 
 def final_weights(folder):

@@ -125,9 +125,7 @@ class TargetSettings:
     revision: Revision | None = option(
         None, "The commit, tag or branch of a Hub model. Unset: `main`. A run keeps the commit that it began with"
     )
-    engine: Annotated[str, _one_of(ENGINES)] = option(
-        "transformers", f"What runs the target: {_listed(ENGINES)}"
-    )
+    engine: Annotated[str, _one_of(ENGINES)] = option("transformers", f"What runs the target: {_listed(ENGINES)}")
     trust_remote_code: bool = option(False, "Run code that ships with the model")
     tensor_parallel: Processes = option(1, "GPUs for each serving engine")
     options: dict[str, Any] = option(
@@ -140,7 +138,9 @@ class DrafterSettings:
     """What is unset comes from train.init_from, or else from the target."""
 
     kind: str | None = option(None, f"Set by `drafter=`. Unset: `{DEFAULT_KIND}`")
-    layers: Annotated[int, Field(ge=1, le=MOST_LAYERS)] | None = option(None, f"The drafter's layers. Unset: {DEFAULT_LAYERS}")
+    layers: Annotated[int, Field(ge=1, le=MOST_LAYERS)] | None = option(
+        None, f"The drafter's layers. Unset: {DEFAULT_LAYERS}"
+    )
     proposals: Count | None = option(None, f"Tokens proposed in a round. Unset: {DEFAULT_PROPOSALS}")
     taps: list[int] | None = option(None, "The target's layers that the drafter reads. Unset: up to 5, evenly spaced")
     mask_token_id: int | None = option(None, "The token that fills a block. Unset: one that chats do not use")
@@ -260,7 +260,9 @@ class EvalSettings:
 @dataclass(frozen=True)
 class DecodeSettings:
     max_new_tokens: Count = option(128, "The longest answer, in tokens")
-    temperature: Annotated[NotNegative, AfterValidator(_usable_temperature)] = option(0.0, "The temperature of sampling. 0 is greedy")
+    temperature: Annotated[NotNegative, AfterValidator(_usable_temperature)] = option(
+        0.0, "The temperature of sampling. 0 is greedy"
+    )
     top_k: CountOrZero = option(0, "Sample from this many tokens. 0 is off")
     top_p: Annotated[float, Field(gt=0, le=1)] = option(1.0, "Sample from this much of the probability")
     batch_size: Count = option(32, "Sequences decoded together on each engine")
@@ -368,7 +370,9 @@ class ReportSettings:
 
 @dataclass(frozen=True)
 class BenchSettings:
-    shape: Literal["auto", "cpu", "gpu", "tiny"] = option("auto", "The sizes to time: `cpu`, `gpu`, `tiny`, or `auto` for the device's")
+    shape: Literal["auto", "cpu", "gpu", "tiny"] = option(
+        "auto", "The sizes to time: `cpu`, `gpu`, `tiny`, or `auto` for the device's"
+    )
     parts: tuple[Literal["head", "attention", "step", "round", "stream", "capture"], ...] = option(
         ("head", "attention", "step"), "What to time. `round`, `stream` and `capture` can be added"
     )

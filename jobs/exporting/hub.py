@@ -10,11 +10,11 @@ from huggingface_hub import CommitOperationAdd, HfApi, ModelCard
 from huggingface_hub.errors import RepositoryNotFoundError
 
 from jobs.config.schema import ExportSettings
+from jobs.reporting.card import CARD, LOCAL_TARGET, TAG, card_text
 from jobs.reporting.console import say, warn
 from pipeline.errors import UserError, first_line, require
 from pipeline.files import read_json
 from pipeline.hub import looks_like_hub_id
-from jobs.reporting.card import CARD, LOCAL_TARGET, TAG, card_text
 from pipeline.serving.figures import Measurement
 from pipeline.serving.folder import TARGET_KEY
 from pipeline.serving.pair import Pair

@@ -3,12 +3,12 @@
 import numpy as np
 import torch
 
+from actors.engines.registry import refusals, serve_commands
 from jobs.reporting.console import say
 from pipeline.blocks import Ints
 from pipeline.drafters.backbone import Drafter
 from pipeline.drafters.config import DrafterConfig
 from pipeline.errors import require
-from actors.engines.registry import refusals, serve_commands
 from pipeline.serving.pair import Pair
 from pipeline.target.spec import TargetSpec
 from pipeline.target.vocabulary import load_vocabulary

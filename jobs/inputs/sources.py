@@ -118,6 +118,7 @@ def _announced(sources: list[Source]) -> list[Source]:
         if source.left_out:
             say(
                 f"{source.name} holds several splits. The job reads it from {source.files[0].name} on, and "
-                f"leaves out {counted(len(source.left_out), 'file')}, such as {source.left_out[0].name}. See data.split."
+                f"leaves out {counted(len(source.left_out), 'file')}, such as {source.left_out[0].name}. "
+                "See data.split."
             )
     return sources

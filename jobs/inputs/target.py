@@ -7,7 +7,7 @@ from huggingface_hub import is_offline_mode
 
 from actors.engines.registry import ENGINES
 from jobs.config.schema import DEMO_TARGET, TargetSettings
-from jobs.migrations.folders import target_on_card
+from jobs.migrations.cards import target_on_card
 from jobs.reporting.console import say, warn
 from pipeline.errors import require
 from pipeline.hub import looks_like_hub_id

@@ -11,7 +11,7 @@ from jobs.config.saving import shown_settings
 from jobs.config.values import Values, input_paths
 from jobs.folders.ownership import owned
 from jobs.inputs.commits import commits_for
-from jobs.migrations.folders import seal_cards
+from jobs.migrations.cards import seal_cards
 from jobs.reporting.console import say, warn
 from jobs.reporting.outcome import report_success
 from jobs.reporting.sweep import Finished, show_sweep

@@ -17,7 +17,10 @@ def upgrade_journal(path: Path, target: TargetSpec, chat: ChatFormat) -> None:
     if "commits" in header or header.get("format") not in (1, 2) or not isinstance(identity, dict):
         return
     templates = chat.tokenizer.chat_template  # of which only the default one used to be fetched
-    fingerprints = (chat.fingerprint(), chat.fingerprint(templates.get("default") if isinstance(templates, dict) else None))
+    fingerprints = (
+        chat.fingerprint(),
+        chat.fingerprint(templates.get("default") if isinstance(templates, dict) else None),
+    )
     if has_fingerprint(target, str(identity.get(TARGET))) and identity.get(TOKENIZER) in fingerprints:
         identity |= {TARGET: target.fingerprint, TOKENIZER: chat.fingerprint()}
         header["commits"] = pinned_commits()

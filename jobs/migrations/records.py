@@ -57,7 +57,9 @@ def rebuilt_record(settings: Settings, target: TargetSpec, folder: Path, state: 
     if not has_fingerprint(target, recipe[TARGET]):
         refuse_changes(folder, recipe, {TARGET: target.fingerprint[:16]})
     state = replace(state, date=state.date or today())
-    settings, prepared, sources = _find_data(with_values(settings, _stored_settings(settings, state)), target, folder, state)
+    settings, prepared, sources = _find_data(
+        with_values(settings, _stored_settings(settings, state)), target, folder, state
+    )
     hold_out = _hold_out_records if state.data_rules == 1 else hold_out_prompts
     data = TrainingData(prepared, hold_out(prepared, prompts_to_hold_out(settings)), sources)
     found = {DATA: data.fingerprint, HELD_OUT_SAMPLES: sum(map(len, prepared)) - data.size.samples}
@@ -132,7 +134,9 @@ def _in_cache(data: DataSettings, fingerprint: str) -> list[Prepared] | None:
     for summary in sorted(prepared_cache(data).glob("*/summary.json")):
         with suppress(OSError, ValueError, LookupError, TypeError, OverflowError):
             folders.append(Prepared(summary.parent))
-    for chosen in islice(product(folders, repeat=len(data.path) if isinstance(data.path, list) else 1), MOST_COMBINATIONS):
+    for chosen in islice(
+        product(folders, repeat=len(data.path) if isinstance(data.path, list) else 1), MOST_COMBINATIONS
+    ):
         if tokens_fingerprint(list(chosen)) == fingerprint and all(map(_is_whole, chosen)):
             return list(chosen)
     return None

@@ -1,8 +1,8 @@
 """A plan as plan.json holds it, and as the console shows it."""
 
 from collections.abc import Collection
-from pathlib import Path
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -14,7 +14,7 @@ from jobs.planning.estimate import Estimate
 from jobs.planning.planner import Plan, Planner
 from jobs.reporting.console import counted, say, show_table
 from pipeline.errors import require
-from pipeline.files import object_in, write_json
+from pipeline.files import write_json
 
 FORMAT_VERSION = 1
 ROLES = {
@@ -111,8 +111,8 @@ def show_plan(estimate: Estimate) -> None:
     if machine.gpus:
         say(f"Layout: {_layout(estimate)}.")
     say(
-        f"Training: {estimate.job.identity.steps:,} steps of {settings.train.batch_size} samples, in micro-batches of up to "
-        f"{settings.train.row_tokens:,} tokens and {settings.train.row_blocks:,} blocks."
+        f"Training: {estimate.job.identity.steps:,} steps of {settings.train.batch_size} samples, "
+        f"in micro-batches of up to {settings.train.row_tokens:,} tokens and {settings.train.row_blocks:,} blocks."
     )
     roles = ROLES if machine.gpus else {**ROLES, "capturer": "The target"}
     sizes = [[roles[name], f"{size:,.1f}"] for name, size in estimate.memory_gb.items()]

@@ -9,13 +9,10 @@ import torch
 from actors.engines.description import Memory
 from actors.engines.registry import ENGINES
 from jobs.config.schema import Settings
-from jobs.inputs.target import SPARE_POSITIONS
 from jobs.planning.drafter import DrafterSize
 from jobs.planning.machine import Machine
 from jobs.planning.workload import Workload
 from jobs.resolving.job import Job
-from pipeline.data.sampling.split import HELD_OUT_SHARE
-from pipeline.drafters.config import DrafterConfig
 from pipeline.target.size import TargetSize
 from pipeline.target.spec import TargetSpec
 from pipeline.training.frequent_head import WHOLE_HEAD_SHARE

@@ -4,17 +4,17 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 from actors.engines.registry import ENGINES, SERVERS, planned_engine
-from jobs.config.schema import DEMO_TARGET, Settings
 from jobs.config.merging import OUTRANKED
+from jobs.config.schema import DEMO_TARGET, Settings
 from jobs.config.validation import with_values
 from jobs.config.values import is_among
 from jobs.exporting.vocabulary import check_draft_vocabulary
+from jobs.inputs.sources import longest_sample
 from jobs.planning import choices
 from jobs.planning.choices import Choices
 from jobs.planning.estimate import Estimate
 from jobs.planning.machine import CARDS, Machine
 from jobs.planning.workload import Workload
-from jobs.inputs.sources import longest_sample
 from jobs.resolving.job import DataSize, resolve
 from pipeline.data.sampling.split import HELD_OUT_SHARE
 from pipeline.errors import require

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from huggingface_hub import ModelCardData
 
+from actors.engines.registry import refusals, remarks, serve_commands
 from pipeline.files import digest, replacing
 from pipeline.hub import looks_like_hub_id
-from actors.engines.registry import refusals, remarks, serve_commands
 from pipeline.serving.figures import Measurement
 from pipeline.serving.pair import Pair
 

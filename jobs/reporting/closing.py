@@ -3,10 +3,10 @@
 import textwrap
 from pathlib import Path
 
-from jobs.reporting.advice import load_advice
-from jobs.reporting.console import counted, say, warn
-from jobs.reporting.card import CARD
 from actors.engines.registry import refusals, serve_commands
+from jobs.reporting.advice import load_advice
+from jobs.reporting.card import CARD
+from jobs.reporting.console import counted, say, warn
 from pipeline.serving.figures import Acceptance, Measurement, Speed
 from pipeline.serving.pair import Pair
 

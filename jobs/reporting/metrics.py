@@ -12,7 +12,6 @@ import numpy as np
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from actors.trainer import StepResult
-from pipeline.decoding.statistics import Score
 from jobs.reporting.console import counted, warn
 from pipeline.decoding.statistics import Score
 from pipeline.files import replacing, sync
@@ -80,7 +79,8 @@ class StepLog(Generic[Entry]):
     def __init__(self, path: Path, kind: type[Entry]) -> None:
         self.path = path
         # Pydantic takes a config for a union, but not for a bare dataclass.
-        self._reader: TypeAdapter[Any] = TypeAdapter(kind | None, config=ConfigDict(strict=True, allow_inf_nan=False))
+        optional: Any = kind | None
+        self._reader = TypeAdapter(optional, config=ConfigDict(strict=True, allow_inf_nan=False))
 
     def read(self) -> list[Entry]:
         return [entry for entry, _ in self._whole_lines()]

@@ -12,12 +12,12 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from actors.engines.registry import refusals, serve_commands
 from jobs.config.values import Values, flatten
 from jobs.reporting.advice import difference_advice, load_advice, training_advice
 from jobs.reporting.metrics import RunSummary, StepMetrics
 from pipeline.decoding.statistics import Score
 from pipeline.files import replacing
-from actors.engines.registry import refusals, serve_commands
 from pipeline.serving.figures import Measurement
 from pipeline.serving.pair import Pair
 from pipeline.training.checkpoint import RunState

@@ -15,7 +15,7 @@ from jobs.folders.paths import existing_path
 from jobs.inputs.sources import data_sources, outputs_but_answers, prepare_sources
 from jobs.resolving.job import Job
 from jobs.training.record import Record, TrainingData
-from pipeline.data.prepared import MASK_RULES, supervised_counts
+from pipeline.data.prepared import MASK_RULES
 from pipeline.data.reading.sources import Source
 from pipeline.data.sampling.split import SPLIT_RULES, hold_out_prompts
 from pipeline.errors import require

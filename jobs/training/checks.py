@@ -41,7 +41,8 @@ def check_training(settings: Settings, target: TargetSpec, drafter: DrafterConfi
     mask = target.tokenizer().convert_ids_to_tokens(drafter.mask_token_id) or "which the tokenizer never produces"
     say(
         f"Drafter: {drafter.kind}, {counted(len(drafter.layer_types), 'layer')}, "
-        f"{counted(drafter.proposals, 'proposal')}, taps {list(drafter.taps)}, mask token {drafter.mask_token_id} ({mask})."
+        f"{counted(drafter.proposals, 'proposal')}, "
+        f"taps {list(drafter.taps)}, mask token {drafter.mask_token_id} ({mask})."
     )
     ENGINES[settings.target.engine].check_target(target, drafter)
     require(

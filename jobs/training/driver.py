@@ -54,7 +54,13 @@ class Driver:
         run = self._run
         self._scores.catch_up(self._step)
         checkpointer = Checkpointer(
-            run.checkpoints, self._settings.train, self._steps, self._scores, self._log, self._workers.stopper, run.checkpoint
+            run.checkpoints,
+            self._settings.train,
+            self._steps,
+            self._scores,
+            self._log,
+            self._workers.stopper,
+            run.checkpoint,
         )
         return Loop(self._settings, run.plan, self._steps, self._workers, checkpointer, self._log).run(run.beginning)
 
@@ -79,7 +85,9 @@ class Driver:
         scorer = None
         if evaluators is None and run.job.is_scored and self._step < self._steps:
             options = decode_options(self._settings.decode)
-            scorer = TrainerScorer(capturers, run.job.target, run.prompts.requests, options, run.folder / HELD_OUT_ANSWERS)
+            scorer = TrainerScorer(
+                capturers, run.job.target, run.prompts.requests, options, run.folder / HELD_OUT_ANSWERS
+            )
         checks = capturers.on_every_start(TargetWorker.check_capture)
         if run.job.layout.shares_gpu:  # an engine measures the free memory, which must hold still meanwhile
             capturers.result(checks[0])

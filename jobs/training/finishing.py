@@ -8,12 +8,13 @@ import torch
 from actors.engines.protocol import Draft
 from actors.runtime.pool import Pool
 from actors.target_worker import TargetWorker
-from jobs.config.schema import ExportSettings, Settings
+from jobs.config.schema import ExportSettings
 from jobs.config.secrets import masked
 from jobs.config.values import values_of
 from jobs.evaluation.measure import MeasurementSetup, evaluate
 from jobs.exporting.hub import push
 from jobs.exporting.vocabulary import keep_frequent_tokens
+from jobs.reporting.card import write_model_card
 from jobs.reporting.closing import show_measurement, show_serving
 from jobs.reporting.console import say
 from jobs.reporting.metrics import RunSummary, time_spent
@@ -21,7 +22,6 @@ from jobs.reporting.report import read_samples, write_report
 from jobs.reporting.tracking import RunLog
 from jobs.training.run import Run
 from pipeline.files import write_json
-from jobs.reporting.card import write_model_card
 from pipeline.serving.figures import Measurement
 from pipeline.serving.folder import drafter_with, weights_digest, write_drafter
 from pipeline.serving.pair import Pair

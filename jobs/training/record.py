@@ -13,10 +13,10 @@ from jobs.folders.outputs import RECORD
 from jobs.resolving.job import DataSize, Identity
 from pipeline.blocks import Ints
 from pipeline.data.prepared import Prepared, open_prepared, supervised_counts
-from pipeline.target.spec import TargetSpec
 from pipeline.data.sampling.split import Split
 from pipeline.errors import require
 from pipeline.files import digest, sync, write_json
+from pipeline.target.spec import TargetSpec
 from pipeline.training.checkpoint import RunState
 
 FORMAT_VERSION = 1

@@ -5,7 +5,7 @@ from contextlib import suppress
 from jobs.config.keeping import as_begun, refuse_changes
 from jobs.config.loading import Invocation
 from jobs.config.schema import Settings
-from jobs.config.validation import with_values
+from jobs.config.values import Values
 from jobs.inputs.sources import prepare_sources
 from jobs.migrations.records import rebuilt_record
 from jobs.reporting.console import say, warn
@@ -23,7 +23,7 @@ def resumed(invocation: Invocation, target: TargetSpec, state: RunState) -> tupl
     record = stored or rebuilt_record(invocation.settings, target, folder, state)
     settings, warnings = as_begun(invocation, record.begun)
 
-    found = {TARGET: target.fingerprint[:16], "cluster.dtype": settings.cluster.dtype or state.dtype}
+    found: Values = {TARGET: target.fingerprint[:16], "cluster.dtype": settings.cluster.dtype or state.dtype}
     if INIT_FROM in invocation.written.keys:
         with suppress(UserError):  # it is not needed any more
             found[INIT_FROM] = weights_fingerprint(settings.train.init_from)

@@ -2,27 +2,24 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
 
 import numpy as np
 
 from actors.evaluator import Evaluator
 from actors.runtime.actor import Actor
-from actors.runtime.hardware import Hardware
 from actors.runtime.placement import check_store
 from actors.runtime.pool import Pool
 from actors.target_worker import CacheSetup, TargetWorker
 from actors.trainer import TrainerSetup
 from actors.trainer_group import TrainerGroup
 from jobs.cluster.places import Places, reserve_places
-from jobs.config.schema import Settings
 from jobs.folders.paths import lasting_path
 from jobs.inputs.prompts import decode_options
-from jobs.training.run import Run
 from jobs.training.checks import warn_of_idle_gpus
+from jobs.training.run import Run
 from jobs.training.stopping import Stopper
 from pipeline.files import cache_home
 
@@ -47,7 +44,9 @@ def open_workers(run: Run) -> Iterator[Workers]:
         check_store(job.micro_batch_tokens * job.token_bytes, job.layout.window, places.capturers, places.trainers)
         capturers = pools.enter_context(_start_capturers(run, places))
         evaluators = pools.enter_context(_start_evaluators(run, places)) if places.evaluators else None
-        yield Workers(run.folder, capturers, evaluators, partial(_start_trainers, run, places), job.layout.window, stopper)
+        yield Workers(
+            run.folder, capturers, evaluators, partial(_start_trainers, run, places), job.layout.window, stopper
+        )
 
 
 def _start_capturers(run: Run, places: Places) -> Pool[TargetWorker]:

@@ -5,7 +5,6 @@ from typing import Any, ClassVar, get_type_hints
 
 from pipeline.attention.rule import AttentionRule
 from pipeline.errors import require
-from pipeline.options import MOST_LAYERS
 from pipeline.target.spec import ROPE_TYPES
 
 FULL = "full_attention"

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from pipeline.drafters.config import CAUSAL_BY_TYPE, FULL, MOST_LAYERS, SLIDING, DrafterConfig
+from pipeline.drafters.config import CAUSAL_BY_TYPE, FULL, SLIDING, DrafterConfig
 from pipeline.drafters.registry import drafter_types
 from pipeline.errors import UserError, require
+from pipeline.options import MOST_LAYERS
 from pipeline.target.spec import ROPE_TYPES, TargetSpec, inherited_rope
 
 FORMAT_KEY = "blockdraft_format"
@@ -86,7 +87,7 @@ def _proposals(values: dict[str, Any], config_type: type[DrafterConfig], given: 
         return given
     anchor_predicts = "sample_from_anchor" in config_type.own_options() and values.get("sample_from_anchor", True)
     for_dspark_worker = (
-        config_type.worker == "DSPARK"
+        config_type.stores_proposals
         and values.get("model_type") == "qwen3"
         and values.get("markov_rank")
         and not (values.get("model_arch") or values.get("speculators_model_type"))

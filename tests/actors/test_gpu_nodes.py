@@ -6,7 +6,6 @@ import sys
 
 import pytest
 
-from jobs.cluster.layout import check_drafter
 from pipeline.errors import UserError
 from pipeline.files import cache_home
 from tests import runs, tiny
@@ -17,7 +16,8 @@ from actors.runtime.actor import Actor
 from actors.runtime.cluster import connected
 from actors.runtime.hardware import Hardware
 from actors.runtime.placement import ResourceRequest, reserve
-from jobs.cluster.layout import open_layout
+from jobs.cluster.places import reserve_places
+from jobs.resolving.layout import resolve_layout
 from pipeline.errors import UserError
 from tests import runs, tiny
 
@@ -32,18 +32,16 @@ class Seen:
 
 settings = runs.settings("cluster.device=cuda", "cluster.max_restarts=0")
 tiny.spec()  # which imports Inductor, as a job does
-refusals = []
 with connected("local", store_gb=0.2):
     with reserve([ResourceRequest("trainers", 2, 1)], Hardware("cuda", "bfloat16", 1), 20) as places:
         actors = [Actor(place, Seen) for place in places["trainers"]]
         seen = [call.result() for call in [actor.call(Seen.look) for actor in actors]]
-    for drafter in (tiny.make_config(head_dim=8), tiny.make_config(head_dim=16)):
-        try:
-            with open_layout(settings.cluster, settings.target, pathlib.Path(sys.argv[1]), drafter=drafter):
-                refusals.append(None)
-        except UserError as error:
-            refusals.append(str(error))
-print(json.dumps({"seen": seen, "refusals": refusals}))
+    try:
+        with reserve_places(resolve_layout(settings, 2, trains=True), settings, pathlib.Path(sys.argv[1])):
+            refusal = None
+    except UserError as error:
+        refusal = str(error)
+print(json.dumps({"seen": seen, "refusal": refusal}))
 """
 WITH_CUDA_13 = """
 import sys, torch
@@ -80,18 +78,15 @@ def test_compiled_kernels_outlast_a_private_cluster(node):
 
 
 @pytest.mark.system
-def test_small_heads_and_a_missing_compiler_are_refused_before_any_model_is_loaded(node):
-    heads, compiler = node["refusals"]
-    assert "has heads of 8" in heads
-    assert "has no C compiler" in compiler
-    assert "build-essential" in compiler
+def test_a_missing_compiler_is_refused_before_any_model_is_loaded(node):
+    assert "has no C compiler" in node["refusal"]
+    assert "build-essential" in node["refusal"]
 
 
 def test_small_heads_are_refused_before_the_cluster_starts(chats, tmp_path):
     with pytest.raises(UserError, match=r"heads of 8.* drafter\.head_dim=16"):
         runs.job("train", tmp_path, chats, "cluster.device=cuda", "drafter.head_dim=8")
     assert not (tmp_path / "logs").exists()
-    check_drafter(runs.settings("cluster.device=cpu").cluster, tiny.make_config(head_dim=8))
 
 
 @pytest.mark.parametrize("command", ["plan", "train"])

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from jobs.resolving.drafter import choose_drafter
 
 from actors.engines.sglang.engine import SHARED_GPU_OPTIONS
 from jobs.launch import cli
-from jobs.training.drafter import config_from_sizes
 from pipeline.drafters import dfly
 from pipeline.target.config import read_config
 from pipeline.target.spec import describe
@@ -120,7 +120,7 @@ def test_a_plans_trainer_memory_is_the_traces(name, overrides, held, tmp_path):
     folder = save_config(name, tmp_path / "target")
     cli.run("plan", [f"target.path={folder}", f"output_dir={tmp_path}", *overrides])
     settings = runs.settings("--config-dir", str(tmp_path), "--config-name", "recipe")
-    config = config_from_sizes(settings.drafter, settings.train, describe(read_config(folder, False), name))
+    config = choose_drafter(settings, describe(read_config(folder, False), name))
     with meta_as_gpu():
         model = meta_model(config, settings, frequent_tokens=np.arange(32_768))
         batch = fullest_micro_batch(settings)

@@ -11,7 +11,6 @@ import pytest
 import ray
 
 import blockdraft
-from jobs.config.overrides import from_python
 from tests import runs, tiny
 
 NOTEBOOK = """
@@ -86,7 +85,7 @@ def test_python_values_arrive_as_they_are():
     options = {"flag": False, "rate": 1e-7, "nothing": None, "list": [1, "a,b", {"c": 2}], "empty": {}}
     for text in texts:
         given = {"output_dir": text, "data.path": [text, "x"], "target": {"options": {**options, "text": text}}}
-        settings = runs.settings(*from_python({**given, "decode.regex": "'a'", "drafter": "dspark"}), command="prepare")
+        settings = runs.invocation(from_python={**given, "decode.regex": "'a'", "drafter": "dspark"}).settings
         assert (settings.output_dir, settings.data.path) == (text, [text, "x"])
         assert settings.target.options == {**options, "text": text}
         assert (settings.decode.regex, settings.drafter.kind) == ("'a'", "dspark")

@@ -67,7 +67,9 @@ def test_the_folder_alone_goes_on_with_the_same_plan(built, tmp_path, capsys):
         with pytest.raises(UserError, match=message):
             cli.run("build", [f"output_dir={folder}", change])
     assert (folder / "data.jsonl").read_bytes() == (built / "data.jsonl").read_bytes()
-    cli.run("build", [f"output_dir={folder}"])  # a refused override does not stick
+    assert runs.settings(f"output_dir={folder}", command="build").train.warmup == 0.04  # a refusal does not stick
+    cli.run("build", [f"output_dir={folder}", f"data.path={tmp_path / 'deleted.jsonl'}"])
+    runs.assert_same_run(folder, built)
 
 
 @pytest.mark.parametrize(

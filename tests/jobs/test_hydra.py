@@ -1,17 +1,25 @@
 """Hydra's habits work."""
 
 import re
+import subprocess
+import sys
+from copy import deepcopy
+from unittest.mock import Mock
 
 import pytest
+from hydra._internal.hydra import Hydra
 from omegaconf import OmegaConf
 
 import blockdraft
-from jobs.config.loading import for_each_job
+from jobs.config.arguments import read_arguments
+from jobs.launch.running import invocations_of
+from jobs.migrations.cards import target_on_card
+from jobs.config.merging import Written, merge
+from jobs.config.saving import save_config
 from jobs.config.reference import entries
 from jobs.launch import cli
 from jobs.launch.commands import COMMANDS
 from pipeline.errors import UserError
-from pipeline.serving.folder import trained_for
 from tests import runs, tiny
 from tests.wandb_files import wandb_parts
 
@@ -27,9 +35,7 @@ def write(path, text):
 
 
 def jobs_of(*arguments):
-    found = []
-    for_each_job("train", arguments, found.append)
-    return found
+    return invocations_of("train", read_arguments(arguments))
 
 
 def test_a_sweep_gives_each_job_its_folder_and_leaves_nothing_else(cluster, chats, tmp_path, capsys):
@@ -57,7 +63,7 @@ def test_a_sweep_runs_over_groups_and_paths_and_is_checked_whole_before_it_start
     assert chosen == [(kind, path) for kind in ("dflash", "dspark") for path in ("a b.jsonl", ["c", "d"])]
     assert {job.settings.decode.regex for job in found} == {"x{1,2}"}
     with pytest.raises(UserError, match=r"train\.steps is 0"):
-        for_each_job("train", ["-m", "train.steps=5,0"], pytest.fail)
+        cli.run("train", ["-m", "train.steps=5,0", "target.path=/not/reached"])
 
 
 def test_a_failed_job_does_not_end_the_sweep(chats, tmp_path, capsys):
@@ -123,13 +129,42 @@ def test_a_saved_config_can_be_the_primary_one(chats, tmp_path):
 def test_help_shows_this_commands_keys_with_their_values_and_meanings(capsys):
     shown = {}
     for command in COMMANDS:
-        cli.run(command, ["--help", "data.max_length=77"])
+        cli.run(command, ["--help", "--all", "data.max_length=77"])
         shown[command] = capsys.readouterr().out
     assert "data.max_length=77" in shown["prepare"]
     assert "Longer samples are truncated" in shown["prepare"]
     assert not any(key in shown["prepare"] for key in ("train.", "bench.", "decode."))
     assert "drafter.layers" not in shown["eval"]
     assert [entry.key for entry in entries() if entry.meaning.replace("`", "") not in "".join(shown.values())] == []
+
+
+def test_the_short_help_imports_nothing_heavy():
+    program = "import sys, blockdraft; blockdraft._main(); print(*{'torch', 'ray', 'transformers'} & set(sys.modules))"
+    command = [sys.executable, "-c", program, "build", "--help", "experiment=demo"]
+    shown = subprocess.run(command, capture_output=True, text=True, check=True, cwd=tiny.ROOT).stdout
+    assert shown.endswith("\n\n")
+    assert "data.limit=220" in shown
+    assert 20 < len(re.findall(r"^  \w+\.\S+=", shown, re.MULTILINE)) <= 32
+
+
+def test_hydra_composes_a_job_once_even_on_top_of_a_saved_run(tmp_path, monkeypatch):
+    save_config(runs.settings("seed=3", "train.anchors=5"), tmp_path, "build")
+    compose = Mock(side_effect=Hydra.compose_config)
+    monkeypatch.setattr(Hydra, "compose_config", lambda *given, **named: compose(*given, **named))
+    invocation = runs.invocation(f"output_dir={tmp_path}", "seed=4", "wandb.name=${train.anchors}", command="build")
+    settings = invocation.settings
+    assert (compose.call_count, settings.seed, settings.train.anchors, settings.wandb.name) == (1, 4, 5, "5")
+
+
+def test_the_merge_is_ordered_and_changes_none_of_its_layers():
+    layers = (
+        {"seed": 0, "train": {"steps": 1, "clip": 1, "anchors": 1}, "schedule": {"stages": {"a": 1, "b": 1}}},
+        {"train": {"clip": 2, "anchors": 2}, "schedule": {"stages": {"c": 2, "d": 2}}},
+        Written({"train": {"anchors": 3}, "seed": "${train.clip}"}, deleted=["schedule.stages.c"]),
+    )
+    before = deepcopy(layers)
+    expected = {"seed": 2, "train": {"steps": 1, "clip": 2, "anchors": 3}, "schedule": {"stages": {"d": 2}}}
+    assert (merge(*layers), layers) == ((expected, []), before)
 
 
 def test_the_version(capsys):
@@ -144,4 +179,4 @@ def test_eval_takes_the_target_that_the_drafter_names(cluster, chats, tmp_path):
     assert (summary["target"], summary["draft"]) == (str(tiny.TARGET), str(run / "draft"))
     assert summary["batched"]["batch_size"] == 2
     released = tiny.ROOT / "tests" / "formats" / "1" / "folders" / "export"  # only its card names the target
-    assert trained_for(released) == "/tmp/release/target"
+    assert target_on_card(released) == "/tmp/release/target"

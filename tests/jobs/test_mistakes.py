@@ -2,9 +2,9 @@
 
 import subprocess
 
+import jobs.cluster.places
 import pytest
 
-import jobs.cluster.layout
 from pipeline.errors import UserError
 from tests import runs, tiny
 
@@ -14,7 +14,7 @@ DRAFT = f"draft={tiny.GOLDEN / 'drafts' / 'dflash'}"
 @pytest.fixture(autouse=True)
 def ray_must_not_start(monkeypatch):
     monkeypatch.setattr(
-        jobs.cluster.layout, "connected", lambda *_: pytest.fail("the mistake was not caught before Ray")
+        jobs.cluster.places, "connected", lambda *_: pytest.fail("the mistake was not caught before Ray")
     )
 
 

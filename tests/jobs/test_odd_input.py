@@ -12,9 +12,12 @@ from safetensors.torch import load_file, save_file
 
 from jobs.config.reference import entries
 from jobs.config.saving import save_config
-from jobs.config.values import validate, values_of
+from jobs.config.loading import Invocation
+from jobs.config.merging import Written
+from jobs.config.validation import validate
+from jobs.config.values import values_of
+from jobs.training.run import open_run
 from jobs.launch import cli
-from jobs.training.run import plan_run
 from pipeline.errors import UserError
 from pipeline.serving.folder import read_drafter
 from tests import runs, tiny
@@ -83,8 +86,8 @@ def test_every_odd_value_for_every_setting(chats, tmp_path, monkeypatch):
                 accepted.append((value, validate(values)))
         for value, settings in choices.sample(accepted, min(PLANNED_EACH, len(accepted))):
             with right_or_one_message((key, value)), suppress(OSError):  # which the command line words for the user
-                run = plan_run(settings)
-                assert settings.schedule.span_at(run.steps - 1, run.steps)
+                run = open_run(Invocation(settings, tmp_path, Written(), set(), []), gpus=0)
+                assert settings.schedule.span_at(run.job.identity.steps - 1, run.job.identity.steps)
                 assert settings.train.batch_size > 100 or run.plan.micro_batches(0)
                 save_config(settings, tmp_path, "train")
 
@@ -163,7 +166,7 @@ def test_damage_to_tokenised_data_is_mended(chats, tmp_path):
 
 def test_damage_to_a_target(chats, tmp_path):
     def opened():
-        return plan_run(runs.settings(*runs.arguments("train", tmp_path, chats, f"target.path={tmp_path / 'target'}")))
+        return runs.opened_run(*runs.arguments("train", tmp_path, chats, f"target.path={tmp_path / 'target'}"))
 
     shutil.copytree(tiny.TARGET, tmp_path / "target")
     samples = opened().plan.epoch_samples

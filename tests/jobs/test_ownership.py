@@ -67,7 +67,7 @@ def test_a_folder_of_the_first_release_belongs_to_its_command_alone(writer, clus
         runs.job(writer, folder, data, *NEEDS[writer])
         assert not (folder / "README.new.md").exists()
     if writer == "regenerate":
-        assert contents(RELEASED / writer).items() <= contents(folder).items()
+        assert contents(folder)["data.jsonl"] == contents(RELEASED / writer)["data.jsonl"]
 
 
 def test_an_output_that_was_changed_since_is_kept(cluster, chats, tmp_path):

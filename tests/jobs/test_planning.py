@@ -4,13 +4,13 @@ import json
 import shutil
 
 import pytest
+from jobs.resolving.layout import resolve_layout
 
 from actors.runtime.hardware import Hardware
 from actors.runtime.placement import Placement
-from jobs.cluster.layout import Layout
 from jobs.launch import cli
 from jobs.planning.drafter import DrafterSize
-from jobs.training import sizing
+from jobs.training import checks
 from pipeline.drafters.registry import build_drafter
 from pipeline.errors import UserError
 from pipeline.target.config import read_config
@@ -111,24 +111,31 @@ def test_pruned_layers_count_as_what_is_left_of_them(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["dflash", "dspark", "dfly", "dflash2"])
-def test_a_drafters_size_is_that_of_its_matrices(kind):
+def test_a_drafters_size_is_that_of_its_parameters(kind):
     config = tiny.make_config(kind)
-    matrices = [parameter.numel() for parameter in build_drafter(config).parameters() if parameter.dim() == 2]
-    assert DrafterSize(config).parameters == pytest.approx(sum(matrices), rel=0.02)
+    assert DrafterSize(config).parameters == sum(parameter.numel() for parameter in build_drafter(config).parameters())
+
+
+def test_train_runs_the_job_that_plan_priced(chats, tmp_path):
+    cli.run("plan", [f"target.path={tiny.TARGET}", f"data.path={chats}", f"output_dir={tmp_path}"])
+    account = json.loads((tmp_path / "plan.json").read_text())
+    run = runs.opened_run("--config-dir", str(tmp_path), "--config-name", "recipe", f"output_dir={tmp_path / 'run'}")
+    parameters = sum(parameter.numel() for parameter in run.initialisation.drafter().parameters())
+    assert (account["steps"], account["drafter_parameters"]) == (run.job.identity.steps, parameters)
+    assert run.job.identity.data.samples == 38  # two are held out
 
 
 def test_train_says_when_it_is_sized_for_a_laptop(tmp_path, monkeypatch, capsys):
     large = spec_of("qwen3-8b", tmp_path)
     for target, overrides in ((tiny.spec(), ()), (large, ("experiment=qwen3_8b_dfly",)), (large, ())):
         assert capsys.readouterr().err == ""
-        sizing.warn_of_small_settings(runs.settings(*overrides).train, tiny.make_config(), target)
+        checks.warn_of_small_settings(runs.settings(*overrides).train, tiny.make_config(), target)
     assert "a laptop's settings (2 layers, 16 anchors, batches of 4)" in capsys.readouterr().err
 
-    place = Placement(None, 0, 1, Hardware("cuda", "bfloat16", 1), "node")
     for present in (2, 8):
         assert capsys.readouterr().err == ""
-        monkeypatch.setattr(sizing, "present_gpus", lambda present=present: present)
-        sizing.warn_of_idle_gpus(Layout(None, place.hardware, None, [place], [place], []))
+        monkeypatch.setattr(checks, "present_gpus", lambda present=present: present)
+        checks.warn_of_idle_gpus(resolve_layout(runs.settings(), present, trains=True))
     assert "uses 2 of the cluster's 8 GPUs" in capsys.readouterr().err
 
 

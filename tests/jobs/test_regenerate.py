@@ -4,7 +4,7 @@ import time
 import pytest
 
 from actors.target_worker import TargetWorker
-from jobs.cluster import layout
+from jobs.cluster import places
 from pipeline.data.journal import Journal
 from pipeline.decoding.requests import DecodeOptions, Grammar, Request
 from pipeline.errors import UserError
@@ -55,7 +55,7 @@ def test_a_batch_that_outlasts_the_timeout_goes_on_and_its_answers_are_saved_as_
     cluster, tmp_path, monkeypatch
 ):
     seconds = 8
-    monkeypatch.setattr(layout, "TargetWorker", Slow)
+    monkeypatch.setattr(places, "TargetWorker", Slow)
     rows = [{**PROMPTS[0], "regex": "w1w2"}, {**PROMPTS[1], "regex": f"(w3){{{10 * seconds}}}"}]
     journal = tmp_path / "run" / ".journal.jsonl"
     saved = []
@@ -83,8 +83,8 @@ def test_a_killed_run_resumes_on_reordered_input_without_loss_or_repeats(cluster
     journal.write_text(before + 'half-1 {"messages": [')
 
     with pytest.raises(UserError, match=r"before decode\.temperature changed"):
-        runs.job("regenerate", folder, data, *options[1:])
-    runs.job("regenerate", folder, tiny.write_lines(data, rows[::-1]), *options)
+        runs.job("regenerate", folder, data, "decode.temperature=0.5", *options[1:])
+    runs.job("regenerate", folder, tiny.write_lines(data, rows[::-1]), *options[1:])  # which keeps its temperature
     assert 3 <= done < 24
     assert f"Resuming: {done} of 24" in capsys.readouterr().out
     assert journal.read_text().startswith(before)

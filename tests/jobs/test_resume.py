@@ -1,4 +1,4 @@
-"""Going on from a checkpoint: with other actors, from the saved settings, and from earlier releases."""
+"""Going on from a checkpoint: with other actors, from the saved settings, and from the run's record."""
 
 import json
 import shutil
@@ -6,8 +6,9 @@ import shutil
 import pytest
 import torch
 
+from jobs.config import loading
+from jobs.config.values import default_values
 from jobs.launch import cli
-from jobs.training.run import plan_run
 from pipeline.data.chat import template as template_module
 from pipeline.drafters import derive
 from pipeline.errors import UserError
@@ -22,18 +23,15 @@ def unbroken(cluster, chats, tmp_path_factory):
     return runs.job("train", tmp_path_factory.mktemp("unbroken"), chats, *OPTIONS)
 
 
-def stopped_copy(run, folder, last_step=6):
-    shutil.copytree(run, folder)
-    shutil.rmtree(folder / "checkpoints" / f"step-{last_step:08d}")
-    return folder
-
-
 @pytest.mark.parametrize(
     ("change", "named"),
     [
         ("train.learning_rate=0.1", r"train\.learning_rate \(0\.002 then, 0\.1 now\)"),
         ("seed=1", "seed"),
-        ("data.limit=30", r"data\.path"),
+        ("data.limit=30", r"data\.limit"),
+        ("experiment=demo", r"drafter\.layers"),
+        ("~schedule.stages.lk.terms.lk_hybrid schedule.stages.lk.terms.ce=1", r"schedule\.stages\.lk\.terms"),
+        (f"train.init_from={tiny.GOLDEN / 'drafts' / 'dflash'}", r"train\.init_from"),
         ("drafter.proposals=4", r"drafter\.proposals"),
         ("schedule.stages.lk.eta=1", r"schedule\.stages\.lk\.eta"),
         ("cluster.dtype=bfloat16", r"cluster\.dtype"),
@@ -42,7 +40,7 @@ def stopped_copy(run, folder, last_step=6):
 def test_a_setting_that_would_change_the_result_is_refused(change, named, unbroken, chats):
     saved = (unbroken / "config.yaml").read_text()
     with pytest.raises(UserError, match=f"{named}.* another output_dir.* train.init_from"):
-        runs.job("train", unbroken, chats, *OPTIONS, change)
+        runs.job("train", unbroken, chats, *OPTIONS, *change.split())
     assert (unbroken / "config.yaml").read_text() == saved
 
 
@@ -67,40 +65,6 @@ def test_resuming_two_trainers_as_one_and_one_as_two(dtype, tolerance, cluster, 
     assert runs.load_file(folder / "draft" / "model.safetensors")["final_norm.weight"].dtype == getattr(torch, dtype)
 
 
-def test_an_earlier_releases_checkpoint_resumes_to_the_same_weights(cluster, tmp_path):
-    stored = tiny.ROOT / "tests" / "formats" / "1"
-    shutil.copytree(stored / "step-00000004", tmp_path / "checkpoints" / "step-00000004")
-    runs.job("train", tmp_path, stored / "chats.jsonl")
-    exports = [runs.load_file(folder / "draft" / "model.safetensors") for folder in (tmp_path, stored)]
-    assert runs.metrics(tmp_path, "step") == [[5], [6]]
-    torch.testing.assert_close(*exports, atol=1e-4, rtol=0)
-
-
-def test_a_run_that_the_first_release_began_ends_with_its_losses_and_its_split(cluster, tmp_path, capsys):
-    whole = RELEASED / "folders" / "train"
-    folder = stopped_copy(whole, tmp_path / "run")
-    data = tmp_path / "data"  # that release read all of a folder, whatever its files were called
-    data.mkdir()
-    records = tiny.read_lines(RELEASED / "twice.jsonl")
-    tiny.write_lines(data / "test.jsonl", records[:30])
-    tiny.write_lines(data / "train.jsonl", records[30:])
-    began_with = (
-        *(f"target.path={tiny.TARGET}", f"data.path={data}", "decode.max_new_tokens=8", "wandb.mode=disabled"),
-        *("train.steps=6", "train.checkpoint_every=2", "drafter=dflash", "drafter.layers=1", "drafter.proposals=3"),
-        *("eval.prompts=3", "cluster.threads=1"),
-    )
-    cli.run("train", [f"output_dir={folder}", *began_with])
-    runs.assert_same_run(folder, whole, tolerance=1e-5)
-    prompts = [[one["input_ids"] for one in tiny.read_lines(run / "eval/generations.jsonl")] for run in (folder, whole)]
-    assert prompts[0] == prompts[1]
-    assert "3 of the 3 prompts that this run holds out recur" in capsys.readouterr().err
-    assert str(tiny.TARGET) in (folder / "draft" / "README.md").read_text()
-
-    shutil.rmtree(folder / "checkpoints" / "step-00000006")  # and on from a checkpoint of today's format
-    cli.run("train", [f"output_dir={folder}"])
-    runs.assert_same_run(folder, whole, tolerance=1e-5)
-
-
 def test_the_folder_alone_resumes_wherever_it_and_the_user_are(cluster, chats, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(chats.parent)
     given = ("~schedule.stages.e2e_tv", "schedule.stages.ce={share:0.5,terms:{ce:1}}", "wandb.name=\\${a}", *OPTIONS)
@@ -114,7 +78,7 @@ def test_the_folder_alone_resumes_wherever_it_and_the_user_are(cluster, chats, t
     )
 
     monkeypatch.chdir(tmp_path)
-    folder = stopped_copy(tmp_path / "whole", tmp_path / "moved")
+    folder = runs.stopped_copy(tmp_path / "whole", tmp_path / "moved")
     cli.run("train", ["output_dir=moved"])
     assert "Resuming from step 3 of 6" in capsys.readouterr().out
     runs.assert_same_run(folder, tmp_path / "whole")
@@ -136,7 +100,7 @@ def test_a_new_run_takes_nothing_over_from_one_that_got_nowhere(unbroken, chats,
 
 
 def test_a_log_that_was_cut_short_is_noticed(unbroken, tmp_path, capsys):
-    folder = stopped_copy(unbroken, tmp_path / "run")
+    folder = runs.stopped_copy(unbroken, tmp_path / "run")
     first, *_ = (folder / "metrics.jsonl").read_text().splitlines(keepends=True)
     (folder / "metrics.jsonl").write_text(first + '{"step": 2, "sta')
     cli.run("train", [f"output_dir={folder}"])
@@ -180,60 +144,69 @@ def test_a_moved_target_is_named_where_it_is_now(cluster, chats, tmp_path, capsy
         runs.job("export", tmp_path / "export", None, f"checkpoint={run}", f"target.path={new}")
 
 
-def test_a_released_run_whose_masks_are_now_corrected_goes_on_and_says_so_once(cluster, tmp_path, capsys):
-    """The release trained on replies of weight 0, so these records gave it the same tokens as its own."""
-    records = tiny.read_lines(RELEASED / "chats.jsonl")
-    for record in records[:5]:
-        record["messages"][-1]["weight"] = 0
-    data = tiny.write_lines(tmp_path / "weighted.jsonl", records)
-    folder = tmp_path / "run"
-    shutil.copytree(RELEASED / "step-00000004", folder / "checkpoints" / "step-00000004")
-    for expected in (1, 0):
-        runs.job("train", folder, data, "train.steps=null")
-        assert capsys.readouterr().err.count("corrects") == expected
-        assert runs.summary(folder)["steps"] == 6
-    with pytest.raises(UserError, match=r"data\.path"):
-        runs.job("train", folder, data, "train.steps=null", "data.limit=10")
-
-
 def test_a_run_keeps_the_date_that_its_template_writes(cluster, chats, tmp_path, monkeypatch):
     target = shutil.copytree(tiny.TARGET, tmp_path / "target")
     template = target / "chat_template.jinja"
     template.write_text("w{{ strftime_now('%-d') }} " + template.read_text())
     options = (f"target.path={target}", "train.checkpoint_every=3")
-    monkeypatch.setattr(template_module, "today", lambda: "2026-05-07")
+    monkeypatch.setattr("jobs.training.run.today", lambda: "2026-05-07")
     whole = runs.job("train", tmp_path / "whole", chats, *options)
-    monkeypatch.setattr(template_module, "today", lambda: "2026-05-08")
-    runs.assert_same_run(runs.job("train", stopped_copy(whole, tmp_path / "resumed"), chats, *options), whole)
-    new = plan_run(runs.settings(*runs.arguments("train", tmp_path / "new", chats, *options)))
+    monkeypatch.setattr("jobs.training.run.today", lambda: "2026-05-08")
+    runs.assert_same_run(runs.job("train", runs.stopped_copy(whole, tmp_path / "resumed"), chats, *options), whole)
+    new = runs.opened_run(*runs.arguments("train", tmp_path / "new", chats, *options))
     assert new.plan.micro_batches(0)[0].input_ids[0] == 8
 
 
-def test_a_run_keeps_the_sizes_that_were_derived_when_it_began(unbroken, chats, tmp_path, monkeypatch):
+def test_a_run_resumes_after_it_is_moved_its_data_is_deleted_and_the_defaults_and_its_recipe_change(
+    cluster, chats, tmp_path, monkeypatch, capsys
+):
+    recipe = tmp_path / "experiment" / "mine.yaml"
+    recipe.parent.mkdir()
+    recipe.write_text("# @package _global_\ntrain: {epochs: 1, anchors: 5}\ndata: {limit: 24}\ndrafter: {layers: 1}")
+    data = shutil.copy(chats, tmp_path / "chats.jsonl")
+    command = [
+        *(f"--config-dir={tmp_path}", "experiment=mine", f"target.path={tiny.TARGET}", f"data.path={data}"),
+        *(f"data.cache_dir={tmp_path / 'cache'}", "train.checkpoint_every=3", "wandb.mode=disabled", "eval.prompts=1"),
+        *("decode.max_new_tokens=4", "cluster.threads=1"),
+    ]
+    whole = tmp_path / "whole"
+    cli.run("train", [*command, f"output_dir={whole}"])
+    folder = runs.stopped_copy(whole, tmp_path / "moved")
+    (folder / "config.yaml").unlink()  # so that only the record can say what the defaults were
+
+    data.unlink()
+    shutil.rmtree(tmp_path / "cache")
+    recipe.write_text("# @package _global_\ntrain: {epochs: 2, clip: 0.1}\ndata: {limit: 9}\ndrafter: {kind: dspark}")
+    changed = {"seed": 7, "schedule": {"stages": {"ce": {"share": 1, "terms": {"ce": 1}}}}}
+    monkeypatch.setattr(loading, "default_values", lambda command: {**default_values(command), **changed})
     monkeypatch.setattr(derive, "_width", lambda target: 200)
-    runs.assert_same_run(runs.job("train", stopped_copy(unbroken, tmp_path / "run"), chats, *OPTIONS), unbroken)
+    monkeypatch.setattr("jobs.resolving.drafter.DEFAULT_PROPOSALS", 2)
+    capsys.readouterr()
+    cli.run("train", [*command, f"output_dir={folder}"])
+    assert "keeps the settings that it began with: seed (0 then, 7 now)" in capsys.readouterr().err
+    runs.assert_same_run(folder, whole)
+    assert runs.summary(folder)["accept_length"] == runs.summary(whole)["accept_length"]
+
+    shutil.rmtree(folder / "checkpoints" / "step-00000006")
+    cli.run("train", [f"output_dir={folder}", "cluster.trainers=2"])
+    runs.assert_same_run(folder, whole, tolerance=1e-4)
 
 
-def test_files_of_the_second_formats_are_gone_on_with(cluster, tmp_path, capsys):
-    stored = RELEASED.parent / "2"
-    shutil.copytree(stored / "step-00000004", tmp_path / "run" / "checkpoints" / "step-00000004")
-    run = runs.job("train", tmp_path / "run", RELEASED / "chats.jsonl", "drafter.layers=1")
-    expected = [[step["loss"]] for step in tiny.read_lines(stored / "metrics.jsonl")[4:]]
-    torch.testing.assert_close(runs.metrics(run, "loss"), expected, atol=1e-5, rtol=1e-5)
-
-    shutil.copy(stored / "journal.jsonl", tmp_path / ".journal.jsonl")
-    runs.job("regenerate", tmp_path, RELEASED / "chats.jsonl", "data.limit=4")
-    assert "Resuming: 3 of 4" in capsys.readouterr().out
+def test_what_is_given_again_must_agree_with_the_record(unbroken, chats, tmp_path):
+    folder = runs.stopped_copy(unbroken, tmp_path / "run")
+    moved = shutil.copy(chats, tmp_path / "moved.jsonl")
+    same = (f"output_dir={folder}", f"data.path={moved}", "drafter.layers=2", "drafter.taps=[1,2,3]")
+    assert runs.opened_run(*same).checkpoint.state.step == 3
+    tiny.write_lines(moved, tiny.chat_records(40, seed=1))
+    with pytest.raises(UserError, match=r"data\.path \(its tokens and masks\)"):
+        runs.opened_run(*same)
 
 
-def test_a_run_that_a_released_recipe_began_keeps_that_recipe_and_a_new_run_gets_todays(unbroken, tmp_path):
-    shutil.copytree(RELEASED / "step-00000004", tmp_path / "checkpoints" / "step-00000004")
-    old = runs.settings("experiment=demo", f"output_dir={tmp_path}", "train.epochs=5")
-    assert (old.drafter.layers, old.drafter.intermediate_size, old.train.anchors, old.train.epochs) == (1, None, 16, 5)
-    assert (old.train.rate_schedule, old.train.head_coverage, old.train.narrow_correction) == ("cosine", None, False)
-    (tmp_path / "experiment").mkdir()
-    (tmp_path / "experiment" / "mine.yaml").write_text("# @package _global_\ndefaults: [demo]\nseed: 3")
-    mine = runs.settings("--config-dir", str(tmp_path), "experiment=mine", f"output_dir={tmp_path}")
-    assert (mine.drafter.layers, mine.data.limit) == (1, 180)
-    new = runs.settings("experiment=demo", f"output_dir={unbroken}")
-    assert (new.drafter.layers, new.train.rate_schedule) == (2, "stages")
+@pytest.mark.parametrize("name", ["record.json", "data-0/tokens.bin"])
+def test_a_damaged_record_is_made_again(name, unbroken, tmp_path):
+    folder = runs.stopped_copy(unbroken, tmp_path / "run")
+    file = folder / ".record" / name
+    file.write_bytes(file.read_bytes().replace(b"\x01", b"\x02").replace(b"0.002", b"0.003"))
+    ours, theirs = (runs.opened_run(f"output_dir={run}") for run in (folder, unbroken))
+    assert (ours.job.identity, ours.record.settings) == (theirs.job.identity, theirs.record.settings)
+    assert (folder / ".record/data-0/tokens.bin").read_bytes() == (unbroken / ".record/data-0/tokens.bin").read_bytes()

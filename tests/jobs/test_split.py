@@ -2,7 +2,6 @@
 
 import pytest
 
-from jobs.training.run import plan_run
 from pipeline import hub
 from pipeline.data.reading.sources import find_source
 from pipeline.data.sampling.split import first_prompt
@@ -12,7 +11,7 @@ from tests.wandb_files import wandb_history
 
 
 def plan(tmp_path, data, *overrides):
-    return plan_run(runs.settings(*runs.arguments("train", tmp_path / "run", data, *overrides)))
+    return runs.opened_run(*runs.arguments("train", tmp_path / "run", data, *overrides))
 
 
 def held_out(run):
@@ -110,7 +109,5 @@ def test_named_columns_apply_to_the_evaluation_file_only_where_it_has_them(tmp_p
     data = tiny.write_lines(tmp_path / "data.jsonl", [{"ask": "w1", "say": "w2 w3"}])
     prompts = tiny.write_lines(tmp_path / "prompts.jsonl", [{"ask": "w4", "prompt": "w5"}, {"prompt": "w6"}])
     columns = ("data.columns.prompt=ask", "data.columns.response=say")
-    run = plan_run(
-        runs.settings(*runs.arguments("train", tmp_path, data, *columns, f"eval.path={prompts}", "eval.prompts=2"))
-    )
+    run = runs.opened_run(*runs.arguments("train", tmp_path, data, *columns, f"eval.path={prompts}", "eval.prompts=2"))
     assert [request.input_ids[1] for request in run.prompts.requests] == [4, 6]

@@ -8,7 +8,6 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from jobs.training.run import plan_run
 from pipeline.blocks import MicroBatch
 from pipeline.losses.dense import dense_head
 from pipeline.training.loss import MicroBatchLoss
@@ -24,16 +23,16 @@ def options(kind):
 
 def train_plainly(arguments):
     """The same run in this process: one micro-batch a step, the dense head, and torch's own optimizer."""
-    settings = runs.settings(*arguments)
-    run = plan_run(settings)
+    run = runs.opened_run(*arguments)
+    settings = run.job.settings
     drafter = run.initialisation.drafter()
     train = settings.train
     losses = []
     model = MicroBatchLoss(drafter, tiny.vocabulary(), dense_head)
     optimizer = torch.optim.AdamW(drafter.parameters(), betas=train.betas, weight_decay=train.weight_decay)
-    for step in range(run.steps):
+    for step in range(run.job.identity.steps):
         batch = MicroBatch.join(run.plan.micro_batches(step))
-        objective = settings.schedule.span_at(step, run.steps).stage
+        objective = settings.schedule.span_at(step, run.job.identity.steps).stage
         states = zip(*(tiny.target().capture(sample, drafter.config.taps) for sample in batch.samples()), strict=True)
         loss, _ = model(
             batch,
@@ -44,7 +43,7 @@ def train_plainly(arguments):
         loss.backward()
         losses.append([loss.item(), torch.nn.utils.clip_grad_norm_(drafter.parameters(), train.clip).item()])
         optimizer.param_groups[0]["lr"] = learning_rate(
-            step, run.steps, train.learning_rate, train.warmup, settings.schedule
+            step, run.job.identity.steps, train.learning_rate, train.warmup, settings.schedule
         )
         optimizer.step()
         optimizer.zero_grad()

@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 from torch.testing import assert_close
 
+from jobs.migrations.checkpoints import checkpoints_in
 from pipeline.decoding.requests import DecodeOptions, Request
 from pipeline.errors import UserError
 from pipeline.serving.folder import read_drafter
@@ -14,13 +15,13 @@ STORED = tiny.ROOT / "tests" / "formats" / "1"
 
 
 def write(checkpoints, *steps):
-    stored = open_checkpoint(STORED / "step-00000004")
+    stored = checkpoints_in(STORED).open(4)
     for step in steps:
         checkpoints.write(replace(stored.state, step=step), stored.weights(), stored.optimizer())
 
 
 def test_a_checkpoint_and_an_export_of_format_1_still_open(tmp_path):
-    checkpoint = open_checkpoint(STORED / "step-00000004")
+    checkpoint = checkpoints_in(STORED).open(4)
     runs.job("export", tmp_path, None, f"checkpoint={checkpoint.folder}", "target.path=null")
     assert_close(read_drafter(str(tmp_path), tiny.spec()).state_dict(), checkpoint.weights(), atol=0, rtol=0)
     drafter = read_drafter(str(STORED / "draft"), tiny.spec())

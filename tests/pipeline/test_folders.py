@@ -8,7 +8,6 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from jobs.training.run import plan_run
 from pipeline.drafters.registry import build_drafter
 from pipeline.errors import UserError
 from pipeline.serving.folder import read_drafter, write_drafter
@@ -146,7 +145,7 @@ def test_dfly_starts_with_each_layer_on_the_tap_at_its_depth():
 
 def warm(name, chats, tmp_path, *overrides):
     arguments = runs.arguments("train", tmp_path, chats, f"train.init_from={tiny.GOLDEN / 'drafts' / name}", *overrides)
-    return plan_run(runs.settings(*arguments)).initialisation.drafter()
+    return runs.opened_run(*arguments).initialisation.drafter()
 
 
 @pytest.mark.parametrize("kind", tiny.KINDS)

@@ -7,11 +7,12 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from jobs.cluster.places import reserve_places
+from jobs.resolving.layout import resolve_layout
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from actors.target_worker import TargetWorker
-from jobs.cluster.layout import open_layout
 from pipeline.blocks import MicroBatch
 from pipeline.decoding.decoder import Decoder
 from pipeline.decoding.requests import DecodeOptions, Request
@@ -87,8 +88,8 @@ def test_captures_equal_transformers_with_shared_prefixes_and_chunks(cluster, ta
         ]
 
     with (
-        open_layout(settings.cluster, settings.target, tmp_path) as layout,
-        layout.target_pool(target.spec, 4, drafter=config, capture_requests=4) as pool,
+        reserve_places(resolve_layout(settings, gpus=0), settings, tmp_path) as places,
+        places.target_pool(target.spec, 4, drafter=config, capture_requests=4) as pool,
     ):
         for _ in range(2):
             _, capture = pool.result(pool.submit(TargetWorker.capture, batch))

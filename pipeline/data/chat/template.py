@@ -50,7 +50,9 @@ class ChatFormat:
         target = self._target
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else self.vocabulary_fingerprint
         special = {name: str(token) for name, token in tokenizer.special_tokens_map.items()}
-        return digest([rules, special, template or tokenizer.chat_template, self.options, target.stop_ids, target.vocab_size])
+        return digest(
+            [rules, special, template or tokenizer.chat_template, self.options, target.stop_ids, target.vocab_size]
+        )
 
     def prompt(self, example: Example) -> list[int]:
         """Return what the target is given to produce the first unanswered reply, or else the last one."""
