@@ -7,15 +7,14 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from actors.trainer import TrainerSetup
+from actors.trainer_group import TrainerGroup
 from jobs.cluster.places import gpus_at_hand, reserve_places
+from jobs.inputs.target import open_target
+from jobs.launch.running import read_invocation
 from jobs.resolving.drafter import choose_drafter
 from jobs.resolving.layout import resolve_layout
 from jobs.training.checks import first_weights
-
-from actors.trainer import TrainerSetup
-from actors.trainer_group import TrainerGroup
-from jobs.inputs.target import open_target
-from jobs.launch.running import read_invocation
 from pipeline.training.checkpoint import Checkpoints, RunState
 
 REPEATS = 4

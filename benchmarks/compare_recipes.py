@@ -2,7 +2,7 @@
 
     python -m benchmarks.compare_recipes schedules|drafters data.path=ANSWERS eval.path=QUESTIONS [key=value...]
 
-All drafters are scored on the same answers of the target, by the walk that `train` uses for its held-out estimate.
+All drafters are scored on the same answers of the target, by the estimate that `train` uses for its held-out scores.
 """
 
 import json

@@ -31,7 +31,7 @@ from jobs.training.prompts import Prompts
 from jobs.training.stopping import Stopper
 from jobs.training.workers import Workers
 from pipeline.blocks import Bools, Ints, MicroBatch
-from pipeline.data.sampling.plan import Part, Plan, PlanOptions
+from pipeline.data.sampling.sampler import Part, Sampler, SamplerOptions
 from pipeline.decoding.statistics import Score
 from pipeline.training.checkpoint import Checkpoints, RunState
 
@@ -98,8 +98,8 @@ def measure(samples: Samples, capturers: Pool[Any], places: list[Placement], fol
     overrides = ["experiment=qwen3_8b_dfly", "wandb.mode=disabled", "cluster.max_restarts=0", f"output_dir={folder}"]
     settings = read_invocation("train", overrides).settings
     train = settings.train
-    options = PlanOptions(0, train.batch_size, train.anchors, 7, train.row_tokens, train.row_blocks)
-    plan = Plan([Part(samples, np.arange(10_000), 1)], options)
+    options = SamplerOptions(0, train.batch_size, train.anchors, 7, train.row_tokens, train.row_blocks)
+    plan = Sampler([Part(samples, np.arange(10_000), 1)], options)
     metrics = TimedLog(folder / "metrics.jsonl", StepMetrics)
     checkpoints = Checkpoints(folder / "checkpoints")
     blank: dict[str, Any] = dict.fromkeys((field.name for field in fields(RunState)), 0)

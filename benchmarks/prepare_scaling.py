@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.data.prepared import Prepared
-from pipeline.data.sampling.plan import Part, Plan, PlanOptions
+from pipeline.data.sampling.sampler import Part, Sampler, SamplerOptions
 
-OPTIONS = PlanOptions(seed=0, batch_size=64, anchors=16, proposals=6, max_tokens=2048, max_blocks=512)
+OPTIONS = SamplerOptions(seed=0, batch_size=64, anchors=16, proposals=6, max_tokens=2048, max_blocks=512)
 PLANNED_STEPS = 100
 # One process does all the work. Imports are left out of its time, and the length limit is lifted, since either would
 # flatter the larger case.
@@ -62,7 +62,7 @@ def measure(case: Case, folder: Path, overrides: list[str]) -> str:
     seconds, kilobytes = map(float, printed.split()[-2:])
 
     samples = Prepared(next((folder / "cache").glob("*/")))
-    plan = Plan([Part(samples, np.arange(len(samples)), 1)], OPTIONS)
+    plan = Sampler([Part(samples, np.arange(len(samples)), 1)], OPTIONS)
     start = time.perf_counter()
     for step in range(PLANNED_STEPS):
         plan.micro_batches(step)

@@ -12,15 +12,15 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from jobs.cluster.places import gpus_at_hand, reserve_places
-from jobs.resolving.layout import resolve_layout
 
 from actors.answering import answer_all
 from actors.target_worker import TargetWorker
+from jobs.cluster.places import gpus_at_hand, reserve_places
 from jobs.inputs.prompts import PromptReader, decode_options
 from jobs.inputs.sources import data_sources, outputs_but_answers
 from jobs.inputs.target import open_target
 from jobs.launch.running import read_invocation
+from jobs.resolving.layout import resolve_layout
 from pipeline.data.chat.answering import Question
 from pipeline.data.reading.tally import Tally
 from pipeline.decoding.requests import Request
@@ -38,7 +38,11 @@ def main(overrides: list[str], folder: Path) -> None:
     questions = [Question(str(number), prompt.example, prompt.grammar) for number, prompt in enumerate(prompts)]
     options = decode_options(settings.decode)
     size = options.batch_size
-    with (gpus_at_hand(settings) as gpus, reserve_places(resolve_layout(settings, gpus), settings, folder) as places, places.target_pool(target, size) as pool):
+    with (
+        gpus_at_hand(settings) as gpus,
+        reserve_places(resolve_layout(settings, gpus), settings, folder) as places,
+        places.target_pool(target, size) as pool,
+    ):
 
         def generate(some: list[Request]) -> list[int]:
             call = pool.submit(TargetWorker.generate, some, replace(options, batch_size=len(some)), None)

@@ -34,7 +34,7 @@ from jobs.training.record import Record, TrainingData, tokens_fingerprint
 from pipeline.data.chat.template import today
 from pipeline.data.prepared import MASK_RULES, Prepared, open_prepared
 from pipeline.data.reading.sources import Source, in_natural_order
-from pipeline.data.sampling.plan import shuffled
+from pipeline.data.sampling.sampler import shuffled
 from pipeline.data.sampling.split import HELD_OUT_SHARE, Split, hold_out_prompts, record_prompt
 from pipeline.errors import UserError
 from pipeline.hub import TEMPLATES

@@ -1,1 +1,1 @@
-"""A training run: its plan, its loop, resuming, held-out scores and stopping."""
+"""A training run: its record, its loop, resuming, held-out scores and stopping."""

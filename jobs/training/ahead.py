@@ -1,4 +1,4 @@
-"""Plan each step once, in the background, for both the stream and the loop."""
+"""Sampler each step once, in the background, for both the stream and the loop."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -6,14 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Self
 
 from pipeline.blocks import MicroBatch
-from pipeline.data.sampling.plan import Plan, deal
+from pipeline.data.sampling.sampler import Sampler, deal
 
 Dealt = list[tuple[MicroBatch, int]]  # a step's micro-batches, each with its rank
 
 
 class StepsAhead:
-    def __init__(self, plan: Plan, steps: range, ranks: int) -> None:
-        self._plan = plan
+    def __init__(self, sampler: Sampler, steps: range, ranks: int) -> None:
+        self._sampler = sampler
         self._ranks = ranks
         self._thread = ThreadPoolExecutor(1)
         self._planned = self._plan_each(steps)
@@ -51,5 +51,5 @@ class StepsAhead:
             yield dealt
 
     def _deal(self, step: int) -> Dealt:
-        batches = self._plan.micro_batches(step)
+        batches = self._sampler.micro_batches(step)
         return list(zip(batches, deal(batches, self._ranks), strict=True))

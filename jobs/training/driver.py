@@ -62,7 +62,7 @@ class Driver:
             self._workers.stopper,
             run.checkpoint,
         )
-        return Loop(self._settings, run.plan, self._steps, self._workers, checkpointer, self._log).run(run.beginning)
+        return Loop(self._settings, run.sampler, self._steps, self._workers, checkpointer, self._log).run(run.beginning)
 
     def export(self, final: Checkpoint) -> None:
         """Write the drafter to draft/, and only then wait for the last score."""

@@ -73,7 +73,7 @@ def report_run(run: Run, log: RunLog, state: RunState, measured: Measurement | N
         **asdict(time_spent(metrics, on_gpus=run.job.layout.device == "cuda")),
         steps=state.step,
         skipped_steps=state.skipped_steps,
-        train_samples=run.plan.epoch_samples,
+        train_samples=run.sampler.epoch_samples,
         accept_length=measured.accept_length if measured else None,
         accept_length_interval=measured.accept_length_interval if measured else None,
         prompts_trained_on=measured.prompts_trained_on if measured else None,

@@ -17,7 +17,7 @@ from jobs.training.ahead import Dealt, StepsAhead
 from jobs.training.checkpointer import Checkpointer
 from jobs.training.stopping import StopRequested
 from jobs.training.workers import Workers
-from pipeline.data.sampling.plan import Plan
+from pipeline.data.sampling.sampler import Sampler
 from pipeline.errors import UserError
 from pipeline.training.checkpoint import Checkpoint, RunState
 from pipeline.training.frequent_head import needs_whole_head
@@ -32,11 +32,17 @@ NOT_FINITE = (
 
 class Loop:
     def __init__(
-        self, settings: Settings, plan: Plan, steps: int, workers: Workers, checkpointer: Checkpointer, log: RunLog
+        self,
+        settings: Settings,
+        sampler: Sampler,
+        steps: int,
+        workers: Workers,
+        checkpointer: Checkpointer,
+        log: RunLog,
     ) -> None:
         self.schedule = settings.schedule
         self.train = settings.train
-        self.plan = plan
+        self.sampler = sampler
         self.steps = steps
         self.workers = workers
         self.checkpointer = checkpointer
@@ -62,7 +68,7 @@ class Loop:
     def _train_from(self, state: RunState, trainers: TrainerGroup) -> None:
         self.log.metrics.rewind(state.step)
         with (
-            StepsAhead(self.plan, range(state.step, self.steps), len(trainers)) as ahead,
+            StepsAhead(self.sampler, range(state.step, self.steps), len(trainers)) as ahead,
             Stream(ahead.micro_batches(), self.workers.capturers, trainers, self.workers.window) as stream,
             Bar(self.steps, state.step) as bar,
         ):
@@ -95,7 +101,7 @@ class Loop:
         objective = span.stage
         whole_head = needs_whole_head(step, self.steps, objective)
         valid_counts = np.concatenate([batch.valid_counts for batch, _ in dealt])
-        totals = objective.denominators(valid_counts, self.plan.options.proposals)
+        totals = objective.denominators(valid_counts, self.sampler.options.proposals)
         by_stage = self.schedule if self.train.rate_schedule == "stages" else None
         rate = learning_rate(step, self.steps, self.train.learning_rate, self.train.warmup, by_stage)
 

@@ -18,7 +18,7 @@ from jobs.training.prompts import Prompts, given_prompts, own_prompts, prompt_so
 from jobs.training.record import Record, write_record
 from jobs.training.resume import resumed
 from pipeline.data.chat.template import today
-from pipeline.data.sampling.plan import Part, Plan, PlanOptions
+from pipeline.data.sampling.sampler import Part, Sampler, SamplerOptions
 from pipeline.files import replacing
 from pipeline.training.checkpoint import Checkpoint, Checkpoints, RunState
 from pipeline.training.initialisation import Initialisation
@@ -32,7 +32,7 @@ class Run:
     checkpoints: Checkpoints
     checkpoint: Checkpoint | None  # to go on from
     initialisation: Initialisation
-    plan: Plan
+    sampler: Sampler
     reader: PromptReader
     prompts: Prompts
 
@@ -81,14 +81,14 @@ def open_run(invocation: Invocation, gpus: int) -> Run:
     if checkpoint is not None:
         job = replace(job, layout=replace(job.layout, dtype=checkpoint.state.dtype))
         say(f"Resuming from step {checkpoint.state.step} of {job.identity.steps}.")
-    return Run(job, record, folder, checkpoints, checkpoint, initialisation, _plan(job, record), reader, prompts)
+    return Run(job, record, folder, checkpoints, checkpoint, initialisation, _sampler(job, record), reader, prompts)
 
 
-def _plan(job: Job, record: Record) -> Plan:
+def _sampler(job: Job, record: Record) -> Sampler:
     settings = job.settings
     used = record.data.split.used
     weights = settings.data.weights or [len(own) for own in used]
-    options = PlanOptions(
+    options = SamplerOptions(
         seed=settings.seed,
         batch_size=settings.train.batch_size,
         anchors=settings.train.anchors,
@@ -96,4 +96,4 @@ def _plan(job: Job, record: Record) -> Plan:
         max_tokens=settings.train.row_tokens,
         max_blocks=settings.train.row_blocks,
     )
-    return Plan([Part(*part) for part in zip(record.data.prepared, used, weights, strict=True)], options)
+    return Sampler([Part(*part) for part in zip(record.data.prepared, used, weights, strict=True)], options)

@@ -59,7 +59,7 @@ def _start_capturers(run: Run, places: Places) -> Pool[TargetWorker]:
         run.job.target,
         settings.decode.most_requests,
         drafter=run.job.identity.drafter,
-        capture_requests=run.plan.most_samples(),
+        capture_requests=run.sampler.most_samples(),
         cache=cache,
     )
 

@@ -1,7 +1,7 @@
-"""Estimate the accepted length without decoding, by walking the target's own answers.
+"""Estimate the accepted length without decoding, from the target's own answers.
 
 The mean over uniform anchors runs high, because real rounds mostly start after a miss. So every position is scored,
-and the walk moves from anchor to anchor as a decoder would.
+and the estimate moves from anchor to anchor as a decoder would.
 """
 
 from dataclasses import dataclass
@@ -52,10 +52,10 @@ def expected_accepted_counts(drafter: Drafter, vocabulary: Vocabulary, answer: A
             chances.append((log_q - log_p[at - first, ids[at + 1]]).exp().clamp(max=1))
         else:
             chances.append((scores.argmax(-1) == ids[at + 1]).float())
-    return walk(torch.cat(chances).cpu().numpy() * batch.valid(proposals))
+    return rounds_expected(torch.cat(chances).cpu().numpy() * batch.valid(proposals))
 
 
-def walk(chances: NDArray[np.floating]) -> NDArray[np.float64]:
+def rounds_expected(chances: NDArray[np.floating]) -> NDArray[np.float64]:
     """Turn the chances [A, K] of each proposal at consecutive anchors into expected counts of rounds [K + 1]."""
     anchors, proposals = chances.shape
     at_least = np.pad(np.pad(chances.astype(float).cumprod(1), ((0, 0), (1, 0)), constant_values=1), ((0, 0), (0, 1)))

@@ -1,4 +1,4 @@
-"""The target's own answers, with their states, for the estimate to walk."""
+"""The target's own answers, with their states, from which the accepted length is estimated."""
 
 from dataclasses import replace
 

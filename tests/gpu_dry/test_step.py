@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from jobs.resolving.drafter import choose_drafter
 
-from actors.engines.sglang.engine import SHARED_GPU_OPTIONS
+from actors.engines.registry import ENGINES
 from jobs.launch import cli
+from jobs.resolving.drafter import choose_drafter
 from pipeline.drafters import dfly
 from pipeline.target.config import read_config
 from pipeline.target.spec import describe
@@ -44,7 +44,7 @@ def memory_needed(model, trace, settings, held):
     next_capture = settings.train.row_tokens * (len(config.taps) + 1) * config.hidden_size * 2
     total = training + vocabulary + next_capture + trace.peak_bytes
     if settings.cluster.share_gpu:
-        total += TARGET_WEIGHTS + ENGINE_WORKSPACE + TARGET_CACHE_PER_TOKEN * SHARED_GPU_OPTIONS["max_total_tokens"]
+        total += TARGET_WEIGHTS + ENGINE_WORKSPACE + TARGET_CACHE_PER_TOKEN * ENGINES["sglang"].shared_gpu.tokens
     return total
 
 

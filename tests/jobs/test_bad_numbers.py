@@ -73,7 +73,9 @@ def test_a_bad_capture_is_redone_once_and_never_cached(glitches, finite, tmp_pat
         Hardware("cpu", "float32", 1), EngineSetup(tiny.spec(), "transformers", (1,)), CacheSetup(tmp_path, 10**6)
     )
     factors = iter([torch.inf] * glitches + [1] * 9)
-    capturer._engine._model.decoder.norm.register_forward_hook(lambda module, inputs, output: output * next(factors))
+    capturer._engine("capture")._model.decoder.norm.register_forward_hook(
+        lambda module, inputs, output: output * next(factors)
+    )
     receipt, capture = capturer.capture(tiny.whole_batch(range(9), [0], 1))
     assert receipt.finite == capture.tensors()[1].isfinite().all() == bool(list(tmp_path.glob("*.states"))) == finite
 

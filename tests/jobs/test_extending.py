@@ -50,6 +50,21 @@ assert refusals(pair_of("dfly"))["Swift"] == "It does not know dfly drafters."
     call(sys.executable, "-c", program)
 
 
+def test_the_pages_setting_is_one_line_and_a_run_keeps_it(chats, tmp_path):
+    _, call = copy_with_example("no file", tmp_path)
+    (line,) = re.findall(r"    patience: .*\n", (tiny.ROOT / "docs/extending.md").read_text())
+    schema = tmp_path / "jobs/config/schema.py"
+    text = schema.read_text().replace("class TrainSettings:\n", f"class TrainSettings:\n{line}")
+    schema.write_text(text.replace("DECIDING = (\n", 'DECIDING = (\n    "train.patience",\n'))
+    program = f"""
+from tests import runs
+runs.cli.run("train", ["--help", "--all"])
+run = runs.opened_run(*runs.arguments("train", "run", {str(chats)!r}, "train.patience=5"))
+assert run.job.settings.train.patience == run.record.settings["train.patience"] == 5
+"""
+    assert "train.patience=3 " in call(sys.executable, "-c", program)
+
+
 def test_the_pages_drafter_is_two_files_and_decodes_as_it_trains(chats, tmp_path):
     files, call = copy_with_example("echo", tmp_path)
     assert len(files) == 2

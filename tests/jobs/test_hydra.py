@@ -12,13 +12,13 @@ from omegaconf import OmegaConf
 
 import blockdraft
 from jobs.config.arguments import read_arguments
-from jobs.launch.running import invocations_of
-from jobs.migrations.cards import target_on_card
 from jobs.config.merging import Written, merge
-from jobs.config.saving import save_config
 from jobs.config.reference import entries
+from jobs.config.saving import save_config
 from jobs.launch import cli
 from jobs.launch.commands import COMMANDS
+from jobs.launch.running import invocations_of
+from jobs.migrations.cards import target_on_card
 from pipeline.errors import UserError
 from tests import runs, tiny
 from tests.wandb_files import wandb_parts

@@ -2,9 +2,9 @@
 
 import subprocess
 
-import jobs.cluster.places
 import pytest
 
+import jobs.cluster.places
 from pipeline.errors import UserError
 from tests import runs, tiny
 

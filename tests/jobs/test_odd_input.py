@@ -10,14 +10,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from jobs.config.reference import entries
-from jobs.config.saving import save_config
 from jobs.config.loading import Invocation
 from jobs.config.merging import Written
+from jobs.config.reference import entries
+from jobs.config.saving import save_config
 from jobs.config.validation import validate
 from jobs.config.values import values_of
-from jobs.training.run import open_run
 from jobs.launch import cli
+from jobs.training.run import open_run
 from pipeline.errors import UserError
 from pipeline.serving.folder import read_drafter
 from tests import runs, tiny
@@ -88,7 +88,7 @@ def test_every_odd_value_for_every_setting(chats, tmp_path, monkeypatch):
             with right_or_one_message((key, value)), suppress(OSError):  # which the command line words for the user
                 run = open_run(Invocation(settings, tmp_path, Written(), set(), []), gpus=0)
                 assert settings.schedule.span_at(run.job.identity.steps - 1, run.job.identity.steps)
-                assert settings.train.batch_size > 100 or run.plan.micro_batches(0)
+                assert settings.train.batch_size > 100 or run.sampler.micro_batches(0)
                 save_config(settings, tmp_path, "train")
 
 
@@ -169,13 +169,13 @@ def test_damage_to_a_target(chats, tmp_path):
         return runs.opened_run(*runs.arguments("train", tmp_path, chats, f"target.path={tmp_path / 'target'}"))
 
     shutil.copytree(tiny.TARGET, tmp_path / "target")
-    samples = opened().plan.epoch_samples
+    samples = opened().sampler.epoch_samples
     assert samples == 40
     accepted = 0
     for case in each_damage(tiny.TARGET, tmp_path / "target", stored_files(tiny.TARGET), most=4):
         name, data = case
         with right_or_one_message(case):
-            assert opened().plan.epoch_samples == samples, case
+            assert opened().sampler.epoch_samples == samples, case
             assert name.suffix == ".jinja" or data.strip() not in (b"", b"[]", b"null"), case
             accepted += 1
     assert accepted  # such as with an odd value that nothing reads

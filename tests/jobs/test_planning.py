@@ -4,12 +4,10 @@ import json
 import shutil
 
 import pytest
-from jobs.resolving.layout import resolve_layout
 
-from actors.runtime.hardware import Hardware
-from actors.runtime.placement import Placement
 from jobs.launch import cli
 from jobs.planning.drafter import DrafterSize
+from jobs.resolving.layout import resolve_layout
 from jobs.training import checks
 from pipeline.drafters.registry import build_drafter
 from pipeline.errors import UserError

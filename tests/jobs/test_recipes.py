@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 from omegaconf import OmegaConf
 
-from actors.engines.sglang.launch import TESTED_VERSION
+from actors.engines.registry import ENGINES
 from jobs.config.reference import GENERATED, entries, group_choices, reference_tables
 from jobs.config.values import flatten, values_of
 from pipeline.drafters.derive import derive_config
@@ -54,7 +54,7 @@ def test_every_key_of_the_first_release_is_still_there_with_its_default():
 
 @pytest.mark.parametrize("file", ["docker/Dockerfile", "pyproject.toml", "constraints.txt"])
 def test_one_sglang_version_is_pinned_everywhere(file):
-    assert re.findall(r"sglang(?:==|:v)([\d.]+)", (tiny.ROOT / file).read_text()) == [TESTED_VERSION]
+    assert re.findall(r"sglang(?:==|:v)([\d.]+)", (tiny.ROOT / file).read_text()) == [ENGINES["sglang"].tested_version]
 
 
 def test_a_recipes_answers_have_a_length_of_their_own_unless_one_is_given():

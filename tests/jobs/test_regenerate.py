@@ -46,8 +46,10 @@ def test_every_turn_is_answered_by_the_target_and_trains_on_those_very_tokens(cl
 class Slow(TargetWorker):
     def check_installation(self):
         """Load all that answers need, and make each pass of the target take a tenth of a second more."""
-        self._engine.generate([Request(self._chat.tokenizer.encode("w1"), 0, Grammar("regex", "w1"))], DecodeOptions(2))
-        self._engine._model.decoder.layers[0].register_forward_hook(lambda *_: time.sleep(0.1))
+        self._engine("plain").generate(
+            [Request(self._chat.tokenizer.encode("w1"), 0, Grammar("regex", "w1"))], DecodeOptions(2)
+        )
+        self._engine("plain")._model.decoder.layers[0].register_forward_hook(lambda *_: time.sleep(0.1))
 
 
 @pytest.mark.system

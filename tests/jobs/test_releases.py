@@ -1,12 +1,10 @@
 """Work that a release began is finished by today's code, from files that the release itself wrote."""
 
-import json
 import shutil
 
 import pytest
 import torch
 
-from actors.target_worker import TargetWorker
 from jobs import regenerate
 from jobs.launch import cli
 from pipeline.errors import UserError
@@ -104,14 +102,14 @@ def test_a_released_run_whose_data_is_gone_finds_its_tokens_in_the_cache(tmp_pat
     with pytest.raises(UserError, match="no file or folder"):
         runs.opened_run(*given, f"data.cache_dir={tmp_path}")
     run = runs.opened_run(*given, f"data.cache_dir={SECOND / 'prepared'}")
-    tokens = [[sum(len(batch.input_ids) for batch in run.plan.micro_batches(step))] for step in range(6)]
+    tokens = [[sum(len(batch.input_ids) for batch in run.sampler.micro_batches(step))] for step in range(6)]
     assert tokens == runs.metrics(SECOND / "train", "tokens")
 
 
-@pytest.mark.parametrize("answers", [25, 40], ids=["answering", "training"])
+@pytest.mark.parametrize("answers", [7, 12], ids=["answering", "training"])
 def test_a_build_that_the_second_release_began_asks_for_no_answer_again(answers, cluster, tmp_path, monkeypatch):
     folder = runs.stopped_copy(SECOND / "build", tmp_path / "run")
-    if answers < 40:
+    if answers < 12:
         journal = folder / ".journal.jsonl"
         journal.write_bytes(b"".join(journal.read_bytes().splitlines(keepends=True)[: 1 + answers]))
         shutil.rmtree(folder / "checkpoints")
@@ -120,7 +118,7 @@ def test_a_build_that_the_second_release_began_asks_for_no_answer_again(answers,
     monkeypatch.setattr(regenerate, "answer_all", lambda *given: asked.append(given[2]) or answer_all(*given))
     prompts = SECOND / "prompts.jsonl"
     cli.run("build", [f"output_dir={folder}", HERE, f"data.path={prompts}"])
-    assert sum(asked) == 40 - answers
+    assert sum(asked) == 12 - answers
     assert (folder / "data.jsonl").read_bytes() == (SECOND / "build" / "data.jsonl").read_bytes()
     runs.assert_same_run(folder, SECOND / "build", tolerance=1e-5)
 

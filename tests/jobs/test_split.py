@@ -26,9 +26,9 @@ def test_repeats_other_answers_and_later_turns_fall_on_one_side_across_sources(t
     first = tiny.write_lines(tmp_path / "a.jsonl", records + records + reworded)
     second = tiny.write_lines(tmp_path / "b.jsonl", longer)
     run = plan(tmp_path, f"[{first},{second}]", "eval.prompts=4")
-    trained = {tuple(first_prompt(*part.samples[n]).tolist()) for part in run.plan._parts for n in part.used}
+    trained = {tuple(first_prompt(*part.samples[n]).tolist()) for part in run.sampler._parts for n in part.used}
     assert (len(held_out(run)), held_out(run) & trained, run.prompts.trained_on) == (4, set(), 0)
-    assert run.plan.epoch_samples == 400 - 4 * 4
+    assert run.sampler.epoch_samples == 400 - 4 * 4
 
     tiny.write_lines(first, reworded + records[::-1] + records)
     assert held_out(plan(tmp_path, f"[{first},{second}]", "eval.prompts=4")) == held_out(run)
@@ -37,7 +37,7 @@ def test_repeats_other_answers_and_later_turns_fall_on_one_side_across_sources(t
 def test_a_prompt_that_much_of_the_data_shares_is_not_held_out(tmp_path):
     records = tiny.chat_records(10)
     run = plan(tmp_path, tiny.write_lines(tmp_path / "a.jsonl", records[:1] * 500 + records), "eval.prompts=32")
-    assert (len(held_out(run)), run.plan.epoch_samples) == (9, 501)
+    assert (len(held_out(run)), run.sampler.epoch_samples) == (9, 501)
 
 
 def test_eval_prompts_that_are_trained_on_are_counted(tmp_path, capsys):

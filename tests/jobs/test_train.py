@@ -31,7 +31,7 @@ def train_plainly(arguments):
     model = MicroBatchLoss(drafter, tiny.vocabulary(), dense_head)
     optimizer = torch.optim.AdamW(drafter.parameters(), betas=train.betas, weight_decay=train.weight_decay)
     for step in range(run.job.identity.steps):
-        batch = MicroBatch.join(run.plan.micro_batches(step))
+        batch = MicroBatch.join(run.sampler.micro_batches(step))
         objective = settings.schedule.span_at(step, run.job.identity.steps).stage
         states = zip(*(tiny.target().capture(sample, drafter.config.taps) for sample in batch.samples()), strict=True)
         loss, _ = model(

@@ -8,7 +8,7 @@ from jobs.migrations.checkpoints import checkpoints_in
 from pipeline.decoding.requests import DecodeOptions, Request
 from pipeline.errors import UserError
 from pipeline.serving.folder import read_drafter
-from pipeline.training.checkpoint import Checkpoints, open_checkpoint
+from pipeline.training.checkpoint import Checkpoints
 from tests import runs, tiny
 
 STORED = tiny.ROOT / "tests" / "formats" / "1"

@@ -22,8 +22,8 @@ TAPS = (1, 2, 4)
 def check(spoil, dtype):
     """Run the check on an engine whose captures pass through `spoil`."""
     capturer = TargetWorker(Hardware("cpu", dtype, 1), EngineSetup(tiny.spec(), "transformers", TAPS))
-    model = capturer._engine._model
-    capturer._engine.capture = lambda samples, buffer: buffer.write(
+    model = capturer._engine("capture")._model
+    capturer._engine("capture").capture = lambda samples, buffer: buffer.write(
         0, *spoil(model, samples[0], *model.capture(samples[0], TAPS))
     )
     capturer.check_capture()

@@ -7,12 +7,12 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from jobs.cluster.places import reserve_places
-from jobs.resolving.layout import resolve_layout
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from actors.target_worker import TargetWorker
+from jobs.cluster.places import reserve_places
+from jobs.resolving.layout import resolve_layout
 from pipeline.blocks import MicroBatch
 from pipeline.decoding.decoder import Decoder
 from pipeline.decoding.requests import DecodeOptions, Request

@@ -30,7 +30,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class PlanOptions:
+class SamplerOptions:
     seed: int
     batch_size: int  # samples a step
     anchors: int  # blocks a sample, at most
@@ -54,10 +54,10 @@ def shuffled(count: int, *seeds: int) -> Ints:
     return np.argsort(_scramble(key + np.arange(count, dtype=np.uint64)))
 
 
-class Plan:
+class Sampler:
     """Epochs follow one another without a gap: a step that reaches the end of one goes on into the next."""
 
-    def __init__(self, parts: Sequence[Part], options: PlanOptions) -> None:
+    def __init__(self, parts: Sequence[Part], options: SamplerOptions) -> None:
         self.options = options
         self._parts = parts
         self.epoch_samples = sum(len(part.used) for part in parts)

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.data.sampling.plan import Part, Plan, PlanOptions, deal, pack, shuffled
+from pipeline.data.sampling.sampler import Part, Sampler, SamplerOptions, deal, pack, shuffled
 from tests import tiny
 
 
@@ -22,7 +22,7 @@ class Numbered:
 
 
 def plan(*parts, seed=0):
-    return Plan(parts, PlanOptions(seed, batch_size=4, anchors=3, proposals=3, max_tokens=30, max_blocks=7))
+    return Sampler(parts, SamplerOptions(seed, batch_size=4, anchors=3, proposals=3, max_tokens=30, max_blocks=7))
 
 
 def drawn(plan, steps):
