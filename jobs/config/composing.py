@@ -9,8 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from hydra import version
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path, get_args_parser
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import MissingConfigException
@@ -76,7 +78,8 @@ def _hydra(arguments: Arguments) -> Iterator[tuple[Hydra, str]]:
         require(folder.is_dir(), f"There is no folder {folder} to take configs from. Check the path.")
     search_path = create_config_search_path(str(first))
     for folder in others:
-        search_path.append("command-line", f"file://{folder}")
+        search_path.prepend("command-line", f"file://{folder}", anchor=SearchPathQuery(provider="schema"))
+    version.setbase("1.3")
     try:
         yield Hydra.create_main_hydra2("blockdraft", search_path), name
     except UserError:

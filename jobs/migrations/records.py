@@ -74,6 +74,14 @@ def rebuilt_record(settings: Settings, target: TargetSpec, folder: Path, state: 
     return Record(beginning, deciding_values(settings), None, head_tokens(settings, target, data), data)
 
 
+def sources_of_run(settings: Settings, state: RunState) -> list[Source]:
+    """The first release read all of a folder, whatever its files were called."""
+    if state.data_rules > 1:
+        return training_sources(settings)
+    sources = data_sources(settings.data, "answers.jsonl", lambda file: False)
+    return [replace(source, files=in_natural_order([*source.files, *source.left_out])) for source in sources]
+
+
 def _stored_settings(settings: Settings, state: RunState) -> Values:
     """Return the settings that the checkpoint holds. Those of the drafter that are unset may stay so."""
     recipe = {**FIRST_RELEASE, **state.identity}
@@ -100,7 +108,7 @@ def _find_data(
     for data in _data_settings(settings, folder, state):
         tried = replace(settings, data=data)
         try:
-            sources = _first_releases_sources(data) if state.data_rules == 1 else training_sources(tried)
+            sources = sources_of_run(tried, state)
         except UserError:
             if cached is None:
                 raise
@@ -146,12 +154,6 @@ def _is_whole(prepared: Prepared) -> bool:
     with suppress(OSError, ValueError, LookupError):
         return bool(open_prepared(prepared.folder))
     return False
-
-
-def _first_releases_sources(data: DataSettings) -> list[Source]:
-    """It read all of a folder, whatever its files were called."""
-    sources = data_sources(data, "answers.jsonl", lambda file: False)
-    return [replace(source, files=in_natural_order([*source.files, *source.left_out])) for source in sources]
 
 
 def _hold_out_records(sources: Sequence[Prepared], count: int) -> Split:

@@ -7,9 +7,9 @@ from jobs.config.loading import Invocation
 from jobs.config.schema import Settings
 from jobs.config.values import Values
 from jobs.inputs.sources import prepare_sources
-from jobs.migrations.records import rebuilt_record
+from jobs.migrations.records import rebuilt_record, sources_of_run
 from jobs.reporting.console import say, warn
-from jobs.training.beginning import DATA, INIT_FROM, TARGET, files_digest, training_sources, weights_fingerprint
+from jobs.training.beginning import DATA, INIT_FROM, TARGET, files_digest, weights_fingerprint
 from jobs.training.record import Record, read_record, tokens_fingerprint, write_record
 from pipeline.errors import UserError
 from pipeline.target.spec import TargetSpec
@@ -41,7 +41,7 @@ def resumed(invocation: Invocation, target: TargetSpec, state: RunState) -> tupl
 def _data_fingerprint(settings: Settings, target: TargetSpec, record: Record) -> str:
     """Tokenise only files that are not those that the run read."""
     try:
-        sources = training_sources(settings)
+        sources = sources_of_run(settings, record.beginning)
         is_same = files_digest(sources) == record.data.sources
     except UserError:
         say("data.path cannot be read, so the run goes on with the data that it has stored.")

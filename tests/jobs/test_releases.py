@@ -58,7 +58,7 @@ def test_a_released_run_whose_masks_are_now_corrected_goes_on_and_says_so_once(c
     folder = tmp_path / "run"
     shutil.copytree(RELEASED / "step-00000004", folder / "checkpoints" / "step-00000004")
     for expected in (1, 0):
-        runs.job("train", folder, data, "train.steps=null")
+        runs.job("train", folder, data, "train.steps=null", f"data.cache_dir={tmp_path / 'cache'}")
         assert capsys.readouterr().err.count("corrects") == expected
         assert runs.summary(folder)["steps"] == 6
     with pytest.raises(UserError, match=r"data\.limit"):
@@ -108,7 +108,7 @@ def test_a_released_run_whose_data_is_gone_finds_its_tokens_in_the_cache(tmp_pat
 
 @pytest.mark.parametrize("answers", [7, 12], ids=["answering", "training"])
 def test_a_build_that_the_second_release_began_asks_for_no_answer_again(answers, cluster, tmp_path, monkeypatch):
-    folder = runs.stopped_copy(SECOND / "build", tmp_path / "run")
+    folder = runs.stopped_copy(SECOND / "built", tmp_path / "run")
     if answers < 12:
         journal = folder / ".journal.jsonl"
         journal.write_bytes(b"".join(journal.read_bytes().splitlines(keepends=True)[: 1 + answers]))
@@ -119,8 +119,8 @@ def test_a_build_that_the_second_release_began_asks_for_no_answer_again(answers,
     prompts = SECOND / "prompts.jsonl"
     cli.run("build", [f"output_dir={folder}", HERE, f"data.path={prompts}"])
     assert sum(asked) == 12 - answers
-    assert (folder / "data.jsonl").read_bytes() == (SECOND / "build" / "data.jsonl").read_bytes()
-    runs.assert_same_run(folder, SECOND / "build", tolerance=1e-5)
+    assert (folder / "data.jsonl").read_bytes() == (SECOND / "built" / "data.jsonl").read_bytes()
+    runs.assert_same_run(folder, SECOND / "built", tolerance=1e-5)
 
 
 def test_the_first_releases_journal_keeps_its_answers_and_their_length(cluster, tmp_path, capsys):

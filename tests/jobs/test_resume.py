@@ -28,7 +28,7 @@ def unbroken(cluster, chats, tmp_path_factory):
         ("train.learning_rate=0.1", r"train\.learning_rate \(0\.002 then, 0\.1 now\)"),
         ("seed=1", "seed"),
         ("data.limit=30", r"data\.limit"),
-        ("experiment=demo", r"drafter\.layers"),
+        ("experiment=demo", r"train\.epochs"),
         ("~schedule.stages.lk.terms.lk_hybrid schedule.stages.lk.terms.ce=1", r"schedule\.stages\.lk\.terms"),
         (f"train.init_from={tiny.GOLDEN / 'drafts' / 'dflash'}", r"train\.init_from"),
         ("drafter.proposals=4", r"drafter\.proposals"),
