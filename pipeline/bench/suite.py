@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from dataclasses import asdict
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -12,10 +11,8 @@ from pipeline.attention.sdpa import sdpa_attention
 from pipeline.bench.baseline import baseline_attention, baseline_loss
 from pipeline.bench.floor import attention_products, floor, head_products, step_products
 from pipeline.bench.measure import Work, compare
-from pipeline.bench.peers import PEERS
 from pipeline.bench.shapes import PROPOSALS, Problem, Shape
 from pipeline.drafters.backbone import AttentionPath
-from pipeline.errors import first_line
 from pipeline.losses.fused import fused_head
 from pipeline.losses.head import HeadInput
 from pipeline.losses.terms import Objective
@@ -81,7 +78,7 @@ def step_ways(problem: Problem, term: str) -> dict[str, Work]:
     return {"ours": ours, "baseline": baseline}
 
 
-def _with_ratios(figures: dict[str, Any]) -> dict[str, Any]:
+def with_ratios(figures: dict[str, Any]) -> dict[str, Any]:
     ours = figures["ours"]
     if "baseline" in figures:
         figures["speedup"] = figures["baseline"]["seconds"] / ours["seconds"]
@@ -89,15 +86,6 @@ def _with_ratios(figures: dict[str, Any]) -> dict[str, Any]:
     if "floor" in figures:
         figures["floor_ratio"] = ours["seconds"] / figures["floor"]["seconds"]
     return figures
-
-
-def measure_peer(name: str, problem: Problem, repeats: int) -> dict[str, Any]:
-    build, term = PEERS[name]
-    try:
-        ways = {"ours": step_ways(problem, term)["ours"], "baseline": build(problem)}
-        return {"loss": term, **_with_ratios(compare(ways, problem.device, repeats))}
-    except Exception as error:  # another project's code, of a version that we may not know
-        return {"error": f"{type(error).__name__}: {first_line(error)}"}
 
 
 def case_ways(problem: Problem, case: str) -> dict[str, Work]:
@@ -110,7 +98,7 @@ def case_ways(problem: Problem, case: str) -> dict[str, Work]:
 def measure_case(problem: Problem, case: str, repeats: int = 3, baseline: bool = True) -> dict[str, Any]:
     ways = {name: work for name, work in case_ways(problem, case).items() if baseline or name == "ours"}
     ways["floor"] = floor(problem, PRODUCTS[case.partition("/")[0]](problem))
-    return _with_ratios(compare(ways, problem.device, repeats))
+    return with_ratios(compare(ways, problem.device, repeats))
 
 
 def run_suite(
@@ -120,8 +108,6 @@ def run_suite(
     problem = Problem(shape, device)
     chosen = [case for case in CASES if case.partition("/")[0] in parts]
     results = {case: measure_case(problem, case, repeats, baseline) for case in chosen}
-    if baseline and "step" in parts:
-        results |= {f"step/{name}": measure_peer(name, problem, repeats) for name in PEERS if find_spec(name)}
     head, step = (results.get(f"{part}/lk_hybrid", {}) for part in ("head", "step"))
     return {
         "head_speedup": head.get("speedup"),
@@ -146,5 +132,5 @@ def table(report: dict[str, Any]) -> str:
         cells = [_cost_cell(figures.get(way)) for way in ("ours", "baseline")]
         for ratio, width in (("speedup", 10), ("memory_ratio", 8), ("floor_ratio", 9)):
             cells.append(f"{figures[ratio]:>{width}.2f}" if ratio in figures else " " * width)
-        lines.append(f"{name:<18}" + figures.get("error", "".join(cells)))
+        lines.append(f"{name:<18}" + "".join(cells))
     return "\n".join(lines)

@@ -6,9 +6,9 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from pipeline.bench.peers import PEERS
+from benchmarks.peers import PEERS, measure_peer
 from pipeline.bench.shapes import SHAPES, Problem
-from pipeline.bench.suite import CASES, case_ways, measure_case, measure_peer
+from pipeline.bench.suite import CASES, case_ways, measure_case
 from tests.gpu.setting import DEVICE, MARKS, ON_GPU
 
 pytestmark = MARKS

@@ -1,16 +1,23 @@
-"""The training steps of other trainers, where they are installed, on the benchmark's shapes.
+"""Our training step beside those of other trainers that are installed: `python -m benchmarks.peers [SHAPE]`.
 
 Each draws its own anchors, as many as ours. Written against speculators 0.9.0 and SpecForge 0.2.0.
 """
 
+import json
+import sys
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 
-from pipeline.bench.measure import Work
-from pipeline.bench.shapes import Problem
+from pipeline.bench.measure import Work, compare
+from pipeline.bench.shapes import SHAPES, Problem
+from pipeline.bench.suite import step_ways, with_ratios
 from pipeline.blocks import upload
+from pipeline.errors import first_line
+
+REPEATS = 7
 
 
 def _qwen3_config(problem: Problem, attention: str) -> Any:
@@ -83,3 +90,25 @@ PEERS: dict[str, tuple[Callable[[Problem], Work], str]] = {
     "speculators": (_speculators, "lk_hybrid"),
     "specforge": (_specforge, "ce"),
 }
+
+
+def measure_peer(name: str, problem: Problem, repeats: int) -> dict[str, Any]:
+    build, term = PEERS[name]
+    try:
+        ways = {"ours": step_ways(problem, term)["ours"], "baseline": build(problem)}
+        return {"loss": term, **with_ratios(compare(ways, problem.device, repeats))}
+    except Exception as error:  # another project's code, of a version that we may not know
+        return {"error": f"{type(error).__name__}: {first_line(error)}"}
+
+
+def main(shape: str | None = None) -> None:
+    installed = [name for name in PEERS if find_spec(name)]
+    if not installed:
+        sys.exit(f"There is nothing to compare with. Install {' or '.join(PEERS)}.")
+    on_gpu = torch.cuda.is_available()
+    problem = Problem(SHAPES[shape or ("gpu" if on_gpu else "cpu")], torch.device("cuda" if on_gpu else "cpu"))
+    print(json.dumps({name: measure_peer(name, problem, REPEATS) for name in installed}, indent=2))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
