@@ -2,13 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 from actors.answering import answer_all
 from actors.engines.registry import ENGINES
 from jobs.cluster.places import Places, gpus_at_hand, reserve_places
-from jobs.config.keeping import Begun, as_begun, deciding_values
+from jobs.config.keeping import KeptSettings, as_begun, deciding_values
 from jobs.config.loading import Invocation
 from jobs.config.saving import save_config
 from jobs.config.schema import Settings
@@ -53,11 +55,12 @@ def answer_prompts(
     upgrade_journal(folder / JOURNAL, target, reader.chat)
     journal = Journal(folder / JOURNAL, _identity(settings, target, reader), reader.chat.date)
     count = sum(key not in journal for key in keys)
+    result = folder / ANSWERS
     require(
-        not is_final or count <= journal.damaged_lines,
+        not is_final or (count <= journal.damaged_lines and _lines_in(result) <= len(keys)),
         f"{folder} holds a drafter that began on other prompts. Give those again, or choose another output_dir.",
     )
-    save_config(invocation.settings, folder, "regenerate")
+    save_config(settings, folder, "regenerate")
     if count and journal.damaged_lines:
         warn(f"{journal.path} has {counted(journal.damaged_lines, 'damaged line')}. Their records are answered again.")
     if count < len(keys):
@@ -68,7 +71,6 @@ def answer_prompts(
             left = (question for question in _questions(reader, sources) if question.key not in journal)
             _answer(settings, places, target, reader, left, count, journal)
 
-    result = folder / ANSWERS
     truncated = journal.write_out(keys, result)
     say(f"{len(keys)} records are in {result}")
     if truncated:
@@ -77,6 +79,12 @@ def answer_prompts(
             "(raise regenerate.max_new_tokens), or the conversation could not go on, as after a tool call."
         )
     return {"records": len(keys), "truncated": truncated, "data": str(result)}
+
+
+def _lines_in(file: Path) -> int:
+    with suppress(FileNotFoundError), file.open("rb") as lines:
+        return sum(1 for _ in lines)
+    return 0
 
 
 def _own_settings(invocation: Invocation) -> Settings:
@@ -93,7 +101,7 @@ def _own_settings(invocation: Invocation) -> Settings:
     if not has_begun(invocation.folder) or not isinstance(stored, dict):
         return settings
     typed = {key.replace("regenerate.", "decode.") for key in invocation.written.typed}
-    kept = Begun({key: stored[key] for key in SAMPLING if key in stored and key not in typed})
+    kept = KeptSettings({key: stored[key] for key in SAMPLING if key in stored and key not in typed})
     settings, warnings = as_begun(replace(invocation, settings=settings), kept)
     for warning in warnings:
         warn(warning)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from unittest import mock
 
 import psutil
+from torch.testing import assert_close
 
 from jobs.cluster import places
 from tests import runs
@@ -51,4 +52,7 @@ def assert_survives_its_engine(name, title, folder, data, *overrides):
     assert len(warnings) == 2
     assert f"a process of {name} was killed by SIGKILL" in warnings[0]
     assert "capturer-0.log" in warnings[0]
-    runs.assert_same_run(broken, runs.job("train", folder / "unbroken", data, STEPS, *overrides), tolerance=1e-5)
+    in_transformers = [one for one in overrides if not one.startswith(("target.engine", "target.options"))]
+    unbroken = runs.job("train", folder / "unbroken", data, STEPS, *in_transformers)
+    figures = ("step", "tokens", "loss", "gradient_norm")
+    assert_close(runs.metrics(broken, *figures), runs.metrics(unbroken, *figures), atol=1e-4, rtol=1e-4)

@@ -1,5 +1,6 @@
 """A command line, or a Python call's dict, as what Hydra is to compose."""
 
+import json
 import re
 from argparse import Namespace
 from collections.abc import Sequence
@@ -18,14 +19,14 @@ from jobs.config.values import GROUPS, Values, check_text, flatten, is_setting
 from pipeline.errors import UserError, require
 
 MAY_BE_LISTS = ("data.path", "eval.path")
-ITEMS = re.compile(r"""\s*('[^']*'|"[^"]*"|\[[^\]]*\](?=,|$)|[^,]+)""")
+ITEMS = re.compile(r"""\s*('[^']*'|"[^"]*"|\[[^\]]*\](?=,|$)|(?:\$\{[^}]*\}|[^,])+)""")
 
 
 @dataclass(frozen=True)
 class Arguments:
     flags: Namespace  # Hydra's own
     overrides: list[str]  # in Hydra's grammar
-    values: Values  # from Python, by dotted key. They are values already, so Hydra never sees them.
+    values: Values  # the settings from Python, by dotted key. Only its groups and variables go through Hydra.
     deleted: list[str]  # the settings of `~key`, which may lie in layers that Hydra does not compose
 
 
@@ -37,10 +38,10 @@ def read_arguments(arguments: Sequence[str], from_python: Values | None = None) 
     values = {}
     arguments = list(arguments)
     for key, value in flatten(from_python or {}):
-        if is_setting(key.lstrip("+")) and not (key_of(key) in GROUPS and isinstance(value, str)):
+        if not is_setting(key.lstrip("+")) or (key_of(key) in GROUPS and isinstance(value, str)):
+            arguments.append(f"{key}={_quoted(value) if isinstance(value, str) else json.dumps(value)}")
+        elif value != {}:
             values[key_of(key)] = value
-        else:  # a group, a variable or a deletion
-            arguments.append(f"{key}={value}")
     for argument in arguments:  # before any message can quote one
         key, _, text = argument.partition("=")
         remember_secrets({key: text.strip("'\"")} if is_secret(key) and not text.startswith("$") else argument)
@@ -49,7 +50,8 @@ def read_arguments(arguments: Sequence[str], from_python: Values | None = None) 
     flags = parser.parse_intermixed_args(arguments)
     require(not flags.experimental_rerun, "--experimental-rerun reads a pickle. Run the same command again instead.")
     flags.multirun |= "hydra.mode=MULTIRUN" in flags.overrides
-    deletions = [one for one in flags.overrides if one[:1] == "~" and "." in one and is_setting(key_of(one))]
+    deletions = [one for one in flags.overrides if one[:1] == "~" and is_setting(key_of(one))]
+    deletions = [one for one in deletions if key_of(one) not in GROUPS]
     overrides = [_for_hydra(override, flags) for override in flags.overrides if override not in deletions]
     return Arguments(flags, overrides, values, [key_of(deletion) for deletion in deletions])
 
@@ -76,7 +78,7 @@ def _for_hydra(override: str, flags: Namespace) -> str:
     if key == "decode.regex" and value != "null":  # it may well ask for a quoted string, or hold commas
         value = _quoted(value)
     elif key in (*INPUTS, *TEXT):
-        choices = _items(value) if flags.multirun and "${" not in value else [value]
+        choices = _items(value) if flags.multirun else [value]
         value = ",".join(_as_text(choice, key in MAY_BE_LISTS) for choice in choices)
     return f"++{key}={value}"
 
@@ -85,7 +87,7 @@ def _as_text(value: str, may_be_list: bool = False) -> str:
     """Quote the user's text, whose commas, brackets and spaces are not Hydra's grammar, unless it is quoted."""
     with suppress(HydraException):
         read: Any = parsed(f"key={value}")._value
-        if read is None or isinstance(read, QuotedString):
+        if value == "null" or isinstance(read, QuotedString):
             return value
     if may_be_list and value.startswith("[") and value.endswith("]"):
         return f"[{','.join(map(_as_text, _items(value[1:-1])))}]"

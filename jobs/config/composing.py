@@ -21,7 +21,7 @@ from omegaconf import DictConfig, OmegaConf
 from jobs.config.arguments import Arguments, key_of, parsed
 from jobs.config.merging import Written
 from jobs.config.secrets import remember_secrets, scrubbed
-from jobs.config.values import CONF, GROUPS, no_such_setting, set_value
+from jobs.config.values import CONF, GROUPS, is_among, no_such_setting, set_value
 from pipeline.errors import UserError, first_line, require
 
 PRIMARY = "config"
@@ -103,20 +103,22 @@ def _written(config: DictConfig, arguments: Arguments) -> Written:
         set_value(values, key, value)
     typed = {key_of(override) for override in overrides} - chosen.keys()
     own_folder = FOLDERS[arguments.flags.multirun]
-    folders = [one.partition("=")[2].strip("'\"") for one in arguments.overrides if key_of(one) == own_folder]
-    if folders and not values.get("output_dir"):
-        values["output_dir"] = folders[-1]
+    folders = [str(parsed(one).value()) for one in arguments.overrides if key_of(one) == own_folder]
+    if folders and values.get("output_dir") in (None, "${hydra:runtime.output_dir}"):
+        values["output_dir"] = folders[-1].replace("${hydra.", "${hydra:")
+    again = {key_of(one): parsed(one).value() for one in overrides if is_among(key_of(one), arguments.deleted)}
     written = Written(
         values=values,
         typed=frozenset({*typed, *arguments.values, *arguments.deleted}),
         deleted=arguments.deleted,
+        added_again=again | {key: value for key, value in arguments.values.items() if is_among(key, arguments.deleted)},
         choices={"primary": _primary(arguments), **{group: name for group, name in chosen.items() if name}},
         has_own_schedule="schedule" in values and chosen.get("schedule", "in no group") is not None,
     )
     if not arguments.flags.multirun:
         return written
     swept = [key_of(one) for one in arguments.overrides if parsed(one).is_sweep_override()]
-    varied = {key_of(one): scrubbed(one.partition("=")[2].strip("'")) for one in overrides if key_of(one) in swept}
+    varied = {key_of(one): one.partition("=")[2].strip("'") for one in overrides if key_of(one) in swept}
     return replace(written, subfolder=str(hydra.sweep.subdir), varied=varied)
 
 

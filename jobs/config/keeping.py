@@ -6,6 +6,7 @@ from functools import reduce
 from pathlib import Path
 
 from jobs.config.loading import Invocation
+from jobs.config.merging import Written
 from jobs.config.schema import DECIDING, Settings
 from jobs.config.secrets import masked
 from jobs.config.validation import with_values
@@ -13,11 +14,14 @@ from jobs.config.values import Values, flatten, is_among, values_of
 from pipeline.errors import UserError
 
 RECIPE_CHOICES = ("primary", "experiment", "drafter", "schedule", "data")
+CHOSEN_BY = {"drafter": "drafter.kind", "schedule": "schedule"}
 SHOWN_CHANGES = 4
 
 
 @dataclass(frozen=True)
-class Begun:
+class KeptSettings:
+    """What was stored when the work began."""
+
     values: Values  # by dotted key, or by section
     choices: dict[str, str] | None = None  # the groups and the recipe that were chosen, if that is known
     derived: Values = field(default_factory=dict)  # what unset keys came to. Giving one that value changes nothing.
@@ -28,23 +32,32 @@ def deciding_values(settings: Settings, keys: Collection[str] = DECIDING) -> Val
     return {key: reduce(dict.__getitem__, key.split("."), values) for key in keys}
 
 
-def as_begun(invocation: Invocation, begun: Begun) -> tuple[Settings, list[str]]:
+def as_begun(invocation: Invocation, kept: KeptSettings) -> tuple[Settings, list[str]]:
     """Return the settings to go on with, and a warning if defaults or recipes have changed under them.
 
     A change that the user asks for, by typing it or by choosing another recipe, is refused.
     """
-    written = invocation.written
-    chosen = {(group, name) for group, name in written.choices.items() if group in RECIPE_CHOICES}
-    is_same_recipe = begun.choices is None or chosen - {("primary", "config")} <= begun.choices.items()
-    asked = written.typed if is_same_recipe else written.typed | written.keys
-    present = deciding_values(invocation.settings, begun.values)
-    then, now = (dict(flatten(values)) for values in (begun.values, present))
-    changed = [key for key in then | now if now.get(key) not in (then.get(key), begun.derived.get(key, then.get(key)))]
+    asked = _asked_for(invocation.written, kept.choices)
+    present = deciding_values(invocation.settings, kept.values)
+    then, now = (dict(flatten(values)) for values in (kept.values, present))
+    changed = [key for key in then | now if now.get(key) not in (then.get(key), kept.derived.get(key, then.get(key)))]
     refuse_changes(invocation.folder, then, {**then, **{key: now.get(key) for key in changed if is_among(key, asked)}})
 
-    settings = with_values(invocation.settings, {k: v for k, v in begun.values.items() if v != present[k]})
+    settings = with_values(invocation.settings, {k: v for k, v in kept.values.items() if v != present[k]})
     said = _described(then, {**then, **{key: now[key] for key in changed if now.get(key) is not None}})
     return settings, [f"The run keeps the settings that it began with: {said}."] if said else []
+
+
+def _asked_for(written: Written, choices: dict[str, str] | None) -> set[str]:
+    """Return the keys that the user means to set now. Those of the run's own recipe are not among them."""
+    through_variables = {
+        key for key, value in flatten(written.values) if any(f"${{{name}}}" in str(value) for name in written.typed)
+    }
+    asked = {*written.typed, *through_variables}
+    if choices is None:  # any recipe may be the run's own, but a drafter or a schedule that is chosen must be
+        return asked | {key for group, key in CHOSEN_BY.items() if group in written.choices}
+    chosen = {(group, name) for group, name in written.choices.items() if group in RECIPE_CHOICES}
+    return asked if chosen - {("primary", "config")} <= choices.items() else asked | written.keys
 
 
 def refuse_changes(folder: Path, then: Values, now: Values) -> None:

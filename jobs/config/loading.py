@@ -6,7 +6,7 @@ from pathlib import Path
 from jobs.config.merging import Written, merge
 from jobs.config.saving import read_saved, saved_file
 from jobs.config.schema import LONGEST_TAG, Settings
-from jobs.config.secrets import HIDDEN_VALUE
+from jobs.config.secrets import HIDDEN_VALUE, scrubbed
 from jobs.config.validation import validate
 from jobs.config.values import Values, default_values, flatten
 from jobs.folders.outputs import has_begun
@@ -30,6 +30,7 @@ class Invocation:
 def invocation_of(command: str, written: Written) -> Invocation:
     defaults = default_values(command)
     values, warnings = merge(defaults, {}, written)
+    written = replace(written, varied={key: scrubbed(value) for key, value in written.varied.items()})
     settings = _checked(values)
     folder = lasting_path(settings.output_dir or f"outputs/{command}") / written.subfolder
     saved: Values = {}

@@ -1,4 +1,4 @@
-"""The one merge of settings: defaults < a plan < a saved run < the user. It reads and writes no file."""
+"""The one merge of settings: defaults < a saved run < the user. It reads and writes no file."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from jobs.config.schema import Settings
 from jobs.config.secrets import remember_secrets
-from jobs.config.values import GROUPS, Values, close_key, flatten, is_among, no_such_setting, set_value
+from jobs.config.values import GROUPS, Values, close_key, flatten, no_such_setting, set_value
 from pipeline.errors import UserError, first_line, require
 
 # A key that is typed unsets the one that would otherwise win over it.
@@ -25,7 +25,8 @@ class Written:
 
     values: Values = field(default_factory=dict)
     typed: frozenset[str] = frozenset()  # the keys that come from no file
-    deleted: Collection[str] = ()
+    deleted: Collection[str] = ()  # by `~key`
+    added_again: Values = field(default_factory=dict)  # what is typed under a deleted key
     choices: dict[str, str] = field(default_factory=dict)  # of each group, and of the primary config
     has_own_schedule: bool = False  # which replaces the one below it, rather than changing its stages
     subfolder: str = ""  # of a job in a sweep
@@ -33,23 +34,23 @@ class Written:
 
     @property
     def keys(self) -> set[str]:
+        """All that are set, by whatever means."""
         return {key for key, value in flatten(self.values) if value != {}}
 
 
 def merge(defaults: Values, saved: Values, written: Written) -> tuple[Values, list[str]]:
     """Return the values with their interpolations resolved, and warnings about the user's own variables.
 
-    A plan needs the result to choose by. It then fills in the keys that are neither saved nor written.
+    A plan comes just above the defaults. It needs this result to choose by, so it fills in the other keys afterwards.
     """
     below = _on_top(defaults, saved, replaced="schedule")
     if "train.epochs" in written.typed:
         set_value(below, "train.steps", None)
-    own = deepcopy(written.values)
+    values = _on_top(below, written.values, replaced="schedule" if written.has_own_schedule else None)
     for key in written.deleted:
-        is_added_again = any(typed != key and is_among(typed, [key]) for typed in written.typed)
-        layers = [below] if is_added_again else [below, own]
-        require(sum(_delete(layer, key) for layer in layers) or saved, no_such_setting(key))
-    values = _on_top(below, own, replaced="schedule" if written.has_own_schedule else None)
+        require(_delete(values, key) or saved, no_such_setting(key))  # a saved run has it deleted already
+    for key, value in written.added_again.items():
+        set_value(values, key, deepcopy(value))
     for key, outranked in OUTRANKED.items():
         if key in written.typed and outranked not in written.typed:
             set_value(values, outranked, None)

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from jobs.config.keeping import deciding_values, refuse_changes
+from jobs.config.loading import Invocation
 from jobs.config.saving import read_saved, saved_file
 from jobs.config.schema import DECIDING, DataSettings, Settings
 from jobs.config.validation import with_values
@@ -30,7 +31,7 @@ from jobs.training.beginning import (
     prompts_to_hold_out,
     training_sources,
 )
-from jobs.training.record import Record, TrainingData, tokens_fingerprint
+from jobs.training.record import RunRecord, TrainingData, tokens_fingerprint
 from pipeline.data.chat.template import today
 from pipeline.data.prepared import MASK_RULES, Prepared, open_prepared
 from pipeline.data.reading.sources import Source, in_natural_order
@@ -52,10 +53,12 @@ CORRECTED = (
 )
 
 
-def rebuilt_record(settings: Settings, target: TargetSpec, folder: Path, state: RunState) -> Record:
-    recipe = {**FIRST_RELEASE, **state.identity}
-    if not has_fingerprint(target, recipe[TARGET]):
-        refuse_changes(folder, recipe, {TARGET: target.fingerprint[:16]})
+def rebuilt_record(invocation: Invocation, target: TargetSpec, state: RunState) -> RunRecord:
+    settings = invocation.settings
+    folder = invocation.folder
+    stored = {**FIRST_RELEASE, **state.identity}
+    if not has_fingerprint(target, stored[TARGET]):
+        refuse_changes(folder, stored, {TARGET: target.fingerprint[:16]})
     state = replace(state, date=state.date or today())
     settings, prepared, sources = _find_data(
         with_values(settings, _stored_settings(settings, state)), target, folder, state
@@ -63,15 +66,17 @@ def rebuilt_record(settings: Settings, target: TargetSpec, folder: Path, state: 
     hold_out = _hold_out_records if state.data_rules == 1 else hold_out_prompts
     data = TrainingData(prepared, hold_out(prepared, prompts_to_hold_out(settings)), sources)
     found = {DATA: data.fingerprint, HELD_OUT_SAMPLES: sum(map(len, prepared)) - data.size.samples}
-    if data.fingerprint == recipe[DATA]:
-        refuse_changes(folder, recipe, found)
-        if steps_for(settings, data.size) != recipe["train.steps"]:
-            settings = with_values(settings, {"train.steps": recipe["train.steps"]})
+    if data.fingerprint == stored[DATA]:
+        refuse_changes(folder, stored, found)
+        if steps_for(settings, data.size) != stored["train.steps"]:
+            if "train.epochs" in invocation.written.typed:
+                refuse_changes(folder, stored, {"train.steps": steps_for(settings, data.size)})
+            settings = with_values(settings, {"train.steps": stored["train.steps"]})
     else:
         state = replace(state, mask_rules=MASK_RULES)
-    recipe |= {**found, TARGET: target.fingerprint[:16]}
-    beginning = replace(state, step=0, skipped_steps=0, skipped_in_a_row=0, identity=recipe)
-    return Record(beginning, deciding_values(settings), None, head_tokens(settings, target, data), data)
+    stored |= {**found, TARGET: target.fingerprint[:16]}
+    beginning = replace(state, step=0, skipped_steps=0, skipped_in_a_row=0, identity=stored)
+    return RunRecord(beginning, deciding_values(settings), None, head_tokens(settings, target, data), data)
 
 
 def sources_of_run(settings: Settings, state: RunState) -> list[Source]:
@@ -84,16 +89,16 @@ def sources_of_run(settings: Settings, state: RunState) -> list[Source]:
 
 def _stored_settings(settings: Settings, state: RunState) -> Values:
     """Return the settings that the checkpoint holds. Those of the drafter that are unset may stay so."""
-    recipe = {**FIRST_RELEASE, **state.identity}
-    stages: Values = {name: {} for name in recipe["schedule"]}
+    stored = {**FIRST_RELEASE, **state.identity}
+    stages: Values = {name: {} for name in stored["schedule"]}
     # A run on one cosine did not store its stages' rates, which have no part in it.
     rates = {key: value for key, value in flatten(values_of(settings)) if key.endswith((".rate", ".cooldown"))}
     drafter = {**state.drafter, "kind": state.drafter_kind, "layers": len(state.drafter["layer_types"])}
     return {
         "schedule.stages": stages,
         **{key: value for key, value in rates.items() if key.split(".")[2] in stages},
-        **{key: value for key, value in recipe.items() if is_among(key, DECIDING) and not is_among(key, DERIVED)},
-        **{key: value for key, value in recipe.items() if key.startswith("schedule.")},
+        **{key: value for key, value in stored.items() if is_among(key, DECIDING) and not is_among(key, DERIVED)},
+        **{key: value for key, value in stored.items() if key.startswith("schedule.")},
         "drafter": {name: drafter[name] for name in settings.drafter.given() if name in drafter},
     }
 
@@ -157,7 +162,7 @@ def _is_whole(prepared: Prepared) -> bool:
 
 
 def _hold_out_records(sources: Sequence[Prepared], count: int) -> Split:
-    """The first release held records out by their number, so that a repeat may stay behind."""
+    """The first release held a file's records out by their number, so that a repeat may stay behind."""
     used = []
     prompts = []
     for source in sources:

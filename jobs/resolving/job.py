@@ -52,9 +52,9 @@ class Job:
         return min(max(train.row_tokens, longest), train.batch_size * longest)
 
 
-def resolve(settings: Settings, target: TargetSpec, data: DataSize, gpus: int, begun: Identity | None = None) -> Job:
-    """A run that has `begun` keeps its identity, whatever would be derived today."""
-    identity = begun or Identity(choose_drafter(settings, target), steps_for(settings, data), data)
+def resolve(settings: Settings, target: TargetSpec, data: DataSize, gpus: int, stored: Identity | None = None) -> Job:
+    """A run keeps the identity that it has `stored`, whatever would be derived today."""
+    identity = stored or Identity(choose_drafter(settings, target), steps_for(settings, data), data)
     layout = resolve_layout(settings, gpus, trains=True, scores=_is_scored(settings, identity))
     return Job(settings, target, identity, layout)
 

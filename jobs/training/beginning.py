@@ -14,7 +14,7 @@ from jobs.folders.outputs import RUN_ID
 from jobs.folders.paths import existing_path
 from jobs.inputs.sources import data_sources, outputs_but_answers, prepare_sources
 from jobs.resolving.job import Job
-from jobs.training.record import Record, TrainingData
+from jobs.training.record import RunRecord, TrainingData
 from pipeline.data.prepared import MASK_RULES
 from pipeline.data.reading.sources import Source
 from pipeline.data.sampling.split import SPLIT_RULES, hold_out_prompts
@@ -57,7 +57,7 @@ def files_digest(sources: list[Source]) -> str:
     return digest([source.fingerprint() for source in sources])
 
 
-def new_record(job: Job, data: TrainingData, date: str, folder: Path, choices: dict[str, str]) -> Record:
+def new_record(job: Job, data: TrainingData, date: str, folder: Path, choices: dict[str, str]) -> RunRecord:
     target = job.target
     drafter = job.identity.drafter
     beginning = RunState(
@@ -65,7 +65,7 @@ def new_record(job: Job, data: TrainingData, date: str, folder: Path, choices: d
         skipped_steps=0,
         skipped_in_a_row=0,
         run_id=_run_id(folder),
-        identity=_recipe(job, data),
+        identity=_identity_by_key(job, data),
         drafter_kind=drafter.kind,
         drafter=json.loads(json.dumps(asdict(drafter))),
         date=date,
@@ -73,7 +73,7 @@ def new_record(job: Job, data: TrainingData, date: str, folder: Path, choices: d
         mask_rules=MASK_RULES,
         **present_state(job),
     )
-    return Record(beginning, deciding_values(job.settings), choices, head_tokens(job.settings, target, data), data)
+    return RunRecord(beginning, deciding_values(job.settings), choices, head_tokens(job.settings, target, data), data)
 
 
 def present_state(job: Job) -> dict[str, Any]:
@@ -104,11 +104,11 @@ def weights_fingerprint(init_from: str | None) -> str | None:
     return digest([file_digest(file) for file in sorted([*folder.glob("*.safetensors"), *folder.glob("*.bin")])])[:16]
 
 
-def _recipe(job: Job, data: TrainingData) -> dict[str, Any]:
-    """Return every value and fingerprint that decides the result, as the model card shows them."""
+def _identity_by_key(job: Job, data: TrainingData) -> dict[str, Any]:
+    """Return the identity as checkpoints hold it and the model card shows it, with fingerprints for the inputs."""
     settings = job.settings
     deciding = deciding_values(settings)
-    recipe = {
+    values = {
         TARGET: job.target.fingerprint[:16],
         DATA: data.fingerprint,
         "data.weights": settings.data.weights,
@@ -122,7 +122,7 @@ def _recipe(job: Job, data: TrainingData) -> dict[str, Any]:
         "schedule": list(settings.schedule.stages),
         **dict(flatten(deciding["schedule"], "schedule.")),
     }
-    return json.loads(json.dumps(recipe))
+    return json.loads(json.dumps(values))
 
 
 def _run_id(folder: Path) -> str:

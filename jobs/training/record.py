@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jobs.config.keeping import Begun
+from jobs.config.keeping import KeptSettings
 from jobs.config.values import Values
 from jobs.folders.outputs import RECORD
 from jobs.resolving.job import DataSize, Identity
@@ -47,7 +47,7 @@ def tokens_fingerprint(prepared: list[Prepared]) -> str:
 
 
 @dataclass(frozen=True)
-class Record:
+class RunRecord:
     beginning: RunState  # at step 0
     settings: Values  # those that decide the result
     choices: dict[str, str] | None
@@ -59,13 +59,13 @@ class Record:
         return Identity(self.beginning.config, self.beginning.identity["train.steps"], self.data.size)
 
     @property
-    def begun(self) -> Begun:
+    def kept(self) -> KeptSettings:
         config = self.beginning.config
         derived = {**self.beginning.identity, "drafter.kind": config.kind, "drafter.layers": len(config.layer_types)}
-        return Begun(self.settings, self.choices, derived)
+        return KeptSettings(self.settings, self.choices, derived)
 
 
-def write_record(record: Record, run: Path) -> None:
+def write_record(record: RunRecord, run: Path) -> None:
     """The data is copied, since the cache that it lies in may be emptied, and does not move with the run."""
     folder = run / RECORD
     shutil.rmtree(folder, ignore_errors=True)
@@ -86,7 +86,7 @@ def write_record(record: Record, run: Path) -> None:
     write_json(folder / FILE, {"format": FORMAT_VERSION, "checksum": digest(content), "content": content})
 
 
-def read_record(run: Path, state: RunState) -> Record | None:
+def read_record(run: Path, state: RunState) -> RunRecord | None:
     """Return the record of the run that this state is of, unless it is absent or damaged."""
     folder = run / RECORD
     try:
@@ -102,4 +102,4 @@ def read_record(run: Path, state: RunState) -> Record | None:
     used = [np.setdiff1d(np.arange(len(own)), held) for own, held in zip(prepared, held_out, strict=True)]
     data = TrainingData(prepared, Split(used, content["held_out_prompts"]), content["sources"])
     beginning = RunState(**content["beginning"])
-    return Record(beginning, content["settings"], content["choices"], content["frequent_tokens"], data)
+    return RunRecord(beginning, content["settings"], content["choices"], content["frequent_tokens"], data)

@@ -1,6 +1,7 @@
 """Going on with a run: its record decides, and what the user gives again must agree with it."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 from jobs.config.keeping import as_begun, refuse_changes
 from jobs.config.loading import Invocation
@@ -10,22 +11,23 @@ from jobs.inputs.sources import prepare_sources
 from jobs.migrations.records import rebuilt_record, sources_of_run
 from jobs.reporting.console import say, warn
 from jobs.training.beginning import DATA, INIT_FROM, TARGET, files_digest, weights_fingerprint
-from jobs.training.record import Record, read_record, tokens_fingerprint, write_record
+from jobs.training.record import RunRecord, read_record, tokens_fingerprint, write_record
 from pipeline.errors import UserError
 from pipeline.target.spec import TargetSpec
 from pipeline.training.checkpoint import RunState
 
 
-def resumed(invocation: Invocation, target: TargetSpec, state: RunState) -> tuple[Settings, Record]:
+def resumed(invocation: Invocation, target: TargetSpec, state: RunState) -> tuple[Settings, RunRecord]:
     """Return the settings to go on with from this state, and the run's record."""
     folder = invocation.folder
     stored = read_record(folder, state)
-    record = stored or rebuilt_record(invocation.settings, target, folder, state)
-    settings, warnings = as_begun(invocation, record.begun)
+    record = stored or rebuilt_record(invocation, target, state)
+    settings, warnings = as_begun(invocation, record.kept)
 
     found: Values = {TARGET: target.fingerprint[:16], "cluster.dtype": settings.cluster.dtype or state.dtype}
     if INIT_FROM in invocation.written.keys:
-        with suppress(UserError):  # it is not needed any more
+        found[INIT_FROM] = record.beginning.identity[INIT_FROM] or settings.train.init_from
+        with suppress(UserError):  # a run that began from it no longer needs it
             found[INIT_FROM] = weights_fingerprint(settings.train.init_from)
     if "data.path" in invocation.written.keys:
         found[DATA] = _data_fingerprint(settings, target, record)
@@ -34,11 +36,11 @@ def resumed(invocation: Invocation, target: TargetSpec, state: RunState) -> tupl
     for warning in warnings:
         warn(warning)
     if stored is None:
-        write_record(record, folder)
+        write_record(replace(record, choices=invocation.written.choices), folder)
     return settings, record
 
 
-def _data_fingerprint(settings: Settings, target: TargetSpec, record: Record) -> str:
+def _data_fingerprint(settings: Settings, target: TargetSpec, record: RunRecord) -> str:
     """Tokenise only files that are not those that the run read."""
     try:
         sources = sources_of_run(settings, record.beginning)

@@ -15,7 +15,7 @@ from jobs.resolving.job import Job, resolve
 from jobs.training.beginning import new_record, present_state, read_data, training_sources
 from jobs.training.checks import check_training, first_weights
 from jobs.training.prompts import Prompts, given_prompts, own_prompts, prompt_sources
-from jobs.training.record import Record, write_record
+from jobs.training.record import RunRecord, write_record
 from jobs.training.resume import resumed
 from pipeline.data.chat.template import today
 from pipeline.data.sampling.sampler import Part, Sampler, SamplerOptions
@@ -27,7 +27,7 @@ from pipeline.training.initialisation import Initialisation
 @dataclass(frozen=True)
 class Run:
     job: Job
-    record: Record
+    record: RunRecord
     folder: Path
     checkpoints: Checkpoints
     checkpoint: Checkpoint | None  # to go on from
@@ -41,7 +41,7 @@ class Run:
         return replace(self.record.beginning, **present_state(self.job))
 
     def store(self) -> None:
-        """Write the settings and, for a new run, the record. Nothing of a run is written before this."""
+        """Write the settings and, for a new run, the record."""
         save_config(self.job.settings, self.folder, "train")
         with replacing(self.folder / RUN_ID) as file:
             file.write_text(self.record.beginning.run_id)
@@ -71,7 +71,7 @@ def open_run(invocation: Invocation, gpus: int) -> Run:
     sets = reader.request_sets(asked, settings.eval.prompts, is_data=False) if settings.eval.prompts else {}
 
     data = record.data if record else read_data(settings, target, sources, date)
-    job = resolve(settings, target, data.size, gpus, begun=record.identity if record else None)
+    job = resolve(settings, target, data.size, gpus, stored=record.identity if record else None)
     record = record or new_record(job, data, date, folder, invocation.written.choices)
     prompts = given_prompts(sets, data) if sets else own_prompts(settings.eval.prompts, reader, data)
     say(
@@ -84,7 +84,7 @@ def open_run(invocation: Invocation, gpus: int) -> Run:
     return Run(job, record, folder, checkpoints, checkpoint, initialisation, _sampler(job, record), reader, prompts)
 
 
-def _sampler(job: Job, record: Record) -> Sampler:
+def _sampler(job: Job, record: RunRecord) -> Sampler:
     settings = job.settings
     used = record.data.split.used
     weights = settings.data.weights or [len(own) for own in used]

@@ -101,7 +101,7 @@ class DFly(Drafter):
         super().__init__(config)
         layers = len(config.layer_types)
         taps = len(config.taps)
-        nearest_tap = torch.linspace(0, taps - 1, layers).round()
+        nearest_tap = torch.linspace(0, taps - 1, layers, device=self.fc.weight.device).round()
         self.layer_fusion_weights = nn.Parameter(-2 * (torch.arange(taps) - nearest_tap[:, None]).abs())
         self.hidden_correction = HiddenCorrection(config) if config.enable_hidden_correction else None
 

@@ -91,6 +91,12 @@ def test_python_values_arrive_as_they_are():
         assert (settings.decode.regex, settings.drafter.kind) == ("'a'", "dspark")
 
 
+def test_variables_and_empty_sections_from_python():
+    given = {"experiment": "demo", "train": {}, "+place": "/data/é (1),b", "data.path": "${place}"}
+    settings = runs.invocation(from_python=given).settings
+    assert (settings.train.epochs, settings.data.path) == (6, "/data/é (1),b")
+
+
 @pytest.mark.system
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_a_call_stops_with_a_checkpoint_when_its_caller_does(stop, chats, tmp_path):

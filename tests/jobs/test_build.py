@@ -63,7 +63,12 @@ def test_the_folder_alone_goes_on_with_the_same_plan(built, tmp_path, capsys):
     runs.assert_same_run(folder, built)
 
     others = tiny.write_lines(tmp_path / "others.jsonl", [{"question": "w1 w1 w1 w1 w1 w1 w1 w1 w1"}])
-    for change, message in (("train.warmup=0.5", "train.warmup"), (f"data.path={others}", "other prompts")):
+    changes = {
+        "train.warmup=0.5": "train.warmup",
+        f"data.path={others}": "other prompts",
+        "data.limit=9": "other prompts",
+    }
+    for change, message in changes.items():
         with pytest.raises(UserError, match=message):
             cli.run("build", [f"output_dir={folder}", change])
     assert (folder / "data.jsonl").read_bytes() == (built / "data.jsonl").read_bytes()

@@ -112,6 +112,22 @@ def test_plus_adds_and_sets():
     assert job.warnings == ["note is not a setting, and no setting refers to it."]
 
 
+@pytest.mark.parametrize("group", [[], ["schedule=lk"]])
+@pytest.mark.parametrize("again", ["schedule.stages.lk.terms.ce=1", "schedule.stages.lk.terms={ce:1}"])
+def test_a_key_that_is_deleted_and_given_again_has_only_the_new_value(group, again):
+    assert runs.settings(*group, "~schedule.stages.lk.terms", again).schedule.stages["lk"].terms == {"ce": 1}
+    with pytest.raises(UserError, match=r"no setting schedule\.stages\.kl"):
+        runs.settings(*group, "~schedule.stages.kl")
+
+
+def test_interpolated_paths_and_hydras_own_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HERE", "/data")
+    swept = jobs_of("-m", "data.path=${oc.env:HERE}/a,${oc.env:ELSEWHERE,/b}")
+    assert [job.settings.data.path for job in swept] == ["/data/a", "/b"]
+    for own in ([], ["output_dir=${hydra:runtime.output_dir}"]):
+        assert runs.invocation("hydra.run.dir=o/${hydra.job.name}-${seed}", *own).folder == tmp_path / "o/blockdraft-0"
+
+
 def test_cfg_prints_the_settings_and_runs_nothing(tmp_path, capsys):
     cli.run("train", ["experiment=demo", "--cfg", "job"])
     shown = OmegaConf.create(capsys.readouterr().out)

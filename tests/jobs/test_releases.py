@@ -83,8 +83,15 @@ def test_a_run_that_the_second_release_began_ends_with_its_losses_though_its_rec
     (tmp_path / "experiment" / "new.yaml").write_text("# @package _global_\ndata: {limit: 9}\ntrain: {anchors: 3}")
     data = shutil.copy(RELEASED / "twice.jsonl", tmp_path / "chats.jsonl")
     given = [f"output_dir={folder}", HERE, f"data.path={data}"]
-    with pytest.raises(UserError, match=r"train\.anchors \(20 then, 3 now\)"):
-        runs.opened_run(*given, "train.anchors=3")
+    for change, named in (
+        ("train.anchors=3", r"train\.anchors \(20 then, 3 now\)"),
+        ("train.epochs=50", r"train\.steps \(6 then"),
+        ("drafter=dspark", r"drafter\.kind \(dfly then"),
+        ("schedule=ce", r"schedule\.stages"),
+        ("train.init_from=/gone", r"train\.init_from \(None then"),
+    ):
+        with pytest.raises(UserError, match=named):
+            runs.opened_run(*given, change)
     assert not (folder / ".record").exists()
     cli.run("train", [*given, f"--config-dir={tmp_path}", "experiment=new"])
     runs.assert_same_run(folder, SECOND / "train", tolerance=1e-5)

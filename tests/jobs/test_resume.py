@@ -196,6 +196,10 @@ def test_what_is_given_again_must_agree_with_the_record(unbroken, chats, tmp_pat
     moved = shutil.copy(chats, tmp_path / "moved.jsonl")
     same = (f"output_dir={folder}", f"data.path={moved}", "drafter.layers=2", "drafter.taps=[1,2,3]")
     assert runs.opened_run(*same).checkpoint.state.step == 3
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "mine.yaml").write_text("# @package _global_\nrate: 0.002\ntrain: {learning_rate: '${rate}'}")
+    with pytest.raises(UserError, match=r"train\.learning_rate"):
+        runs.opened_run(*same, f"--config-dir={tmp_path}", "+site=mine", "rate=0.5")
     tiny.write_lines(moved, tiny.chat_records(40, seed=1))
     with pytest.raises(UserError, match=r"data\.path \(its tokens and masks\)"):
         runs.opened_run(*same)

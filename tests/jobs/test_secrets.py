@@ -5,8 +5,10 @@ import subprocess
 
 import pytest
 
+from jobs.config.arguments import read_arguments
 from jobs.config.secrets import masked
 from jobs.launch import cli
+from jobs.launch.running import invocations_of
 from pipeline.errors import UserError
 from tests import runs, tiny
 from tests.wandb_files import wandb_history, wandb_parts
@@ -45,7 +47,9 @@ def test_after_a_run_the_secret_is_in_no_file_and_nothing_is_left_in_the_tempora
     assert [path.name for path in (tmp_path / "tmp").iterdir() if not path.name.startswith("torchinductor")] == []
 
 
-@pytest.mark.parametrize("flags", [["--help"], ["--cfg", "job"], ["--cfg", "all", "--resolve"], ["--info", "config"]])
+@pytest.mark.parametrize(
+    "flags", [["--help", "--all"], ["--cfg", "job"], ["--cfg", "all", "--resolve"], ["--info", "config"]]
+)
 @pytest.mark.parametrize("source", ["command line", "recipe", "environment"])
 def test_no_way_of_showing_the_settings_shows_it(flags, source, tmp_path, monkeypatch, capsys):
     secret = f"{source[0]}-{len(flags)}-{flags[0][2]}-secret"  # a new one, which no earlier case has made known
@@ -119,6 +123,13 @@ def test_cfg_masks_values_of_any_shape_and_a_sweep_stores_none(chats, tmp_path, 
     files = [file for file in (tmp_path / "sweep").rglob("*") if file.is_file()]
     assert tmp_path / "sweep" / "1" / "summary.json" in files
     assert not any(SECRET.encode() in file.read_bytes() for file in files)
+
+
+@pytest.mark.parametrize("swept", [["target.options.api_key={}"], ["+k={}", "target.options.api_key=${{k}}"]])
+def test_a_secret_that_is_swept_is_in_no_tag(swept):
+    values = f"swept-{len(swept)}-one,swept-{len(swept)}-two"
+    jobs = invocations_of("train", read_arguments(["-m", *(one.format(values) for one in swept)]))
+    assert [job.settings.wandb.tags[0].partition("=")[2] for job in jobs] == ["***", "***"]
 
 
 def test_ordinary_text_is_no_secret():

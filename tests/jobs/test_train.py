@@ -23,7 +23,7 @@ def options(kind):
 
 def train_plainly(arguments):
     """The same run in this process: one micro-batch a step, the dense head, and torch's own optimizer."""
-    run = runs.opened_run(*arguments)
+    run = runs.opened_run(*arguments, "output_dir=/nonexistent")
     settings = run.job.settings
     drafter = run.initialisation.drafter()
     train = settings.train
