@@ -3,7 +3,7 @@
 import sys
 import tempfile
 import time
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +37,7 @@ def main(overrides: list[str], folder: Path) -> None:
         print("| Size | Training stops for | The write takes | Ratio |")
         for step in range(REPEATS):
             start = time.perf_counter()
-            trainers.begin_save(checkpoints, RunState(**blank | {"step": step}))
+            trainers.begin_save(checkpoints, replace(RunState(**blank), step=step))
             stall = time.perf_counter() - start
             trainers.is_saved(wait=True)
             writing = time.perf_counter() - start - stall
