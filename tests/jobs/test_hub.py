@@ -206,7 +206,7 @@ def test_a_run_keeps_its_commit_through_a_restart_and_a_resume(
     assert f"--revision {commit}" in (folder / "draft" / "README.md").read_text()
 
     # A resume gets as far as its actors, which have no stand-in here, only with the weights that it began with.
-    monkeypatch.setattr(Driver, "__enter__", Mock(side_effect=InterruptedError))
-    with pytest.raises(InterruptedError):
+    monkeypatch.setattr(Driver, "__enter__", Mock(side_effect=SystemExit))
+    with pytest.raises(SystemExit):
         runs.job("train", folder, chats, *options, ON_HUB)
     assert f"is at commit {commit}" in capsys.readouterr().out

@@ -162,19 +162,18 @@ def test_an_engine_that_cannot_start_gives_its_first_cause_once(cluster, chats, 
     assert "Scheduler hit an exception" in (tmp_path / "run" / "logs" / "capturer-0.log").read_text()
 
 
-def test_the_engine_sets_memory_aside_for_our_requests_and_its_log_holds_no_secret(cluster, chats, tmp_path):
-    options = ("eval.prompts=1", "decode.batch_size=7", "decode.baseline=false", "target.options.log_level=info")
-    options += ("target.options.admin_api_key=s3cret-of-the-engine",)
-    folder = runs.job("train", tmp_path, chats, "train.row_tokens=500", *options, *OVERRIDES)
-    asked = re.findall(r"max_running_requests=(\d+), ", (folder / "logs" / "capturer-0.log").read_text())
-    assert list(dict.fromkeys(asked)) == ["7", "5"]  # the held-out answers' batch, then a micro-batch's samples
-    assert "admin_api_key" in (folder / "logs" / "capturer-0.log").read_text()
-    assert [file for file in folder.rglob("*") if file.is_file() and b"s3cret" in file.read_bytes()] == []
-
-
 def test_train_gives_the_same_losses_and_measures_through_the_engine(cluster, chats, tmp_path):
-    theirs = runs.job("train", tmp_path / "transformers", chats, "eval.prompts=2", "eval.every=3")
-    ours = runs.job("train", tmp_path / "sglang", chats, "eval.prompts=2", "eval.every=3", *OVERRIDES)
+    options = ("eval.prompts=2", "eval.every=3", "decode.batch_size=7", "train.row_tokens=500")
+    logged = ("target.options.log_level=info", "target.options.admin_api_key=s3cret-of-the-engine")
+    theirs = runs.job("train", tmp_path / "transformers", chats, *options)
+    ours = runs.job("train", tmp_path / "sglang", chats, *options, *logged, *OVERRIDES)
+
+    log = (ours / "logs" / "capturer-0.log").read_text()
+    # Memory is set aside for the held-out answers' batch, then a micro-batch's samples, then each way of decoding.
+    assert re.findall(r"max_running_requests=(\d+), ", log) == ["7", "5", "7", "7"]
+    assert "admin_api_key" in log
+    assert [file for file in ours.rglob("*") if file.is_file() and b"s3cret" in file.read_bytes()] == []
+
     scores = [[one["accept_length"] for one in tiny.read_lines(run / "eval/history.jsonl")] for run in (ours, theirs)]
     assert len(scores[0]) == 2
     assert scores[0] == pytest.approx(scores[1])
