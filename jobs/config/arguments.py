@@ -18,6 +18,7 @@ from jobs.config.secrets import is_secret, remember_secrets
 from jobs.config.values import GROUPS, Values, check_text, flatten, is_setting
 from pipeline.errors import UserError, require
 
+OPTIONS = ("target.options.", "data.template_options.")  # which we pass on as they are
 MAY_BE_LISTS = ("data.path", "eval.path")
 ITEMS = re.compile(r"""\s*('[^']*'|"[^"]*"|\[[^\]]*\](?=,|$)|(?:\$\{[^}]*\}|[^,])+)""")
 
@@ -40,7 +41,7 @@ def read_arguments(arguments: Sequence[str], from_python: Values | None = None) 
     for key, value in flatten(from_python or {}):
         if not is_setting(key.lstrip("+")) or (key_of(key) in GROUPS and isinstance(value, str)):
             arguments.append(f"{key}={_quoted(value) if isinstance(value, str) else json.dumps(value)}")
-        elif value != {}:
+        elif value != {} or key.startswith(OPTIONS):  # an empty section changes nothing
             values[key_of(key)] = value
     for argument in arguments:  # before any message can quote one
         key, _, text = argument.partition("=")
@@ -73,8 +74,7 @@ def _for_hydra(override: str, flags: Namespace) -> str:
         return override if flags.config_name or flags.config_path else f"{key}={value}"
     if not is_setting(key):
         return override  # a group or variable of the user's own, or a mistake that Hydra will name
-    is_option = key.startswith(("target.options.", "data.template_options."))
-    require(value or is_option, f"{key} has no value. Give it one, or write {key}=null to unset it.")
+    require(value or key.startswith(OPTIONS), f"{key} has no value. Give it one, or write {key}=null to unset it.")
     if key == "decode.regex" and value != "null":  # it may well ask for a quoted string, or hold commas
         value = _quoted(value)
     elif key in (*INPUTS, *TEXT):

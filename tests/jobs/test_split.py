@@ -85,7 +85,7 @@ def test_the_split_is_said_and_a_missing_one_is_refused(tmp_path, capsys):
     for name, count in (("train", 7), ("test", 3)):
         tiny.write_lines(data / f"{name}.jsonl", tiny.chat_records(count))
     assert plan(tmp_path, data).sampler.epoch_samples == 7
-    assert "such as test.jsonl are left out" in capsys.readouterr().out
+    assert "leaves out 1 file, such as test.jsonl" in capsys.readouterr().out
     with pytest.raises(UserError, match="splits train, test, and none named dev"):
         plan(tmp_path, data, "data.split=dev")
 
