@@ -130,6 +130,13 @@ def test_a_build_that_the_second_release_began_asks_for_no_answer_again(answers,
     runs.assert_same_run(folder, SECOND / "built", tolerance=1e-5)
 
 
+def test_a_checkpoint_of_format_3_goes_on_from_its_record_alone(cluster, tmp_path):
+    stored = RELEASED.parent / "3"
+    folder = shutil.copytree(stored, tmp_path / "run")
+    cli.run("train", [f"output_dir={folder}", HERE, "eval.prompts=0", "wandb.mode=disabled", "cluster.threads=1"])
+    torch.testing.assert_close(runs.metrics(folder, "loss"), runs.metrics(stored, "loss"), atol=1e-5, rtol=1e-5)
+
+
 def test_the_first_releases_journal_keeps_its_answers_and_their_length(cluster, tmp_path, capsys):
     folder = shutil.copytree(RELEASED / "folders" / "regenerate", tmp_path / "run")
     before = tiny.read_lines(folder / "data.jsonl")
