@@ -146,3 +146,9 @@ def test_the_first_releases_journal_keeps_its_answers_and_their_length(cluster, 
     assert f"Resuming: {len(before)} of 5" in capsys.readouterr().out
     assert after[: len(before)] == before
     assert max(len(record["messages"][-1]["token_ids"]) for record in after) == 8
+
+
+def test_a_record_holds_out_the_very_samples_whose_prompts_it_measures_on(tmp_path):
+    folder = shutil.copytree(RELEASED.parent / "3", tmp_path / "run")
+    run = runs.opened_run(f"output_dir={folder}", HERE, f"data.path={RELEASED / 'twice.jsonl'}")
+    assert (len(run.prompts.requests), run.prompts.trained_on) == (1, 0)  # it is in the data twice
