@@ -99,6 +99,7 @@ def background(command, log, **environment):
         yield process
     finally:
         kill_all([process, *descendants(process)] if process.poll() is None else [])
+        process.wait()  # a killed process holds its locks until its last thread has gone
 
 
 def descendants(process):
