@@ -44,9 +44,9 @@ class Decoder:
     ) -> Iterator[dict[int, Generation]]:
         """After each pass of the target, yield the generations that it has ended, by their requests' indices."""
         proposals = drafter.config.proposals if drafter else 0
-        longest = max((len(request.input_ids) for request in requests), default=0)
+        longest = max((len(request.input_ids) + request.longest_answer(options) for request in requests), default=0)
         lanes = min(options.batch_size, len(requests))
-        length = longest + options.max_new_tokens + proposals
+        length = longest + proposals
         batch = _Batch(self._target, self.make_cache(lanes, length), drafter, KVCache(lanes, length))
         waiting = deque(requests)
         indices: dict[Sequence, int] = {}

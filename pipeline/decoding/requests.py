@@ -19,6 +19,10 @@ class Request:
     seed: int = 0
     grammar: Grammar | None = None
     where: str = ""  # the file and line that it came from
+    room: int | None = None  # the tokens that fit after this prompt
+
+    def longest_answer(self, options: "DecodeOptions") -> int:
+        return min(options.max_new_tokens, self.room or options.max_new_tokens)
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ class Sequence:
         self.generation = Generation(accepted_counts=[0] * (proposals + 1) if proposals else [])
         self.generation.started = time.perf_counter()
         self._prompt_length = len(request.input_ids)
+        self._longest_answer = request.longest_answer(options)
         self._options = options
         self._stop_ids = stop_ids
         self._matcher = matcher
@@ -38,7 +39,7 @@ class Sequence:
 
     @property
     def done(self) -> bool:
-        return self.generation.finished or len(self.generation.output_ids) >= self._options.max_new_tokens
+        return self.generation.finished or len(self.generation.output_ids) >= self._longest_answer
 
     def propose(self, scores: Tensor, confidence: float) -> int:
         """Draw the block's next proposal from `scores` [V]. Past the block's end, the token is only filler."""

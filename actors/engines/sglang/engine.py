@@ -52,7 +52,7 @@ class SGLangEngine(ServingEngine):
     def submit(self, key: str, request: Request, options: DecodeOptions) -> None:
         sampling = options.sampling
         parameters: dict[str, Any] = {
-            "max_new_tokens": options.max_new_tokens,
+            "max_new_tokens": request.longest_answer(options),
             "temperature": sampling.temperature,
             "top_k": sampling.top_k or -1,
             "top_p": sampling.top_p,

@@ -57,7 +57,7 @@ class VLLMEngine(ServingEngine):
         grammar = request.grammar
         with self._asking("a request", "Check decode.*."):
             parameters = SamplingParams(
-                max_tokens=options.max_new_tokens,
+                max_tokens=request.longest_answer(options),
                 temperature=sampling.temperature,
                 top_k=sampling.top_k,
                 top_p=sampling.top_p,
