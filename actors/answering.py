@@ -19,7 +19,7 @@ def answer_all(
     count: int,
     options: DecodeOptions,
     seed: int,
-    max_prompt: int,
+    longest: int,
 ) -> Iterator[Records]:
     """Yield records as they are finished, in any order."""
     # Each engine holds as many questions again as it runs, so that one starts the moment that another ends.
@@ -31,7 +31,7 @@ def answer_all(
         own = held[index]
         own.update({question.key: question for question in islice(questions, window - len(own))})
         if own:
-            calls[index] = pool.submit_to(index, TargetWorker.answer, list(own.values()), options, seed, max_prompt)
+            calls[index] = pool.submit_to(index, TargetWorker.answer, list(own.values()), options, seed, longest)
 
     for index in range(len(pool)):
         refill(index)

@@ -59,7 +59,7 @@ def main(comparison: str, *overrides: str) -> None:
     target = open_target(settings.target)
     sources = eval_sources(settings.eval.path or str(CORPUS / "held-out.jsonl"), settings.data.encoding)
     reader = PromptReader(settings.data, settings.decode, target, settings.seed)
-    (requests,) = reader.request_sets(sources, settings.eval.prompts).values()
+    (requests,) = map(reader.requests, reader.prompt_sets(sources, settings.eval.prompts).values())
     model = TargetModel(target, torch.device("cpu"), torch.float32)
     answers = own_answers(model, Decoder(model), default_taps(target.depth), requests, decode_options(settings.decode))
 

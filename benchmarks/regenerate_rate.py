@@ -21,8 +21,7 @@ from jobs.inputs.sources import data_sources, outputs_but_answers
 from jobs.inputs.target import open_target
 from jobs.launch.running import read_invocation
 from jobs.resolving.layout import resolve_layout
-from pipeline.data.chat.answering import Question
-from pipeline.data.reading.tally import Tally
+from pipeline.data.chat.answering import Question, without_replies
 from pipeline.decoding.requests import Request
 
 REPEATS = 2
@@ -33,7 +32,8 @@ def main(overrides: list[str], folder: Path) -> None:
     target = open_target(settings.target)
     reader = PromptReader(settings.data, settings.decode, target, settings.seed)
     (source,) = data_sources(settings.data, "prompts.jsonl", outputs_but_answers())
-    prompts = list(reader.prompts(source, Tally(), every_turn=True))
+    examples = (without_replies(reader.example_in(record)) for record in source.records(settings.data.columns))
+    prompts = [reader.prompt(example, source.name) for example in examples]
     requests = [Request(prompt.input_ids, grammar=prompt.grammar) for prompt in prompts]
     questions = [Question(str(number), prompt.example, prompt.grammar) for number, prompt in enumerate(prompts)]
     options = decode_options(settings.decode)
@@ -49,7 +49,7 @@ def main(overrides: list[str], folder: Path) -> None:
             return [len(generation.output_ids) for generation in pool.result(call)[0]]
 
         def regenerate() -> list[int]:
-            finished = answer_all(pool, iter(questions), len(questions), options, 0, reader.max_prompt)
+            finished = answer_all(pool, iter(questions), len(questions), options, 0, reader.longest)
             return [len(record["messages"][-1]["token_ids"]) for records in finished for record in records.values()]
 
         def in_batches() -> list[int]:

@@ -19,13 +19,15 @@ from jobs.folders.ownership import check_free, owned
 from jobs.inputs.sources import data_sources, outputs_but_answers
 from jobs.inputs.target import open_target
 from jobs.launch.cli import main
+from jobs.migrations.checkpoints import reads_prompts_as_today
 from jobs.planning.account import duration, read_account, write_plan
 from jobs.planning.machine import find_machine
 from jobs.planning.planner import Planner, open_choices
 from jobs.planning.workload import count_workload
-from jobs.regenerate import answer_prompts
+from jobs.regenerate import Answering
 from jobs.reporting.console import say
 from jobs.resolving.drafter import choose_drafter
+from jobs.training.beginning import require_inputs
 from jobs.training.checks import check_training, first_weights
 from jobs.training.driver import Driver
 from jobs.training.finishing import publish
@@ -39,6 +41,8 @@ PHASES = ("plan", "regenerate", "train", "export", "evaluate")
 
 def run(invocation: Invocation) -> dict[str, Any]:
     folder = invocation.folder
+    if not has_begun(folder):
+        require_inputs(invocation.settings, "build")
     require(
         invocation.settings.data.weights is None,
         "build joins the answers of all sources, so data.weights would be lost. Run regenerate for each, then train.",
@@ -49,19 +53,26 @@ def run(invocation: Invocation) -> dict[str, Any]:
     planned, hours = _plan(invocation)
     training = replace(planned, data=_as_answers(planned.data, folder))
     has_trained = bool(Checkpoints(folder / "checkpoints").steps())
+    answering = replace(invocation, settings=planned)
+    are_answers_final = has_trained and (folder / ANSWERS).exists()
 
     with gpus_at_hand(planned, trains=True) as gpus:
+        if are_answers_final and reads_prompts_as_today(folder) and _has_prompts(planned.data, folder):
+            Answering(answering, gpus).check_unchanged()
         if not has_trained:
             _check_later_phases(training, gpus)
         if not has_begun(folder):
             save_config(planned, folder, "build")
         with connected(planned.cluster.address, planned.cluster.store_gb, report_loss):
             _announce("regenerate", hours)
-            if not has_trained or _has_prompts(planned.data, folder):
+            unanswered = {}
+            if are_answers_final:
+                say("The drafter has begun to train on the answers, so they stay as they are.")
+            elif not has_trained or _has_prompts(planned.data, folder):
                 with owned(folder, "regenerate", {}):
-                    answer_prompts(replace(invocation, settings=planned), gpus, will_train=True, is_final=has_trained)
+                    unanswered = Answering(answering, gpus).finish(will_train=True).skipped_by_reason
             with owned(folder, "train", {}):
-                opened = open_run(replace(invocation, settings=training), gpus)
+                opened = open_run(replace(invocation, settings=training), gpus, unanswered)
                 # Only now is it known that the settings continue what the folder holds.
                 save_config(replace(opened.job.settings, data=planned.data), folder, "build")
                 _announce("train", hours)

@@ -22,7 +22,7 @@ from jobs.reporting.card import write_model_card
 from jobs.reporting.closing import show_serving
 from pipeline.data.chat.template import today
 from pipeline.data.prepared import supervised_counts
-from pipeline.data.sampling.split import hold_out_prompts
+from pipeline.data.sampling.split import hold_out_conversations
 from pipeline.errors import UserError, require
 from pipeline.serving.figures import Measurement
 from pipeline.serving.folder import weights_digest, write_drafter
@@ -61,7 +61,7 @@ def _shrink(original: Original, size: int, settings: Settings) -> None:
     check_draft_vocabulary(size, original.pair.config, target)
     data, held_out = (settings.data, 0) if settings.data.path else _data_of(original.run, settings)
     prepared = prepare_sources(data, target, data_sources(data, "answers.jsonl", outputs_but_answers()), today())
-    counts = supervised_counts(prepared, target.vocab_size, hold_out_prompts(prepared, held_out).used)
+    counts = supervised_counts(prepared, target.vocab_size, hold_out_conversations(prepared, held_out).used)
     keep_frequent_tokens(original.drafter, size, target, counts)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from jobs.config.loading import Invocation
 from jobs.config.saving import save_config
+from jobs.config.schema import DEMO_CORPUS
 from jobs.folders.outputs import RECIPE
 from jobs.launch.cli import main
 from jobs.planning.account import write_plan
@@ -27,8 +28,10 @@ def run(invocation: Invocation) -> dict[str, Any]:
     account = write_plan(planner, plan, invocation.given, folder)
     if account.fits:
         recipe = shlex.join(["--config-dir", str(folder), "--config-name", "recipe"])
-        if is_assumed:
-            recipe += " data.path=PROMPTS"
+        if "target.path" not in invocation.given:
+            recipe += f" target.path={settings.target.path}"
+        if settings.data.path is None:
+            recipe += f" data.path={'PROMPTS' if is_assumed else DEMO_CORPUS}"
         say(f"The settings are in {folder / RECIPE}. Run them with:\n  blockdraft build {recipe}")
     else:
         warn(account.misfit)

@@ -3,7 +3,6 @@
 import json
 import math
 import shutil
-from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby, islice
 from pathlib import Path
@@ -14,15 +13,14 @@ from rich.text import Text
 
 from jobs.config.loading import Invocation
 from jobs.config.saving import save_config
-from jobs.inputs.sources import data_sources, outputs_but_answers, prepare_sources, token_rules
+from jobs.inputs.sources import data_sources, outputs_but_answers, prepare_sources, skipped_by_reason
 from jobs.inputs.target import open_target
 from jobs.launch.cli import main
 from jobs.reporting.console import console, printable, say
-from pipeline.data.chat.rendering import today
 from pipeline.data.chat.template import ChatFormat
-from pipeline.data.prepared import Prepared
+from pipeline.data.prepared import TOTALS, Prepared
+from pipeline.data.reading.columns import Columns
 from pipeline.data.reading.sources import Source
-from pipeline.data.tokenise import TokenRules, tokenise_record
 from pipeline.files import digest, replacing, write_json
 
 SHOWN_CHARACTERS = 600
@@ -35,20 +33,20 @@ def run(invocation: Invocation) -> dict[str, Any]:
     folder = invocation.folder
     sources = data_sources(settings.data, "answers.jsonl", outputs_but_answers())
     target = open_target(settings.target, with_weights=False)
-    rules = token_rules(settings.data, target, today())
-    chat = rules.chat_format(target)
+    chat = ChatFormat(target, settings.data.template_options)
     _show_template(chat)
-    parts = prepare_sources(settings.data, target, sources, rules.date)
+    parts = prepare_sources(settings.data, target, sources, chat.date)
     save_config(settings, folder, "prepare")
     summary = _summarise(parts)
     with replacing(folder / "skipped.jsonl") as file, file.open("wb") as skipped:
         for part in parts:
             with (part.folder / "skipped.jsonl").open("rb") as own:
                 shutil.copyfileobj(own, skipped)
-    _write_preview(islice(_previews(sources, chat, rules), settings.data.preview), folder / "preview.jsonl")
+    previews = _previews(sources, parts, chat, settings.data.columns)
+    _write_preview(islice(previews, settings.data.preview), folder / "preview.jsonl")
     write_json(folder / "summary.json", summary)
     _show_lengths(parts)
-    _show_sample(parts[0], chat)
+    _show_sample(next(part for part in parts if len(part)), chat)
     say(f"\nThe summary and every skipped record are listed in {folder}")
     return summary
 
@@ -64,10 +62,16 @@ def _show_template(chat: ChatFormat) -> None:
         say(f"  It writes the date, which is {chat.date}. A run keeps the one that it began on.")
 
 
-def _previews(sources: list[Source], chat: ChatFormat, rules: TokenRules) -> Iterator[dict[str, Any]]:
-    for source in sources:
-        for record in source.records(rules.columns):
-            for input_ids, loss_mask in tokenise_record(record, chat, rules).samples:
+def _previews(
+    sources: list[Source], parts: list[Prepared], chat: ChatFormat, columns: Columns
+) -> Iterator[dict[str, Any]]:
+    """Yield the very samples that are trained on, each with its record's place."""
+    for source, part in zip(sources, parts, strict=True):
+        skipped = {json.loads(line)["where"] for line in (part.folder / "skipped.jsonl").read_bytes().splitlines()}
+        kept = (record for record in source.records(columns) if record.where not in skipped)
+        for number, record in enumerate(kept):
+            for sample in range(*np.searchsorted(part.records, [number, number + 1])):
+                input_ids, loss_mask = part[sample]
                 yield {
                     "where": record.where,
                     "input_ids": input_ids.tolist(),
@@ -85,16 +89,12 @@ def _write_preview(samples: Iterator[dict[str, Any]], path: Path) -> None:
 
 def _summarise(parts: list[Prepared]) -> dict[str, Any]:
     fingerprints = [part.summary["fingerprint"] for part in parts]
-    reasons: Counter[str] = Counter()
-    for part in parts:
-        reasons.update(part.tally.counts)
-    totals = ("truncated", "samples", "tokens", "supervised_tokens", "reasoning_left_out")
     return {
         "kept": sum(part.tally.kept for part in parts),
         "skipped": sum(part.tally.skipped for part in parts),
-        **{name: sum(part.summary[name] for part in parts) for name in totals},
+        **{name: sum(part.summary[name] for part in parts) for name in TOTALS},
         "fingerprint": fingerprints[0] if len(parts) == 1 else digest(fingerprints),
-        "skipped_by_reason": dict(reasons),
+        "skipped_by_reason": skipped_by_reason(part.tally for part in parts),
     }
 
 

@@ -1,15 +1,13 @@
 """`blockdraft regenerate`: have the target write the replies, which are what the drafter has to predict."""
 
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import asdict, replace
+import json
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from actors.answering import answer_all
 from actors.engines.registry import ENGINES
-from jobs.cluster.places import Places, gpus_at_hand, reserve_places
+from jobs.cluster.places import gpus_at_hand, reserve_places
 from jobs.config.keeping import KeptSettings, as_begun, deciding_values
 from jobs.config.loading import Invocation
 from jobs.config.saving import save_config
@@ -17,74 +15,134 @@ from jobs.config.schema import Settings
 from jobs.config.validation import with_values
 from jobs.folders.outputs import ANSWERS, JOURNAL, has_begun
 from jobs.inputs.prompts import PromptReader, decode_options
-from jobs.inputs.sources import data_sources, outputs_but_answers, warn_of_test_sets
+from jobs.inputs.questions import CHANGED, Questions
+from jobs.inputs.sources import data_sources, longest_sample, outputs_but_answers, refuse_test_sets, skipped_by_reason
 from jobs.inputs.target import open_target
 from jobs.launch.cli import main
 from jobs.migrations.journals import upgrade_journal
 from jobs.reporting.console import Bar, counted, say, warn
 from jobs.resolving.layout import resolve_layout
-from pipeline.data.chat.answering import Question, content_key
 from pipeline.data.journal import TARGET, TOKENIZER, Journal, header_of
 from pipeline.data.reading.sources import Source
-from pipeline.data.reading.tally import Tally
 from pipeline.errors import require
-from pipeline.files import digest
+from pipeline.files import digest, replacing
 from pipeline.target.spec import TargetSpec
 
 SAMPLING = ("seed", "decode.max_new_tokens", "decode.temperature", "decode.top_k", "decode.top_p")
 
 
+@dataclass(frozen=True)
+class Answers:
+    """The fields are the keys of the command's summary."""
+
+    records: int
+    truncated: int
+    skipped_by_reason: dict[str, int]
+    data: str
+
+
 def run(invocation: Invocation) -> dict[str, Any]:
     with gpus_at_hand(invocation.settings) as gpus:
-        return answer_prompts(invocation, gpus)
+        return asdict(Answering(invocation, gpus).finish())
 
 
-def answer_prompts(
-    invocation: Invocation, gpus: int, will_train: bool = False, is_final: bool = False
-) -> dict[str, Any]:
-    """`is_final` says that a drafter has begun to train on the answers, so that there must be no new ones."""
-    folder = invocation.folder
-    settings = _own_settings(invocation)
-    layout = resolve_layout(settings, gpus)
-    sources = data_sources(settings.data, "prompts.jsonl", outputs_but_answers(folder))
-    warn_of_test_sets(sources)
-    target = open_target(settings.target)
-    ENGINES[settings.target.engine].check_target(target, None)
-    reader = PromptReader(settings.data, settings.decode, target, settings.seed)
-    keys = [question.key for question in _questions(reader, sources, report=True)]
-    upgrade_journal(folder / JOURNAL, target, reader.chat)
-    journal = Journal(folder / JOURNAL, _identity(settings, target, reader), reader.chat.date)
-    count = sum(key not in journal for key in keys)
-    result = folder / ANSWERS
-    require(
-        not is_final or (count <= journal.damaged_lines and _lines_in(result) <= len(keys)),
-        f"{folder} holds a drafter that began on other prompts. Give those again, or choose another output_dir.",
-    )
-    save_config(settings, folder, "regenerate")
-    if count and journal.damaged_lines:
-        warn(f"{journal.path} has {counted(journal.damaged_lines, 'damaged line')}. Their records are answered again.")
-    if count < len(keys):
-        say(f"Resuming: {len(keys) - count} of {len(keys)} records are answered already.")
-    if count:
-        every_gpu = settings.regenerate.engines is None
-        with reserve_places(layout, settings, folder, every_gpu=every_gpu, will_train=will_train) as places:
-            left = (question for question in _questions(reader, sources) if question.key not in journal)
-            _answer(settings, places, target, reader, left, count, journal)
+class Answering:
+    """Opening it reads and checks the prompts, and changes no answer."""
 
-    truncated = journal.write_out(keys, result)
-    say(f"{len(keys)} records are in {result}")
-    if truncated:
-        say(
-            f"{truncated} of them are marked as truncated: an answer reached {settings.decode.max_new_tokens} tokens "
-            "(raise regenerate.max_new_tokens), or the conversation could not go on, as after a tool call."
+    def __init__(self, invocation: Invocation, gpus: int) -> None:
+        folder = self._folder = invocation.folder
+        settings = self._settings = _own_settings(invocation)
+        self._layout = resolve_layout(settings, gpus)
+        self._sources = data_sources(settings.data, "prompts.jsonl", outputs_but_answers(folder))
+        if not has_begun(folder):
+            refuse_test_sets(self._sources)
+        target = self._target = open_target(settings.target)
+        ENGINES[settings.target.engine].check_target(target, None)
+        reader = self._reader = PromptReader(settings.data, settings.decode, target, settings.seed)
+        upgrade_journal(folder / JOURNAL, target, reader.chat)
+        self._journal = Journal(folder / JOURNAL, _identity(settings, target, reader), reader.chat.date)
+        self._longest = longest_sample(settings.data, target)
+        self._questions = self._questions_in(self._sources)
+        for source, tally in zip(self._sources, self._questions.tallies, strict=True):
+            reader.account(source, tally)
+        self._unanswered = len(self._questions.keys - self._journal.keys)
+
+    def check_unchanged(self) -> None:
+        """Refuse other prompts than those that the answers were written for."""
+        with (self._folder / ANSWERS).open("rb") as lines:
+            written = sum(1 for _ in lines)
+        require(
+            self._unanswered <= self._journal.damaged_lines and written == len(self._questions.entries),
+            f"{self._folder} holds a drafter that began on other prompts. "
+            "Give those again, or choose another output_dir.",
         )
-    return {"records": len(keys), "truncated": truncated, "data": str(result)}
 
+    def finish(self, will_train: bool = False) -> Answers:
+        journal = self._journal
+        records = len(self._questions.entries)
+        save_config(self._settings, self._folder, "regenerate")
+        if self._unanswered and journal.damaged_lines:
+            damaged = counted(journal.damaged_lines, "damaged line")
+            warn(f"{journal.path} has {damaged}. Their records are answered again.")
+        if self._questions.repeats:
+            say(f"The logs hold {counted(self._questions.repeats, 'repeat')} of a request with its reply.")
+        if self._unanswered < records:
+            say(f"Resuming: {records - self._unanswered} of {records} records are answered already.")
+        if self._unanswered:
+            self._answer(will_train)
 
-def _lines_in(file: Path) -> int:
-    with suppress(FileNotFoundError), file.open("rb") as lines:
-        return sum(1 for _ in lines)
-    return 0
+        result = self._folder / ANSWERS
+        truncated = self._write_out(result)
+        self._forget_deleted_records()
+        say(f"{records} records are in {result}")
+        if truncated:
+            say(
+                f"{truncated} of them are marked as truncated: an answer reached regenerate.max_new_tokens or "
+                "data.max_length, or the conversation could not go on, as after a tool call."
+            )
+        return Answers(records, truncated, skipped_by_reason(self._questions.tallies), str(result))
+
+    def _questions_in(self, sources: list[Source]) -> Questions:
+        return Questions(sources, self._settings.data, self._reader, self._journal, self._longest)
+
+    def _answer(self, will_train: bool) -> None:
+        settings = self._settings
+        options = decode_options(settings.decode)
+        every_gpu = settings.regenerate.engines is None
+        count = self._unanswered
+        with (
+            reserve_places(self._layout, settings, self._folder, every_gpu=every_gpu, will_train=will_train) as places,
+            places.target_pool(
+                self._target, options.batch_size, template_options=self._reader.chat.options, date=self._journal.date
+            ) as pool,
+            Bar(count) as bar,
+        ):
+            done = 0
+            for records in answer_all(pool, self._questions.unanswered(), count, options, settings.seed, self._longest):
+                self._journal.add(records)
+                done += len(records)
+                bar.update(done, "records answered")
+        require(done == count, CHANGED)
+
+    def _write_out(self, path: Path) -> int:
+        """Write the answers in the order of the data, and count the truncated ones."""
+        truncated = 0
+        with replacing(path) as partial, partial.open("w", encoding="utf-8") as lines:
+            for entry in self._questions.entries.values():
+                record = entry.record(self._journal)
+                truncated += record["truncated"]
+                lines.write(json.dumps(record) + "\n")
+        return truncated
+
+    def _forget_deleted_records(self) -> None:
+        """Records past `data.limit` are not deleted. On the Hub, only fetching them all would tell."""
+        wanted = self._questions.keys
+        if self._journal.keys - wanted and self._settings.data.limit is not None:
+            if any(source.hub for source in self._sources):
+                return
+            wanted |= self._questions_in([replace(source, limit=None) for source in self._sources]).keys
+        if self._journal.keys - wanted or self._journal.damaged_lines:
+            self._journal.keep_only(wanted)
 
 
 def _own_settings(invocation: Invocation) -> Settings:
@@ -108,18 +166,6 @@ def _own_settings(invocation: Invocation) -> Settings:
     return settings
 
 
-def _questions(reader: PromptReader, sources: list[Source], report: bool = False) -> Iterator[Question]:
-    repeats: Counter[str] = Counter()
-    for source in sources:
-        tally = Tally()
-        for prompt in reader.prompts(source, tally, every_turn=True):
-            content = content_key(prompt.example)
-            repeats[content] += 1
-            yield Question(f"{content}-{repeats[content]}", prompt.example, prompt.grammar)
-        if report:
-            reader.account(source, tally)
-
-
 def _identity(settings: Settings, target: TargetSpec, reader: PromptReader) -> dict[str, Any]:
     return {
         TARGET: target.fingerprint,
@@ -127,28 +173,6 @@ def _identity(settings: Settings, target: TargetSpec, reader: PromptReader) -> d
         "the grammar": digest(asdict(reader.grammar)) if reader.grammar else None,
         **deciding_values(settings, SAMPLING),
     }
-
-
-def _answer(
-    settings: Settings,
-    places: Places,
-    target: TargetSpec,
-    reader: PromptReader,
-    left: Iterator[Question],
-    count: int,
-    journal: Journal,
-) -> None:
-    options = decode_options(settings.decode)
-    with (
-        places.target_pool(target, options.batch_size, template_options=reader.chat.options, date=journal.date) as pool,
-        Bar(count) as bar,
-    ):
-        done = 0
-        for records in answer_all(pool, left, count, options, settings.seed, reader.max_prompt):
-            journal.add(records)
-            done += len(records)
-            bar.update(done, "conversations answered")
-    require(done == count, "The data changed while it was being answered. Run the same command again.")
 
 
 if __name__ == "__main__":

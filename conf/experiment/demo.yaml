@@ -1,7 +1,8 @@
 # @package _global_
 output_dir: outputs/demo
+target: {path: HuggingFaceTB/SmolLM2-135M-Instruct}
 drafter: {layers: 2, proposals: 3, intermediate_size: 256}  # in a short run, two thin layers beat a full one
-data: {limit: 220}  # on a CPU, capturing a sample costs as much as training on it four times
+data: {path: demo-corpus, limit: 220}  # on a CPU, capturing a sample costs as much as training on it four times
 train: {learning_rate: 2.0e-3, epochs: 6, anchors: 20}
 cache: {budget_gb: 1}  # later epochs skip the target
 decode: {max_new_tokens: 96, timed_prompts: 1}

@@ -1,6 +1,7 @@
 # @package _global_
 # SmolLM2 on its own answers to GSM8K questions, on two cores. docs/results.md has the commands.
 output_dir: outputs/gsm8k
+target: {path: HuggingFaceTB/SmolLM2-135M-Instruct}
 data: {path: outputs/gsm8k-answers/data.jsonl, limit: 1232}
 drafter: {intermediate_size: 768}
 train: {steps: 2800, learning_rate: 1.5e-3, checkpoint_every: 200}

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from pipeline.training.schedule import Schedule
 
 DEMO_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEMO_CORPUS = "demo-corpus"
+LONGEST_SAMPLE = 32768
 DEFAULT_SCHEDULE = "lk_then_e2e"
 DEFAULT_KIND = "dfly"
 DEFAULT_LAYERS = 2
@@ -120,7 +122,7 @@ Paths = PathText | Annotated[list[PathText], Field(min_length=1)] | None
 @dataclass(frozen=True)
 class TargetSettings:
     path: PathText | None = option(
-        DEMO_TARGET, "A folder or Hub id. For `eval` and `export`, the default is the one that the drafter names"
+        DEMO_TARGET, "A folder or Hub id. `build` and `train` need it. `eval` and `export` take it from the drafter"
     )
     revision: Revision | None = option(
         None, "The commit, tag or branch of a Hub model. Unset: `main`. A run keeps the commit that it began with"
@@ -178,7 +180,9 @@ def _gather_own_options(values: Any) -> Any:
 
 @dataclass(frozen=True)
 class DataSettings:
-    path: Paths = option(None, "A file, folder, glob or Hub id, or a list of them. Unset: the demo corpus")
+    path: Paths = option(
+        None, f"A file, folder, glob, URL or Hub id, or a list. `build` and `train` need it. Unset: `{DEMO_CORPUS}`"
+    )
     weights: list[Positive] | None = option(None, "Each source's share of the samples drawn. Unset: by size")
     config: str | None = option(None, "The configuration of a Hub data set")
     split: str = option("train", "The split of a Hub data set, or of a folder that holds several")
@@ -194,11 +198,9 @@ class DataSettings:
         dict, "For the chat template, such as `data.template_options.enable_thinking=false`"
     )
     max_length: Annotated[int, Field(ge=2)] = option(
-        2048, "Longer samples are truncated. The target's own limit, less 8, applies too"
+        LONGEST_SAMPLE, "Longer samples are truncated. The target's own limit, less 8, applies too"
     )
-    last_turn_only: bool = option(
-        False, "Train only on the last reply of a chat, as for logs that repeat their history"
-    )
+    last_turn_only: bool = option(False, "Answer and train only each record's last reply")
     preview: CountOrZero = option(0, "For `prepare`: write this many samples to `preview.jsonl`")
     max_skipped: Share = option(0.25, "Stop if a larger share of the records is skipped")
     cache_dir: PathText | None = option(None, "For tokenised data. Unset: `~/.cache/blockdraft/prepared`")
@@ -235,6 +237,9 @@ class TrainSettings:
     narrow_correction: bool = option(
         True, "Give a new DFly a correction of an eighth of the hidden size, up to 256, unless its width is set"
     )
+    accept_changed_data: bool = option(
+        False, "Let a run of an earlier blockdraft go on, though its data now gives other tokens"
+    )
     checkpoint_every: Count = option(500, "Steps between checkpoints")
     keep_checkpoints: Count = option(2, "How many of the latest stay, beside the best")
     max_skipped_in_a_row: Count = option(5, "Steps with numbers that are not finite, before the run stops")
@@ -259,7 +264,7 @@ class EvalSettings:
 
 @dataclass(frozen=True)
 class DecodeSettings:
-    max_new_tokens: Count = option(128, "The longest answer, in tokens")
+    max_new_tokens: Count = option(128, "The longest answer, in tokens. `regenerate` goes to the sample's end")
     temperature: Annotated[NotNegative, AfterValidator(_usable_temperature)] = option(
         0.0, "The temperature of sampling. 0 is greedy"
     )

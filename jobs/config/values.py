@@ -11,7 +11,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from jobs.config.schema import DEFAULT_SCHEDULE, INPUTS, OPEN, Settings
+from jobs.config.schema import DEFAULT_SCHEDULE, INPUTS, LONGEST_SAMPLE, OPEN, Settings
 from pipeline.errors import require
 
 Values = dict[str, Any]
@@ -47,8 +47,10 @@ def default_values(command: str | None = None) -> Values:
             values[entry.name] = asdict(entry.default_factory())
         else:
             values[entry.name] = shipped(f"schedule/{DEFAULT_SCHEDULE}")
-    if command in ("eval", "export"):
-        values["target"]["path"] = None  # the drafter names it
+    if command in ("build", "train", "eval", "export"):
+        values["target"]["path"] = None  # the user names it, or the drafter does
+    if command == "regenerate":
+        values["decode"]["max_new_tokens"] = LONGEST_SAMPLE
     del values["drafter"]["own_options"]
     return json.loads(json.dumps(values))
 

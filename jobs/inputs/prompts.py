@@ -8,11 +8,12 @@ from pathlib import Path
 from jobs.config.schema import DataSettings, DecodeSettings
 from jobs.inputs.target import SPARE_POSITIONS
 from jobs.reporting.console import warn
-from pipeline.data.chat.answering import next_prompt, without_replies
+from pipeline.data.chat.answering import SHORTEST_ANSWER, next_prompt
 from pipeline.data.chat.template import ChatFormat
 from pipeline.data.reading.columns import Columns
 from pipeline.data.reading.content import SkipRecord
 from pipeline.data.reading.examples import Conversation, Example, has_prompt_columns, recognise
+from pipeline.data.reading.records import Record
 from pipeline.data.reading.sources import Source
 from pipeline.data.reading.tally import Tally
 from pipeline.decoding.grammar import GrammarCompiler
@@ -69,58 +70,51 @@ class PromptReader:
         date: str | None = None,
     ) -> None:
         self.chat = ChatFormat(target, data.template_options, date)
+        self.longest = target.max_position_embeddings - proposals - SPARE_POSITIONS  # a prompt with its answer
         self._data = data
         self._seed = seed
         self._every_turn = decode.every_turn
         self._target = target
-        self.max_prompt = target.max_position_embeddings - decode.max_new_tokens - proposals - SPARE_POSITIONS
-        require(
-            self.max_prompt > 0,
-            f"decode.max_new_tokens={decode.max_new_tokens} leaves no room for a prompt in the target's "
-            f"{target.max_position_embeddings} positions. Lower it.",
-        )
         self._conversations: dict[tuple[str, int], Conversation] = {}  # by their next request's place and seed
         self._compiler: GrammarCompiler | None = None
         self.grammar = _run_grammar(decode)
         self._check(self.grammar, "decode")
 
-    def prompts(self, source: Source, tally: Tally, every_turn: bool = False, is_data: bool = True) -> Iterator[Prompt]:
+    def example_in(self, record: Record, is_data: bool = True) -> Example:
         """`data.columns` is meant for `data.path`. In other sources, it applies only where those columns exist."""
-        for record in source.records(self._data.columns):
-            columns = self._data.columns if is_data or has_prompt_columns(record, self._data.columns) else Columns()
-            try:
-                example = recognise(record, columns, need_response=False)
-                example = without_replies(example) if every_turn else example
-                input_ids = self.chat.prompt(example)
-                if len(input_ids) > self.max_prompt:
-                    raise SkipRecord(
-                        f"has a prompt of more than the {self.max_prompt} tokens that leave room to answer"
-                    )
-            except SkipRecord as reason:
-                tally.skip(record.where, str(reason))
-                continue
-            self._check(example.grammar, record.where)
-            tally.kept += 1
-            yield Prompt(record.where, example, input_ids, example.grammar or self.grammar)
+        columns = self._data.columns if is_data or has_prompt_columns(record, self._data.columns) else Columns()
+        return recognise(record, columns, need_response=False)
 
-    def request_sets(
+    def prompt(self, example: Example, where: str) -> Prompt:
+        input_ids = self.chat.prompt(example)
+        if not self.fits(input_ids):
+            raise SkipRecord(f"has a prompt that leaves no room to answer in the target's {self.longest} positions")
+        self._check(example.grammar, where)
+        return Prompt(where, example, input_ids, example.grammar or self.grammar)
+
+    def fits(self, input_ids: list[int]) -> bool:
+        return len(input_ids) + SHORTEST_ANSWER <= self.longest
+
+    def prompt_sets(
         self, sources: list[Source], limit: int | None = None, is_data: bool = True
-    ) -> dict[str, list[Request]]:
-        sets: dict[str, list[Request]] = {}
+    ) -> dict[str, list[Prompt]]:
+        sets: dict[str, list[Prompt]] = {}
         for source in sources:
             tally = Tally()
-            prompts = list(islice(self.prompts(source, tally, is_data=is_data), limit))
-            self.account(source, tally)
             name = source.name if source.name not in sets else f"{source.name}-{len(sets) + 1}"
-            sets[name] = [
-                self.request(prompt.input_ids, index, prompt.grammar, prompt.where)
-                for index, prompt in enumerate(prompts)
-            ]
-            every_turn = self._every_turn or (source.preset is not None and source.preset.every_turn)
-            for request, prompt in zip(sets[name], prompts, strict=True):
-                if every_turn and isinstance(prompt.example, Conversation):
-                    self._conversations[request.where, request.seed] = prompt.example
+            sets[name] = list(islice(self._prompts(source, tally, is_data), limit))
+            self.account(source, tally)
+            if self._every_turn or (source.preset is not None and source.preset.every_turn):
+                for request, prompt in zip(self.requests(sets[name]), sets[name], strict=True):
+                    if isinstance(prompt.example, Conversation):
+                        self._conversations[request.where, request.seed] = prompt.example
         return sets
+
+    def request_sets(self, sources: list[Source]) -> dict[str, list[Request]]:
+        return {name: self.requests(prompts) for name, prompts in self.prompt_sets(sources).items()}
+
+    def requests(self, prompts: list[Prompt]) -> list[Request]:
+        return [self.request(one.input_ids, index, one.grammar, one.where) for index, one in enumerate(prompts)]
 
     def next_turn(self, request: Request, generation: Generation) -> Request | None:
         """Return the request that follows this answer, where its conversation has another unanswered turn."""
@@ -128,20 +122,32 @@ class PromptReader:
         if before is None or before.next_reply + 1 == len(before.messages):
             return None
         answered = self.chat.answered(before, generation)
-        input_ids = next_prompt(self.chat, answered, answered.messages[before.next_reply], self.max_prompt)
+        input_ids = next_prompt(self.chat, answered, answered.messages[before.next_reply], self.longest)
         if input_ids is None:
             return None
-        following = replace(request, input_ids=input_ids, seed=seed_for(request.seed, input_ids))
+        seed = seed_for(request.seed, input_ids)
+        following = replace(request, input_ids=input_ids, seed=seed, room=self.longest - len(input_ids))
         self._conversations[following.where, following.seed] = answered
         return following
 
     def request(self, input_ids: list[int], index: int, grammar: Grammar | None = None, where: str = "") -> Request:
-        return Request(input_ids, seed_for(self._seed, index, input_ids), grammar or self.grammar, where)
+        seed = seed_for(self._seed, index, input_ids)
+        return Request(input_ids, seed, grammar or self.grammar, where, room=self.longest - len(input_ids))
 
     def account(self, source: Source, tally: Tally) -> None:
         tally.check(source.name, self._data.max_skipped)
         for line in tally.lines():
             warn(f"{source.name}: {line}")
+
+    def _prompts(self, source: Source, tally: Tally, is_data: bool) -> Iterator[Prompt]:
+        for record in source.records(self._data.columns):
+            try:
+                prompt = self.prompt(self.example_in(record, is_data), record.where)
+            except SkipRecord as reason:
+                tally.skip(record.where, str(reason))
+                continue
+            tally.kept += 1
+            yield prompt
 
     def _check(self, grammar: Grammar | None, where: str) -> None:
         if grammar is not None:

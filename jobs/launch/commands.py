@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 _READING = ("data.path", "data.config", "data.split", "data.revision", "data.limit", "data.encoding", "data.columns")
 _PROMPTS = (*_READING, "data.template_options", "data.max_skipped")
+_LENGTHS = ("data.max_length", "data.last_turn_only")
 _SAMPLING = ("decode.max_new_tokens", "decode.temperature", "decode.top_k", "decode.top_p", "decode.batch_size")
 _GRAMMARS = ("decode.json_schema", "decode.regex", "decode.ebnf")
 _TRAINING = (
@@ -37,7 +38,7 @@ COMMANDS = {
     ),
     "regenerate": Command(
         "have the target answer prompts",
-        ("seed", "target", *_PROMPTS, *_SAMPLING, *_GRAMMARS, "regenerate", *_CAPTURERS),
+        ("seed", "target", *_PROMPTS, *_LENGTHS, *_SAMPLING, *_GRAMMARS, "regenerate", *_CAPTURERS),
     ),
     "export": Command(
         "turn a checkpoint or a drafter into a servable folder, and upload it",

@@ -5,6 +5,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from pipeline.data.sampling.split import SPLIT_RULES
 from pipeline.files import digest
 from pipeline.target.fingerprint import digests_of
 from pipeline.target.spec import TargetSpec
@@ -19,6 +20,12 @@ NOT_YET_STORED = {
 
 def checkpoints_in(root: Path) -> Checkpoints:
     return Checkpoints(root, upgrade_checkpoint)
+
+
+def reads_prompts_as_today(run: Path) -> bool:
+    """An earlier release's build may have read and joined the same prompts otherwise."""
+    checkpoint = checkpoints_in(run / "checkpoints").latest(lambda warning: None)
+    return checkpoint is not None and checkpoint.state.data_rules == SPLIT_RULES
 
 
 def upgrade_checkpoint(stored: dict[str, Any], folder: Path) -> dict[str, Any]:

@@ -3,14 +3,11 @@
 The checkpoint holds the run's drafter, recipe and fingerprints. The data is tokenised again, or found in the cache.
 """
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice, product
+from itertools import chain, islice, product
 from pathlib import Path
-
-import numpy as np
 
 from jobs.config.keeping import deciding_values, refuse_changes
 from jobs.config.loading import Invocation
@@ -18,8 +15,10 @@ from jobs.config.saving import read_saved, saved_file
 from jobs.config.schema import DECIDING, DataSettings, Settings
 from jobs.config.validation import with_values
 from jobs.config.values import Values, flatten, is_among, values_of
-from jobs.inputs.sources import data_sources, prepare_sources, prepared_cache
+from jobs.inputs.prompts import PromptReader
+from jobs.inputs.sources import data_sources, is_demo, prepare_sources, prepared_cache
 from jobs.migrations.checkpoints import has_fingerprint
+from jobs.migrations.splits import hold_out_first_prompts, hold_out_records
 from jobs.reporting.console import warn
 from jobs.resolving.job import steps_for
 from jobs.training.beginning import (
@@ -29,28 +28,25 @@ from jobs.training.beginning import (
     files_digest,
     head_tokens,
     prompts_to_hold_out,
+    split_data,
     training_sources,
 )
+from jobs.training.prompts import given_sets, prompt_sources
 from jobs.training.record import RunRecord, TrainingData, tokens_fingerprint
 from pipeline.data.chat.template import today
 from pipeline.data.prepared import MASK_RULES, Prepared, open_prepared
 from pipeline.data.reading.sources import Source, in_natural_order
-from pipeline.data.sampling.sampler import shuffled
-from pipeline.data.sampling.split import HELD_OUT_SHARE, Split, hold_out_prompts, record_prompt
-from pipeline.errors import UserError
-from pipeline.hub import TEMPLATES
+from pipeline.data.sampling.split import Split
+from pipeline.errors import UserError, require
 from pipeline.target.spec import TargetSpec
 from pipeline.training.checkpoint import RunState
 
 FIRST_RELEASE = {"train.rate_schedule": "cosine", "train.head_coverage": None}  # before these were settings
 FIRST_DEMO_LIMIT = 180
+EARLIER_MAX_LENGTH = 2048
+FIRST_TO_JOIN = 3  # of the rules for data
 DERIVED = ("drafter", "schedule", "train.steps")  # a checkpoint holds what these came to
 MOST_COMBINATIONS = 100_000  # of the cache's folders, that are tried for a mixture
-CORRECTED = (
-    "This run began with an earlier blockdraft, and its data now gives other tokens or masks, as it does where this "
-    "version corrects them. The run goes on with the {} ones and keeps its length. "
-    "If you changed data.path or its files, stop now, change them back, and delete .record in its folder."
-)
 
 
 def rebuilt_record(invocation: Invocation, target: TargetSpec, state: RunState) -> RunRecord:
@@ -63,8 +59,7 @@ def rebuilt_record(invocation: Invocation, target: TargetSpec, state: RunState) 
     settings, prepared, sources = _find_data(
         with_values(settings, _stored_settings(settings, state)), target, folder, state
     )
-    hold_out = _hold_out_records if state.data_rules == 1 else hold_out_prompts
-    data = TrainingData(prepared, hold_out(prepared, prompts_to_hold_out(settings)), sources)
+    data = TrainingData(prepared, _split(settings, target, prepared, state), sources)
     found = {DATA: data.fingerprint, HELD_OUT_SAMPLES: sum(map(len, prepared)) - data.size.samples}
     if data.fingerprint == stored[DATA]:
         refuse_changes(folder, stored, found)
@@ -85,6 +80,21 @@ def sources_of_run(settings: Settings, state: RunState) -> list[Source]:
         return training_sources(settings)
     sources = data_sources(settings.data, "answers.jsonl", lambda file: False)
     return [replace(source, files=in_natural_order([*source.files, *source.left_out])) for source in sources]
+
+
+def prepared_for_run(data: DataSettings, target: TargetSpec, sources: list[Source], state: RunState) -> list[Prepared]:
+    """What a run has begun on is not refused, though more of its records may be known to be unusable by now."""
+    joined = state.data_rules >= FIRST_TO_JOIN
+    return prepare_sources(replace(data, max_skipped=1), target, sources, str(state.date), joined)
+
+
+def _split(settings: Settings, target: TargetSpec, prepared: list[Prepared], state: RunState) -> Split:
+    if state.data_rules < FIRST_TO_JOIN:
+        hold_out = hold_out_records if state.data_rules == 1 else hold_out_first_prompts
+        return hold_out(prepared, prompts_to_hold_out(settings))
+    reader = PromptReader(settings.data, settings.decode, target, settings.seed, state.config.proposals, state.date)
+    sets = given_sets(settings, prompt_sources(settings), reader)
+    return split_data(settings, prepared, list(chain(*sets.values())), reader.chat)
 
 
 def _stored_settings(settings: Settings, state: RunState) -> Values:
@@ -118,16 +128,21 @@ def _find_data(
             if cached is None:
                 raise
             return settings, cached, ""
-        # What a run has begun on is not refused, though more of its records may be known to be unusable by now.
-        prepared = prepare_sources(replace(data, max_skipped=1), target, sources, str(state.date))
+        prepared = prepared_for_run(data, target, sources, state)
         if tokens_fingerprint(prepared) == wanted:
             return tried, prepared, files_digest(sources)
         first = first or (prepared, files_digest(sources))
     assert first is not None
-    lacked_templates = state.commits is None and target.files.commit and target.files.matching(TEMPLATES)
-    if state.mask_rules == MASK_RULES and not lacked_templates:
+    if state.mask_rules == MASK_RULES:
         refuse_changes(folder, state.identity, {DATA: tokens_fingerprint(first[0])})
-    warn(CORRECTED.format("corrected" if cached is None else "cached, earlier"))
+    require(
+        cached or settings.train.accept_changed_data,
+        f"{folder} began with an earlier blockdraft, and data.path now gives other tokens or masks than it trained on. "
+        "If the data or its settings have changed, change them back. If not, this version reads the data more "
+        "rightly: set train.accept_changed_data=true to go on with that.",
+    )
+    which = "its own, from the cache" if cached else "the new ones, and keeps its length"
+    warn(f"data.path now gives other tokens or masks than this run began on. It goes on with {which}.")
     return settings, cached or first[0], first[1]
 
 
@@ -138,8 +153,10 @@ def _data_settings(settings: Settings, folder: Path, state: RunState) -> Iterato
         saved = {f"data.{name}": value for name, value in read_saved(file).get("data", {}).items()}
         with suppress(UserError):
             yield with_values(settings, {key: value for key, value in saved.items() if key in DECIDING}).data
-    elif settings.data.path is None:
-        yield replace(settings.data, limit=FIRST_DEMO_LIMIT)
+    else:
+        limit = FIRST_DEMO_LIMIT if is_demo(settings.data) else settings.data.limit
+        yield replace(settings.data, max_length=EARLIER_MAX_LENGTH)
+        yield replace(settings.data, max_length=EARLIER_MAX_LENGTH, limit=limit)
 
 
 def _in_cache(data: DataSettings, fingerprint: str) -> list[Prepared] | None:
@@ -159,15 +176,3 @@ def _is_whole(prepared: Prepared) -> bool:
     with suppress(OSError, ValueError, LookupError):
         return bool(open_prepared(prepared.folder))
     return False
-
-
-def _hold_out_records(sources: Sequence[Prepared], count: int) -> Split:
-    """The first release held a file's records out by their number, so that a repeat may stay behind."""
-    used = []
-    prompts = []
-    for source in sources:
-        kept = source.tally.kept
-        held = shuffled(kept, 0)[: min(math.ceil(count / len(sources)), int(kept * HELD_OUT_SHARE))]
-        used.append(np.flatnonzero(~np.isin(source.records, held)))
-        prompts += [record_prompt(source, record).tolist() for record in held]
-    return Split(used, prompts)

@@ -5,7 +5,7 @@ from itertools import islice
 from pathlib import Path
 
 from jobs.config.schema import DataSettings
-from jobs.inputs.sources import data_sources, outputs_but_answers
+from jobs.inputs.sources import data_sources, outputs_but_answers, refuse_test_sets
 from pipeline.data.reading.content import SkipRecord
 from pipeline.data.reading.examples import Conversation, Tokens, recognise
 from pipeline.data.reading.records import Record
@@ -32,7 +32,9 @@ def assumed_workload(data: DataSettings) -> Workload:
 def count_workload(data: DataSettings, folder: Path) -> Workload:
     count = 0
     lengths = []
-    for source in data_sources(data, "prompts.jsonl", outputs_but_answers(folder)):
+    sources = data_sources(data, "prompts.jsonl", outputs_but_answers(folder))
+    refuse_test_sets(sources)
+    for source in sources:
         records = source.records(data.columns)
         first = [_prompt_tokens(record, data) for record in islice(records, SAMPLED_RECORDS)]
         lengths += [length for length in first if length is not None]

@@ -13,6 +13,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from actors.trainer import StepResult
 from jobs.reporting.console import counted, warn
+from jobs.reporting.data_use import DataUse
 from pipeline.decoding.statistics import Score
 from pipeline.files import replacing, sync
 from pipeline.serving.figures import SpeedUnderLoad
@@ -68,6 +69,7 @@ class RunSummary(TimeSpent):
     accept_length_interval: list[float] | None
     prompts_trained_on: int | None
     speed: list[SpeedUnderLoad]
+    data: DataUse
 
 
 Entry = TypeVar("Entry", StepMetrics, Score)

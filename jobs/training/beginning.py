@@ -12,12 +12,17 @@ from jobs.config.schema import Settings
 from jobs.config.values import flatten
 from jobs.folders.outputs import RUN_ID
 from jobs.folders.paths import existing_path
-from jobs.inputs.sources import data_sources, outputs_but_answers, prepare_sources
+from jobs.inputs.prompts import Prompt
+from jobs.inputs.sources import data_sources, is_demo, outputs_but_answers
+from jobs.reporting.console import counted, say
 from jobs.resolving.job import Job
 from jobs.training.record import RunRecord, TrainingData
-from pipeline.data.prepared import MASK_RULES
+from pipeline.data.chat.template import ChatFormat
+from pipeline.data.conversations.outline import outline_of
+from pipeline.data.prepared import MASK_RULES, Prepared
+from pipeline.data.reading.examples import Conversation
 from pipeline.data.reading.sources import Source
-from pipeline.data.sampling.split import SPLIT_RULES, hold_out_prompts
+from pipeline.data.sampling.split import SPLIT_RULES, Split, hold_out_conversations, leave_out
 from pipeline.errors import require
 from pipeline.files import digest, file_digest
 from pipeline.hub import pinned_commits
@@ -33,6 +38,15 @@ HELD_OUT_SAMPLES = "eval.prompts (rows held out)"
 INIT_FROM = "train.init_from"
 
 
+def require_inputs(settings: Settings, command: str) -> None:
+    """For work that has not begun."""
+    require(
+        settings.target.path and settings.data.path,
+        f"{command} needs your model and your data, as target.path=MODEL data.path=DATA. "
+        f"For the demo, run: blockdraft {command} experiment=demo",
+    )
+
+
 def training_sources(settings: Settings) -> list[Source]:
     data = settings.data
     sources = data_sources(data, "answers.jsonl", outputs_but_answers())
@@ -45,12 +59,25 @@ def training_sources(settings: Settings) -> list[Source]:
 
 def prompts_to_hold_out(settings: Settings) -> int:
     """None are needed beside `eval.path`, nor beside the demo's corpus, which has a file of them."""
-    return settings.eval.prompts if settings.data.path and not settings.eval.path else 0
+    return settings.eval.prompts if not is_demo(settings.data) and not settings.eval.path else 0
 
 
-def read_data(settings: Settings, target: TargetSpec, sources: list[Source], date: str) -> TrainingData:
-    prepared = prepare_sources(settings.data, target, sources, date)
-    return TrainingData(prepared, hold_out_prompts(prepared, prompts_to_hold_out(settings)), files_digest(sources))
+def split_data(settings: Settings, prepared: list[Prepared], measured: list[Prompt], chat: ChatFormat) -> Split:
+    """What is measured is left out of training, with all of its conversation."""
+    if not measured:
+        return hold_out_conversations(prepared, prompts_to_hold_out(settings))
+    outlines = [outline_of(one.example, chat) for one in measured if isinstance(one.example, Conversation)]
+    labels = {label for outline in outlines for label in outline.labels}
+    split = leave_out(prepared, [one.input_ids for one in measured], labels)
+    left_out = sum(map(len, prepared)) - sum(map(len, split.used))
+    require(
+        any(map(len, split.used)),
+        "The prompts of eval.path are all the conversations of data.path, and what is measured is not trained on. "
+        "Give other prompts, or unset eval.path to have a few held out.",
+    )
+    if left_out:
+        say(f"Left out of training: {counted(left_out, 'sample')} of conversations that eval.path measures.")
+    return split
 
 
 def files_digest(sources: list[Source]) -> str:

@@ -78,6 +78,7 @@ def report_run(run: Run, log: RunLog, state: RunState, measured: Measurement | N
         accept_length_interval=measured.accept_length_interval if measured else None,
         prompts_trained_on=measured.prompts_trained_on if measured else None,
         speed=measured.speed if measured else [],
+        data=run.record.data.use,
     )
     write_json(folder / "summary.json", asdict(summary))
 
@@ -105,5 +106,6 @@ def publish(result: Result, export: ExportSettings) -> None:
     say(f"\n{result.summary.verdict}\nThe report is {result.report}")
     if result.measured is not None:
         show_measurement(result.measured)
+    say("\n  ".join([result.summary.data.sentence, *result.summary.data.reasons]))
     show_serving(result.pair, result.card)
     push(export, result.pair, result.card.parent, result.measured)

@@ -1,15 +1,17 @@
 """The prompts that a run's drafter is measured on."""
 
-import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain, islice, zip_longest
 
 from jobs.config.schema import Settings
-from jobs.inputs.prompts import PromptReader
-from jobs.inputs.sources import CORPUS, eval_sources
+from jobs.inputs.prompts import Prompt, PromptReader
+from jobs.inputs.sources import CORPUS, eval_sources, is_demo
 from jobs.reporting.console import warn
 from jobs.training.record import TrainingData
+from pipeline.data.prepared import Prepared
 from pipeline.data.reading.sources import Source
-from pipeline.data.sampling.split import count_trained_on, record_prompt
+from pipeline.data.sampling.split import prompts_in
 from pipeline.decoding.requests import Request
 
 HELD_OUT = "held_out"
@@ -41,33 +43,32 @@ class Prompts:
 
 def prompt_sources(settings: Settings) -> list[Source]:
     """Return none where the prompts are held out of the data."""
-    path = settings.eval.path or (None if settings.data.path else str(CORPUS / "held-out.jsonl"))
+    path = settings.eval.path or (str(CORPUS / "held-out.jsonl") if is_demo(settings.data) else None)
     return eval_sources(path, settings.data.encoding) if path else []
 
 
-def given_prompts(sets: dict[str, list[Request]], data: TrainingData) -> Prompts:
-    prompts = [request.input_ids for requests in sets.values() for request in requests]
-    trained_on = count_trained_on(prompts, data.prepared, data.split.used)
-    if trained_on:
-        warn(
-            f"eval.path shares {trained_on} of its {len(prompts)} prompts with the training data, "
-            "so its scores will flatter the drafter. Take them out of one or the other."
-        )
-    return Prompts(sets, trained_on)
+def given_sets(settings: Settings, sources: list[Source], reader: PromptReader) -> dict[str, list[Prompt]]:
+    return reader.prompt_sets(sources, settings.eval.prompts, is_data=False) if settings.eval.prompts else {}
+
+
+def given_prompts(sets: dict[str, list[Prompt]], reader: PromptReader, data: TrainingData) -> Prompts:
+    """Some may be trained on, if they were given only once the run had begun."""
+    prompts = [prompt.input_ids for own in sets.values() for prompt in own]
+    return Prompts({name: reader.requests(own) for name, own in sets.items()}, data.count_trained_on(prompts))
 
 
 def own_prompts(count: int, reader: PromptReader, data: TrainingData) -> Prompts:
     if count == 0:
         return Prompts({}, trained_on=0)
-    held_out = data.split.prompts
-    prompts = list(held_out)
+    prompts = held_out = list(filter(reader.fits, data.split.prompts))
     if not held_out:
-        warn("The data has too few prompts to hold any out, so the drafter is measured on prompts that it trains on.")
-        for source in data.prepared:
-            records = range(min(math.ceil(count / len(data.prepared)), source.tally.kept))
-            prompts += [record_prompt(source, record).tolist() for record in records]
-    trained_on = count_trained_on(prompts, data.prepared, data.split.used)
-    if held_out and trained_on:
-        warn(f"{trained_on} of the {len(prompts)} prompts that this run holds out recur in its training data.")
-    requests = [reader.request(prompt[: reader.max_prompt], index) for index, prompt in enumerate(prompts)]
-    return Prompts({HELD_OUT if held_out else TRAINING_PROMPTS: requests}, trained_on)
+        warn("The data has too few conversations to hold any out, so the drafter is measured on those it trains on.")
+        in_turn = chain.from_iterable(zip_longest(*map(_first_prompts, data.prepared)))
+        prompts = list(islice((prompt for prompt in in_turn if prompt and reader.fits(prompt)), count))
+    requests = [reader.request(prompt, index) for index, prompt in enumerate(prompts)]
+    sets = {HELD_OUT if held_out else TRAINING_PROMPTS: requests} if requests else {}
+    return Prompts(sets, data.count_trained_on(prompts))
+
+
+def _first_prompts(source: Prepared) -> Iterator[list[int]]:
+    return (prompts_in(*source[number])[0].tolist() for number in range(len(source)))

@@ -2,7 +2,8 @@
 
 import json
 import shutil
-from dataclasses import asdict, dataclass
+from collections import Counter
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +11,12 @@ import numpy as np
 from jobs.config.keeping import KeptSettings
 from jobs.config.values import Values
 from jobs.folders.outputs import RECORD
+from jobs.inputs.sources import skipped_by_reason
+from jobs.reporting.data_use import DataUse
 from jobs.resolving.job import DataSize, Identity
 from pipeline.blocks import Ints
 from pipeline.data.prepared import Prepared, open_prepared, supervised_counts
-from pipeline.data.sampling.split import Split
+from pipeline.data.sampling.split import Split, count_trained_on
 from pipeline.errors import require
 from pipeline.files import digest, sync, write_json
 from pipeline.target.spec import TargetSpec
@@ -28,14 +31,28 @@ class TrainingData:
     prepared: list[Prepared]  # for each source
     split: Split
     sources: str  # a digest of the files that were read
+    unanswered: dict[str, int] = field(default_factory=dict)  # the prompts that a build skipped, by reason
 
     @property
     def size(self) -> DataSize:
-        return DataSize(sum(map(len, self.split.used)), max(int(own.lengths().max()) for own in self.prepared))
+        return DataSize(sum(map(len, self.split.used)), max(int(own.lengths().max(initial=0)) for own in self.prepared))
 
     @property
     def fingerprint(self) -> str:
         return tokens_fingerprint(self.prepared)
+
+    @property
+    def use(self) -> DataUse:
+        reasons = Counter(self.unanswered) + Counter(skipped_by_reason(own.tally for own in self.prepared))
+        return DataUse(
+            kept=sum(own.tally.kept for own in self.prepared),
+            skipped=reasons.total(),
+            skipped_by_reason=dict(reasons.most_common()),
+            truncated=sum(own.summary["truncated"] for own in self.prepared),
+        )
+
+    def count_trained_on(self, prompts: list[list[int]]) -> int:
+        return count_trained_on(prompts, self.prepared, self.split.used)
 
     def token_counts(self, target: TargetSpec) -> Ints:
         """Count each token in the answers that are trained on."""
@@ -80,6 +97,7 @@ def write_record(record: RunRecord, run: Path) -> None:
         "choices": record.choices,
         "frequent_tokens": record.frequent_tokens,
         "sources": data.sources,
+        "unanswered": data.unanswered,
         "held_out_samples": [np.setdiff1d(np.arange(len(own)), used).tolist() for own, used in samples],
         "held_out_prompts": data.split.prompts,
     }
@@ -100,6 +118,7 @@ def read_record(run: Path, state: RunState) -> RunRecord | None:
     except (OSError, ValueError, LookupError, TypeError, OverflowError):
         return None
     used = [np.setdiff1d(np.arange(len(own)), held) for own, held in zip(prepared, held_out, strict=True)]
-    data = TrainingData(prepared, Split(used, content["held_out_prompts"]), content["sources"])
+    split = Split(used, content["held_out_prompts"])
+    data = TrainingData(prepared, split, content["sources"], content.get("unanswered", {}))
     beginning = RunState(**content["beginning"])
     return RunRecord(beginning, content["settings"], content["choices"], content["frequent_tokens"], data)

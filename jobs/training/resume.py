@@ -7,8 +7,7 @@ from jobs.config.keeping import as_begun, refuse_changes
 from jobs.config.loading import Invocation
 from jobs.config.schema import Settings
 from jobs.config.values import Values
-from jobs.inputs.sources import prepare_sources
-from jobs.migrations.records import rebuilt_record, sources_of_run
+from jobs.migrations.records import prepared_for_run, rebuilt_record, sources_of_run
 from jobs.reporting.console import say, warn
 from jobs.training.beginning import DATA, INIT_FROM, TARGET, files_digest, weights_fingerprint
 from jobs.training.record import RunRecord, read_record, tokens_fingerprint, write_record
@@ -50,4 +49,4 @@ def _data_fingerprint(settings: Settings, target: TargetSpec, record: RunRecord)
         return record.data.fingerprint
     if is_same:
         return record.data.fingerprint
-    return tokens_fingerprint(prepare_sources(settings.data, target, sources, str(record.beginning.date)))
+    return tokens_fingerprint(prepared_for_run(settings.data, target, sources, record.beginning))

@@ -1,24 +1,34 @@
 """Everything about a training run that is settled, and checked, before its actors start."""
 
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 from jobs.config.loading import Invocation
 from jobs.config.saving import save_config
 from jobs.folders.outputs import RUN_ID
 from jobs.inputs.prompts import PromptReader
+from jobs.inputs.sources import prepare_sources, refuse_test_sets
 from jobs.inputs.target import open_target
 from jobs.migrations.checkpoints import checkpoints_in
 from jobs.reporting.console import counted, say, warn
 from jobs.resolving.drafter import choose_drafter
 from jobs.resolving.job import Job, resolve
-from jobs.training.beginning import new_record, present_state, read_data, training_sources
+from jobs.training.beginning import (
+    files_digest,
+    new_record,
+    present_state,
+    require_inputs,
+    split_data,
+    training_sources,
+)
 from jobs.training.checks import check_training, first_weights
-from jobs.training.prompts import Prompts, given_prompts, own_prompts, prompt_sources
-from jobs.training.record import RunRecord, write_record
+from jobs.training.prompts import Prompts, given_prompts, given_sets, own_prompts, prompt_sources
+from jobs.training.record import RunRecord, TrainingData, write_record
 from jobs.training.resume import resumed
 from pipeline.data.chat.template import today
 from pipeline.data.sampling.sampler import Part, Sampler, SamplerOptions
+from pipeline.errors import require
 from pipeline.files import replacing
 from pipeline.training.checkpoint import Checkpoint, Checkpoints, RunState
 from pipeline.training.initialisation import Initialisation
@@ -49,13 +59,17 @@ class Run:
             write_record(self.record, self.folder)
 
 
-def open_run(invocation: Invocation, gpus: int) -> Run:
+def open_run(invocation: Invocation, gpus: int, unanswered: dict[str, int] | None = None) -> Run:
     """Resolve a new run, or load the record of the one that has a checkpoint in the folder."""
     settings = invocation.settings
     folder = invocation.folder
     checkpoints = checkpoints_in(folder / "checkpoints")
     checkpoint = checkpoints.latest(warn)
-    sources = [] if checkpoint else training_sources(settings)
+    sources = []
+    if checkpoint is None:
+        require_inputs(settings, "train")
+        sources = training_sources(settings)
+        refuse_test_sets(sources)
     asked = prompt_sources(settings)
     target = open_target(settings.target)
     if checkpoint is None:
@@ -68,12 +82,18 @@ def open_run(invocation: Invocation, gpus: int) -> Run:
     drafter = initialisation.config
     check_training(settings, target, drafter, gpus)
     reader = PromptReader(settings.data, settings.decode, target, settings.seed, drafter.proposals, date)
-    sets = reader.request_sets(asked, settings.eval.prompts, is_data=False) if settings.eval.prompts else {}
+    holds_its_own = record is not None and record.data.split.prompts and not settings.eval.path
+    sets = {} if holds_its_own else given_sets(settings, asked, reader)
 
-    data = record.data if record else read_data(settings, target, sources, date)
+    if record is None:
+        prepared = prepare_sources(settings.data, target, sources, date)
+        split = split_data(settings, prepared, list(chain(*sets.values())), reader.chat)
+        data = TrainingData(prepared, split, files_digest(sources), unanswered or {})
+    else:
+        data = record.data
     job = resolve(settings, target, data.size, gpus, stored=record.identity if record else None)
     record = record or new_record(job, data, date, folder, invocation.written.choices)
-    prompts = given_prompts(sets, data) if sets else own_prompts(settings.eval.prompts, reader, data)
+    prompts = given_prompts(sets, reader, data) if sets else own_prompts(settings.eval.prompts, reader, data)
     say(
         f"Plan: {counted(job.identity.steps, 'step')} of {counted(settings.train.batch_size, 'sample')}, "
         f"out of {counted(data.size.samples, 'sample')} to train on."
@@ -96,4 +116,10 @@ def _sampler(job: Job, record: RunRecord) -> Sampler:
         max_tokens=settings.train.row_tokens,
         max_blocks=settings.train.row_blocks,
     )
-    return Sampler([Part(*part) for part in zip(record.data.prepared, used, weights, strict=True)], options)
+    parts = [Part(*part) for part in zip(record.data.prepared, used, weights, strict=True)]
+    require(
+        settings.data.weights is None or all(map(len, used)),
+        "A source in data.path has only replies that another has too, or that eval.path measures, so it cannot have "
+        "a share of data.weights. Take it out of both lists.",
+    )
+    return Sampler([part for part in parts if len(part.used)], options)

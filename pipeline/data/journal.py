@@ -8,6 +8,7 @@ import json
 import os
 import re
 import zlib
+from collections.abc import Collection, KeysView
 from pathlib import Path
 from typing import Any
 
@@ -34,15 +35,14 @@ def header_of(path: Path) -> dict[str, Any]:
 
 class Journal:
     def __init__(self, path: Path, identity: dict[str, Any], date: str | None = None) -> None:
+        """Nothing is written before the first answer."""
         self.path = path
         self.date = date  # of the first answers, for chat templates that write it
         self.damaged_lines = 0  # their records count as unanswered
         self._offsets: dict[str, int] = {}
+        self._identity = identity
         header = self._read() if path.exists() else {}
         if not self._offsets:
-            with replacing(path) as file:
-                header = {"format": FORMAT_VERSION, "identity": identity, "date": date, "commits": pinned_commits()}
-                file.write_text(json.dumps(header) + "\n")
             return
         require(
             isinstance(header.get("format"), int) and isinstance(header.get("identity"), dict),
@@ -59,10 +59,18 @@ class Journal:
                 "Change it back to go on, or choose another output_dir.",
             )
 
-    def __contains__(self, key: str) -> bool:
-        return key in self._offsets
+    @property
+    def keys(self) -> KeysView[str]:
+        return self._offsets.keys()
+
+    def __getitem__(self, key: str) -> dict[str, Any]:
+        return json.loads(self._line(key).partition(b" ")[2])
 
     def add(self, records: dict[str, dict[str, Any]]) -> None:
+        if not self._offsets:
+            header = {"format": FORMAT_VERSION, "identity": self._identity, "date": self.date}
+            with replacing(self.path) as first:
+                first.write_text(json.dumps({**header, "commits": pinned_commits()}) + "\n")
         with self.path.open("ab") as file:
             for key, record in records.items():
                 self._offsets[key] = file.tell()
@@ -70,17 +78,21 @@ class Journal:
             file.flush()
             os.fsync(file.fileno())
 
-    def write_out(self, keys: list[str], path: Path) -> int:
-        """Write these records as JSON Lines, and count the truncated ones."""
-        truncated = 0
-        with replacing(path) as partial, partial.open("wb") as out, self.path.open("rb") as file:
-            for key in keys:
-                file.seek(self._offsets[key])
-                _, _, record = file.readline().partition(b" ")
-                if json.loads(record)["truncated"]:
-                    truncated += 1
-                out.write(record)
-        return truncated
+    def keep_only(self, keys: Collection[str]) -> None:
+        """Forget all other records, and damaged lines."""
+        offsets = {}
+        with replacing(self.path) as partial, partial.open("wb") as new, self.path.open("rb") as old:
+            new.write(old.readline())
+            for key in self._offsets:
+                if key in keys:
+                    offsets[key] = new.tell()
+                    new.write(self._line(key))
+        self._offsets = offsets
+
+    def _line(self, key: str) -> bytes:
+        with self.path.open("rb") as file:
+            file.seek(self._offsets[key])
+            return file.readline()
 
     def _read(self) -> dict[str, Any]:
         """Note where each whole record lies, and return the first line."""

@@ -3,9 +3,10 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +14,17 @@ import numpy as np
 from filelock import FileLock
 
 from pipeline.blocks import Bools, Ints
+from pipeline.data.conversations.joining import Digests
 from pipeline.data.reading.sources import Source
 from pipeline.data.reading.tally import Tally
-from pipeline.data.tokenise import Tokenised, TokenRules, tokenise
+from pipeline.data.tokenise import Tokenised, Tokeniser
 from pipeline.files import digest, file_digest, sync, write_json
-from pipeline.target.spec import TargetSpec
 
-FORMAT_VERSION = 1
-MASK_RULES = 2  # raise it whenever a record may give other tokens or masks than before
+FORMAT_VERSION = 2
+MASK_RULES = 3  # raise it whenever a record may give other tokens or masks than before
 COUNTED_AT_ONCE = 2**24
-FILES = ("tokens.bin", "supervised.bin", "index.bin", "skipped.jsonl")
+FILES = ("tokens.bin", "supervised.bin", "index.bin", "skipped.jsonl", "conversations.bin")
+TOTALS = ("samples", "tokens", "supervised_tokens", "truncated", "reasoning_left_out", "repeated_replies")
 
 
 class Prepared:
@@ -32,6 +34,7 @@ class Prepared:
         self.folder = folder
         self.summary: dict[str, Any] = json.loads((folder / "summary.json").read_text(encoding="utf-8"))
         self.tally = Tally(**self.summary["tally"])
+        self._ends = self.records = np.zeros(0, np.int64)
         if self.summary["samples"]:
             self._tokens = np.memmap(folder / "tokens.bin", "<i4", "r", shape=self.summary["tokens"])
             self._supervised = np.memmap(folder / "supervised.bin", bool, "r", shape=self.summary["tokens"])
@@ -45,6 +48,11 @@ class Prepared:
     def __getitem__(self, number: int) -> tuple[Ints, Bools]:
         span = slice(self._ends[number - 1] if number else 0, self._ends[number])
         return np.array(self._tokens[span], np.int64), np.array(self._supervised[span])
+
+    @cached_property
+    def conversations(self) -> Digests:
+        """The label of each sample's conversation, or 0 where its record is no chat."""
+        return np.fromfile(self.folder / "conversations.bin", "<u8")
 
     def lengths(self) -> Ints:
         return np.diff(self._ends, prepend=0)
@@ -68,32 +76,28 @@ def supervised_counts(prepared: list[Prepared], vocab_size: int, used: list[Ints
     return counts
 
 
-def prepare(
-    source: Source,
-    target: TargetSpec,
-    rules: TokenRules,
-    cache: Path,
-    workers: int = 1,
-) -> Prepared:
-    """Return the source's samples, from the cache if they are there."""
-    chat = rules.chat_format(target)
+def prepare(sources: Sequence[Source], tokeniser: Tokeniser, cache: Path) -> list[Prepared]:
+    """Return each source's samples, from the cache if they are there. A conversation may span several sources."""
+    chat, rules = tokeniser.chat, tokeniser.rules
     deciding = {**asdict(rules), "date": rules.date if chat.is_dated else None}
-    key = digest([FORMAT_VERSION, MASK_RULES, source.fingerprint(), chat.fingerprint(), deciding])[:24]
-    folder = cache / key
+    key = digest([FORMAT_VERSION, MASK_RULES, [one.fingerprint() for one in sources], chat.fingerprint(), deciding])
+    folders = [cache / f"{key[:24]}-{number}" for number in range(len(sources))]
     cache.mkdir(parents=True, exist_ok=True)
-    with FileLock(cache / f"{key}.lock"):
-        try:
-            return open_prepared(folder)
-        except (OSError, ValueError, LookupError, TypeError, OverflowError):  # absent, interrupted, or damaged since
+    with FileLock(cache / f"{key[:24]}.lock"):
+        with suppress(OSError, ValueError, LookupError, TypeError, OverflowError):  # absent, cut short, or damaged
+            return [open_prepared(folder) for folder in folders]
+        every_record = (record for source in sources for record in source.records(rules.columns))
+        members = iter(tokeniser.join(every_record) if rules.joined else ())
+        for source, folder in zip(sources, folders, strict=True):
             shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir()
-        _write(folder, tokenise(source.records(rules.columns), target, rules, workers))
-        return Prepared(folder)
+            folder.mkdir()
+            _write(folder, tokeniser.tokenise(source.records(rules.columns), members))
+        return [Prepared(folder) for folder in folders]
 
 
 def _checksum(folder: Path, summary: dict[str, Any]) -> str:
     rest = {name: value for name, value in summary.items() if name != "checksum"}
-    return digest([rest, [file_digest(folder / name) for name in FILES]])
+    return digest([rest, [file_digest(folder / name) for name in FILES if (folder / name).exists()]])
 
 
 def open_prepared(folder: Path) -> Prepared:
@@ -107,9 +111,9 @@ def open_prepared(folder: Path) -> Prepared:
 def _write(folder: Path, records: Iterable[Tokenised]) -> None:
     tally = Tally()
     fingerprint = hashlib.sha256()
-    totals = dict.fromkeys(("samples", "tokens", "supervised_tokens", "truncated", "reasoning_left_out"), 0)
+    totals = dict.fromkeys(TOTALS, 0)
     with ExitStack() as stack:
-        tokens, supervised, index, skipped = (stack.enter_context((folder / name).open("wb")) for name in FILES)
+        tokens, supervised, index, skipped, labels = (stack.enter_context((folder / name).open("wb")) for name in FILES)
         for record in records:
             if record.skip_reason:
                 tally.skip(record.where, record.skip_reason)
@@ -123,9 +127,11 @@ def _write(folder: Path, records: Iterable[Tokenised]) -> None:
                 tokens.write(stored)
                 supervised.write(mask.tobytes())
                 index.write(np.array([totals["tokens"], tally.kept], "<i8").tobytes())
+                labels.write((record.conversation or 0).to_bytes(8, "little"))
                 fingerprint.update(len(ids).to_bytes(8, "little") + stored + mask.tobytes())
             totals["truncated"] += record.truncated
             totals["reasoning_left_out"] += record.lost_reasoning
+            totals["repeated_replies"] += record.repeated_replies
             tally.kept += 1
     for name in FILES:
         sync(folder / name)

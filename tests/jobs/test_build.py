@@ -21,7 +21,7 @@ SMALL = ("train.steps=8", "decode.max_new_tokens=12", "decode.concurrency=[1,3]"
 @pytest.fixture(scope="module")
 def prompts(tmp_path_factory):
     records = [{"question": record["messages"][0]["content"]} for record in tiny.chat_records(44)]
-    return tiny.write_lines(tmp_path_factory.mktemp("prompts") / "asked.jsonl", records)
+    return tiny.write_lines(tmp_path_factory.mktemp("prompts") / "asked.jsonl", [*records, {"unasked": "w1"}])
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +51,18 @@ def test_prompts_become_a_measured_drafter_and_a_report(built):
     page = (built / "report.html").read_text()
     for text in ("Should you deploy it?", f"{one['speedup']:.2f}&times;", "&#9679; lk", "&#9679; e2e_tv", "The score"):
         assert text in page
+    (reason,) = summary["data"]["skipped_by_reason"]
+    assert summary["data"] == {"kept": 44, "skipped": 1, "skipped_by_reason": {reason: 1}, "truncated": 0}
+    assert "1 of 45 records could not be used" in page
+    assert "1 skipped, where the record has nothing in the column" in page
+
+
+@pytest.mark.parametrize("command", ["build", "train"])
+@pytest.mark.parametrize("given", [f"target.path={tiny.TARGET}", "data.path=demo-corpus"])
+def test_neither_the_target_nor_the_data_is_the_demos_unless_that_is_asked_for(command, given, tmp_path):
+    with pytest.raises(UserError, match=f"needs your model and your data.*{command} experiment=demo"):
+        cli.run(command, [given, f"output_dir={tmp_path / 'run'}"])
+    assert not (tmp_path / "run").exists()
 
 
 def test_the_folder_alone_goes_on_with_the_same_plan(built, tmp_path, capsys):
@@ -58,7 +70,7 @@ def test_the_folder_alone_goes_on_with_the_same_plan(built, tmp_path, capsys):
     shutil.rmtree(folder / "checkpoints" / "step-00000008")
     cli.run("build", [f"output_dir={folder}"])
     said = capsys.readouterr().out
-    for text in ("the plan that this build began with", "44 of 44 records", "Resuming from step", "Phase 5 of 5"):
+    for text in ("the plan that this build began with", "they stay as they are", "Resuming from step", "Phase 5 of 5"):
         assert text in said
     runs.assert_same_run(folder, built)
 

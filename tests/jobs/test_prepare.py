@@ -340,7 +340,7 @@ def test_a_long_document_that_is_cut_or_wraps_no_records_is_refused(key, end, me
 def test_long_records_are_read_only_a_little_ahead(target, monkeypatch):
     monkeypatch.setattr(tokenise, "BATCH_CHARACTERS", 1000)
     records = (Record("here", FLAT[0], characters=1000) for _ in range(100))
-    next(tokenise.tokenise(records, read_target(str(target)), tokenise.TokenRules(100), workers=1))
+    next(tokenise.Tokeniser(read_target(str(target)), tokenise.TokenRules(100)).tokenise(records))
     assert len(list(records)) == 100 - tokenise.SERIAL_BATCHES
 
 

@@ -5,6 +5,7 @@ import pytest
 
 from actors.target_worker import TargetWorker
 from jobs.cluster import places
+from jobs.launch import cli
 from pipeline.data.journal import Journal
 from pipeline.decoding.requests import DecodeOptions, Grammar, Request
 from pipeline.errors import UserError
@@ -18,7 +19,7 @@ def test_every_turn_is_answered_by_the_target_and_trains_on_those_very_tokens(cl
 
     talk = [{"role": role, "content": f"w{n}"} for n, role in enumerate(["user", "assistant", "user", "assistant"])]
     rows = [
-        {"messages": talk, "regex": "w1w2"},
+        {"messages": [{"role": "user", "content": "w9"}, *talk[1:]], "regex": "w1w2"},
         {"messages": talk},
         {"input_ids": tiny.prompts()[0]},
         PROMPTS[0],
@@ -31,7 +32,7 @@ def test_every_turn_is_answered_by_the_target_and_trains_on_those_very_tokens(cl
     both, cut, tokens, *twins = tiny.read_lines(data)
 
     assert [message.get("token_ids") for message in both["messages"]] == [None, [1, 2, 46], None, [1, 2, 46]]
-    assert (both["truncated"], cut["truncated"], len(cut["messages"])) == (False, True, 2)
+    assert (both["truncated"], cut["truncated"], len(cut["messages"])) == (False, True, 4)
     plain = tiny.decoder().decode([Request([44, 0, 46, 45]), Request(tiny.prompts()[0])], DecodeOptions(16))
     assert cut["messages"][1]["token_ids"] == plain[0].output_ids
     assert tokens["input_ids"] == tiny.prompts()[0] + plain[1].output_ids
@@ -40,7 +41,23 @@ def test_every_turn_is_answered_by_the_target_and_trains_on_those_very_tokens(cl
     runs.job("prepare", tmp_path / "prepared", data, f"data.cache_dir={tmp_path / 'cache'}")
     assert json.loads((tmp_path / "prepared" / "summary.json").read_text())["kept"] == 5
     ids, supervised = Prepared(next((tmp_path / "cache").glob("*/")))[1]
-    assert (ids[~supervised].tolist(), ids[supervised].tolist()) == ([44, 0, 46, 45], plain[0].output_ids)
+    assert ids[~supervised].tolist() == [44, 0, 46, 45, 46, 44, 2, 46, 45]
+    assert ids[supervised].tolist() == plain[0].output_ids + cut["messages"][3]["token_ids"]
+
+
+def test_by_default_an_answer_runs_to_the_end_of_its_sample_and_a_deleted_prompt_is_forgotten(cluster, tmp_path):
+    def regenerate(rows, *more):
+        data = tiny.write_lines(tmp_path / "prompts.jsonl", rows)
+        given = [one for one in runs.arguments("regenerate", tmp_path / "run", data, *more) if "new_tokens" not in one]
+        cli.run("regenerate", [*given, "data.max_length=160"])
+        return tiny.read_lines(tmp_path / "run" / "data.jsonl"), (tmp_path / "run" / ".journal.jsonl").read_text()
+
+    answers, _ = regenerate([*PROMPTS[:4], {"prompt": "w1 " * 156}])
+    assert {len(answer["messages"][1]["token_ids"]) for answer in answers if answer["truncated"]} == {160 - 6}
+    assert len(answers) == 4
+    kept, journal = regenerate(PROMPTS[1:4], "data.limit=1")
+    assert kept == answers[1:2]
+    assert [one["prompt"] in journal for one in PROMPTS[:4]] == [False, True, True, True]
 
 
 class Slow(TargetWorker):

@@ -41,7 +41,7 @@ def test_a_run_that_the_first_release_began_ends_with_its_losses_and_its_split(c
     runs.assert_same_run(folder, whole, tolerance=1e-5)
     prompts = [[one["input_ids"] for one in tiny.read_lines(run / "eval/generations.jsonl")] for run in (folder, whole)]
     assert prompts[0] == prompts[1]
-    assert "3 of the 3 prompts that this run holds out recur" in capsys.readouterr().err
+    assert "was trained on 3 of these prompts" in capsys.readouterr().out
     assert str(tiny.TARGET) in (folder / "draft" / "README.md").read_text()
 
     shutil.rmtree(folder / "checkpoints" / "step-00000006")  # and on from a checkpoint of today's format
@@ -49,7 +49,7 @@ def test_a_run_that_the_first_release_began_ends_with_its_losses_and_its_split(c
     runs.assert_same_run(folder, whole, tolerance=1e-5)
 
 
-def test_a_released_run_whose_masks_are_now_corrected_goes_on_and_says_so_once(cluster, tmp_path, capsys):
+def test_a_released_run_whose_masks_are_now_corrected_goes_on_at_the_users_word(cluster, tmp_path, capsys):
     """The release trained on replies of weight 0, so these records gave it the same tokens as its own."""
     records = tiny.read_lines(RELEASED / "chats.jsonl")
     for record in records[:5]:
@@ -57,9 +57,12 @@ def test_a_released_run_whose_masks_are_now_corrected_goes_on_and_says_so_once(c
     data = tiny.write_lines(tmp_path / "weighted.jsonl", records)
     folder = tmp_path / "run"
     shutil.copytree(RELEASED / "step-00000004", folder / "checkpoints" / "step-00000004")
-    for expected in (1, 0):
-        runs.job("train", folder, data, "train.steps=null", f"data.cache_dir={tmp_path / 'cache'}")
-        assert capsys.readouterr().err.count("corrects") == expected
+    given = ("train.steps=null", f"data.cache_dir={tmp_path / 'cache'}")
+    with pytest.raises(UserError, match=r"gives other tokens.*train\.accept_changed_data=true"):
+        runs.job("train", folder, data, *given)
+    for word, expected in ((["train.accept_changed_data=true"], 1), ([], 0)):
+        runs.job("train", folder, data, *given, *word)
+        assert capsys.readouterr().err.count("gives other tokens") == expected
         assert runs.summary(folder)["steps"] == 6
     with pytest.raises(UserError, match=r"data\.limit"):
         runs.job("train", folder, data, "train.steps=null", "data.limit=10")
@@ -103,14 +106,17 @@ def test_a_run_that_the_second_release_began_ends_with_its_losses_though_its_rec
     assert (folder / ".record" / "record.json").stat().st_mtime_ns == written
 
 
-def test_a_released_run_whose_data_is_gone_finds_its_tokens_in_the_cache(tmp_path):
+def test_a_released_run_whose_data_is_gone_or_other_finds_its_tokens_in_the_cache(tmp_path):
     folder = runs.stopped_copy(SECOND / "train", tmp_path / "run")
     given = (f"output_dir={folder}", HERE, f"data.path={tmp_path / 'gone.jsonl'}")
     with pytest.raises(UserError, match="no file or folder"):
         runs.opened_run(*given, f"data.cache_dir={tmp_path}")
-    run = runs.opened_run(*given, f"data.cache_dir={SECOND / 'prepared'}")
-    tokens = [[sum(len(batch.input_ids) for batch in run.sampler.micro_batches(step))] for step in range(6)]
-    assert tokens == runs.metrics(SECOND / "train", "tokens")
+    cache = shutil.copytree(SECOND / "prepared", tmp_path / "cache")
+    for data in ("gone.jsonl", tiny.write_lines(tmp_path / "unrelated.jsonl", tiny.chat_records(9, seed=5))):
+        shutil.rmtree(folder / ".record", ignore_errors=True)
+        run = runs.opened_run(*given[:2], f"data.path={tmp_path / data}", f"data.cache_dir={cache}")
+        tokens = [[sum(len(batch.input_ids) for batch in run.sampler.micro_batches(step))] for step in range(6)]
+        assert tokens == runs.metrics(SECOND / "train", "tokens")
 
 
 @pytest.mark.parametrize("answers", [7, 12], ids=["answering", "training"])

@@ -4,7 +4,8 @@ import pytest
 
 from pipeline import hub
 from pipeline.data.reading.sources import find_source
-from pipeline.data.sampling.split import first_prompt
+from pipeline.data.sampling.split import prompts_in
+from pipeline.decoding.requests import DecodeOptions
 from pipeline.errors import UserError
 from tests import runs, tiny
 from tests.wandb_files import wandb_history
@@ -26,9 +27,9 @@ def test_repeats_other_answers_and_later_turns_fall_on_one_side_across_sources(t
     first = tiny.write_lines(tmp_path / "a.jsonl", records + records + reworded)
     second = tiny.write_lines(tmp_path / "b.jsonl", longer)
     run = plan(tmp_path, f"[{first},{second}]", "eval.prompts=4")
-    trained = {tuple(first_prompt(*part.samples[n]).tolist()) for part in run.sampler._parts for n in part.used}
+    trained = {tuple(one) for part in run.sampler._parts for n in part.used for one in prompts_in(*part.samples[n])}
     assert (len(held_out(run)), held_out(run) & trained, run.prompts.trained_on) == (4, set(), 0)
-    assert run.sampler.epoch_samples == 400 - 4 * 4
+    assert run.sampler.epoch_samples == 300 - 4 * 3
 
     tiny.write_lines(first, reworded + records[::-1] + records)
     assert held_out(plan(tmp_path, f"[{first},{second}]", "eval.prompts=4")) == held_out(run)
@@ -36,17 +37,37 @@ def test_repeats_other_answers_and_later_turns_fall_on_one_side_across_sources(t
 
 def test_a_prompt_that_much_of_the_data_shares_is_not_held_out(tmp_path):
     records = tiny.chat_records(10)
-    run = plan(tmp_path, tiny.write_lines(tmp_path / "a.jsonl", records[:1] * 500 + records), "eval.prompts=32")
+    usual = [{"messages": [records[0]["messages"][0], one["messages"][1]]} for one in tiny.chat_records(500, seed=1)]
+    run = plan(tmp_path, tiny.write_lines(tmp_path / "a.jsonl", usual + records), "eval.prompts=32")
     assert (len(held_out(run)), run.sampler.epoch_samples) == (9, 501)
 
 
-def test_eval_prompts_that_are_trained_on_are_counted(tmp_path, capsys):
-    first, second, unseen, *rest = (record["messages"] for record in tiny.chat_records(9))
-    data = tiny.write_lines(tmp_path / "a.jsonl", [first + second, *rest])
-    prompts = tiny.write_lines(tmp_path / "b.jsonl", [first[:1], first + second[:1], second[:1], unseen])
+def test_what_eval_path_measures_is_left_out_of_training(tmp_path, capsys):
+    first, second, third, fourth, unseen, *rest = (record["messages"] for record in tiny.chat_records(9))
+    tokens = {"input_ids": [1, 2, 3, 4, 5], "loss_mask": [0, 0, 1, 1, 1]}
+    data = tiny.write_lines(tmp_path / "a.jsonl", [first + second, third, tokens, *rest])
+    goes_on = [{"role": "system", "content": "w9"}, *third, fourth[0]]
+    prompts = tiny.write_lines(tmp_path / "b.jsonl", [first + second[:1], goes_on, {"input_ids": [1, 2]}, unseen])
     run = plan(tmp_path, data, f"eval.path={prompts}", "eval.prompts=9")
-    assert "eval.path shares 2 of its 4 prompts" in capsys.readouterr().err
-    assert run.prompts.description == "prompts of which 2 are trained on"
+    assert "Left out of training: 3 samples" in capsys.readouterr().out
+    assert (run.sampler._parts[0].used.tolist(), run.prompts.description) == ([3, 4, 5, 6], "held-out prompts")
+    with pytest.raises(UserError, match="all the conversations of data"):
+        plan(tmp_path, data, f"eval.path={data}", "eval.prompts=9")
+
+
+@pytest.mark.parametrize("command", ["train", "regenerate", "build"])
+def test_an_evaluation_set_is_not_trained_on(command, tmp_path):
+    with pytest.raises(UserError, match="is the evaluation set"):
+        runs.job(command, tmp_path, "gsm8k")
+
+
+def test_a_long_held_out_prompt_stays_whole_and_its_answer_is_shortened(tmp_path):
+    records = [{"prompt": f"w{n} " + "w1 " * 480, "response": "w2 w3"} for n in range(20)]
+    run = plan(tmp_path, tiny.write_lines(tmp_path / "a.jsonl", records), "eval.prompts=1", "decode.max_new_tokens=128")
+    (request,) = run.prompts.requests
+    assert (len(request.input_ids), request.input_ids[-1]) == (484, 45)
+    (answer,) = tiny.decoder().decode([request], DecodeOptions(128), tiny.golden_drafter("dflash"))
+    assert len(answer.output_ids) == 512 - 8 - 3 - 484
 
 
 def test_scores_on_training_prompts_are_named_so(cluster, tmp_path, capsys):

@@ -290,7 +290,7 @@ def test_the_work_grows_with_the_turns_and_not_with_their_square(chat, monkeypat
 def regenerated(chat, record, outputs):
     """Return the record that these outputs make, and the prompts that they were asked for with."""
     example = without_replies(recognise(Record("here", record), Columns(), need_response=False))
-    dialogue = Dialogue(Question("key", example, None), chat, seed=0, max_prompt=1000)
+    dialogue = Dialogue(Question("key", example, None), chat, seed=0, longest=1000)
     prompts = []
     for output in outputs:
         prompts.append(dialogue.request().input_ids)

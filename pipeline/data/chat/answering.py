@@ -1,15 +1,19 @@
 """Have the target write the replies of a conversation, turn by turn."""
 
 import json
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from pipeline.data.chat.template import ChatFormat
+from pipeline.data.conversations.outline import reply_places
 from pipeline.data.reading.content import SkipRecord
 from pipeline.data.reading.examples import Conversation, Example
 from pipeline.data.reading.messages import Message
 from pipeline.decoding.requests import Generation, Grammar, Request, seed_for
 from pipeline.files import digest
+
+SHORTEST_ANSWER = 2  # tokens, that a prompt must leave room for
 
 
 @dataclass(frozen=True)
@@ -37,15 +41,17 @@ def _is_for_the_target(messages: list[Message], index: int) -> bool:
     return messages[index + 1]["role"] != "tool" and message.get("weight") != 0
 
 
-def without_replies(example: Example) -> Example:
+def without_replies(example: Example, kept_turns: Collection[int] = ()) -> Example:
     if not isinstance(example, Conversation):
         return example
-    blank = {"role": "assistant", "content": None}
-    messages = [blank if _is_for_the_target(example.messages, i) else turn for i, turn in enumerate(example.messages)]
+    messages = list(example.messages)
+    for turn, place in enumerate(reply_places(example)):
+        if turn not in kept_turns and _is_for_the_target(example.messages, place):
+            messages[place] = {"role": "assistant", "content": None}
     return replace(example, messages=messages, tokenizer=None, template_options=None)
 
 
-def next_prompt(chat: ChatFormat, answered: Conversation, reply: Message, max_prompt: int) -> list[int] | None:
+def next_prompt(chat: ChatFormat, answered: Conversation, reply: Message, longest: int) -> list[int] | None:
     """Return the prompt of the turn after `reply`, or None if the conversation cannot go on."""
     is_over = all(message["content"] is not None for message in answered.messages)
     if is_over or chat.calls_a_tool(answered, reply["content"]):  # nobody is there to run the tool
@@ -54,20 +60,21 @@ def next_prompt(chat: ChatFormat, answered: Conversation, reply: Message, max_pr
         prompt = chat.prompt(answered)
     except SkipRecord:
         return None
-    return prompt if len(prompt) <= max_prompt else None
+    return prompt if len(prompt) + SHORTEST_ANSWER <= longest else None
 
 
 class Dialogue:
-    """A question on its way to a record for training. It ends early at a reply that is cut off."""
+    """A question on its way to a record for training. No prompt with its answer has more than `longest` tokens."""
 
-    def __init__(self, question: Question, chat: ChatFormat, seed: int, max_prompt: int) -> None:
+    def __init__(self, question: Question, chat: ChatFormat, seed: int, longest: int) -> None:
         self.key = question.key
         self.record: dict[str, Any] = {}
         self._grammar = question.grammar
         self._example = question.example
+        self._is_cut = False
         self._chat = chat
         self._seed = seed
-        self._max_prompt = max_prompt
+        self._longest = longest
         self._prompt: list[int] | None = chat.prompt(question.example)
 
     @property
@@ -76,11 +83,12 @@ class Dialogue:
 
     def request(self) -> Request:
         assert self._prompt is not None
-        return Request(self._prompt, seed_for(self._seed, self.key, len(self._prompt)), self._grammar)
+        length = len(self._prompt)
+        return Request(self._prompt, seed_for(self._seed, self.key, length), self._grammar, room=self._longest - length)
 
     def take(self, generation: Generation) -> None:
         prompt = self.request().input_ids
-        is_cut = not generation.finished
+        is_cut = self._is_cut = self._is_cut or not generation.finished
         self._prompt = None
         if not isinstance(self._example, Conversation):
             mask = [0] * len(prompt) + [1] * len(generation.output_ids)
@@ -99,5 +107,4 @@ class Dialogue:
             "tokenizer": self._chat.vocabulary_fingerprint,
             "truncated": is_cut or index + 1 < len(answered.messages),
         }
-        if not is_cut:
-            self._prompt = next_prompt(self._chat, answered, answered.messages[index], self._max_prompt)
+        self._prompt = next_prompt(self._chat, answered, answered.messages[index], self._longest)

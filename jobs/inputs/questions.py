@@ -1,0 +1,119 @@
+"""What `regenerate` asks: each reply of each conversation once, under the key that its answer has in the journal."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from jobs.config.schema import DataSettings
+from jobs.inputs.prompts import PromptReader
+from pipeline.data.chat.answering import SHORTEST_ANSWER, Question, content_key, without_replies
+from pipeline.data.conversations.joining import Conversations, Membership
+from pipeline.data.conversations.outline import JOINED_TO, Outline, outline_of, reply_places
+from pipeline.data.journal import Journal
+from pipeline.data.reading.content import SkipRecord
+from pipeline.data.reading.examples import Conversation, Example
+from pipeline.data.reading.records import Record
+from pipeline.data.reading.sources import Source
+from pipeline.data.reading.tally import Tally
+from pipeline.errors import require
+
+CHANGED = "The data changed while it was being answered. Run the same command again."
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A record of the answers."""
+
+    key: str
+    kept_turns: list[int] = field(default_factory=list)  # whose logged replies stay, as context
+    kept_places: list[int] = field(default_factory=list)  # the same, among the messages
+    joined_to: int | None = None
+
+    def record(self, journal: Journal) -> dict[str, Any]:
+        record = journal[self.key]
+        for place, message in enumerate(record.get("messages", ())):
+            if place in self.kept_places:
+                message["weight"] = 0
+        return record if self.joined_to is None else {**record, JOINED_TO: f"{self.joined_to:016x}"}
+
+
+class Questions:
+    def __init__(
+        self, sources: list[Source], data: DataSettings, reader: PromptReader, journal: Journal, longest: int
+    ) -> None:
+        """`longest` is the most tokens that a prompt and its answer may have."""
+        self.tallies = [Tally() for _ in sources]
+        self.repeats = 0  # records that are logged again, with the same reply
+        self.entries: dict[int, Entry] = {}  # by the record's number
+        self._sources = sources
+        self._data = data
+        self._reader = reader
+        self._journal = journal
+        self._longest = longest
+        self._seen: Counter[str] = Counter()
+
+        members = Conversations((self._outline(record) for _, record in self._records()), to_answer=True)
+        for number, ((tally, record), member) in enumerate(zip(self._records(), members, strict=False)):
+            try:
+                if member is not None and member.is_repeat:
+                    self.repeats += 1
+                else:
+                    self.entries[number] = self._entry(record, member)
+                tally.kept += 1
+            except SkipRecord as reason:
+                tally.skip(record.where, str(reason))
+
+    @property
+    def keys(self) -> set[str]:
+        return {entry.key for entry in self.entries.values()}
+
+    def unanswered(self) -> Iterator[Question]:
+        for number, (_, record) in enumerate(self._records()):
+            entry = self.entries.get(number)
+            if entry is not None and entry.key not in self._journal.keys:
+                example = without_replies(self._reader.example_in(record), entry.kept_turns)
+                require(entry.key.startswith(content_key(example)), CHANGED)
+                yield Question(entry.key, example, example.grammar or self._reader.grammar)
+
+    def _records(self) -> Iterator[tuple[Tally, Record]]:
+        for source, tally in zip(self._sources, self.tallies, strict=True):
+            yield from ((tally, record) for record in source.records(self._data.columns))
+
+    def _outline(self, record: Record) -> Outline | None:
+        try:
+            example = self._reader.example_in(record)
+        except SkipRecord:
+            return None
+        return outline_of(example, self._reader.chat, record) if isinstance(example, Conversation) else None
+
+    def _entry(self, record: Record, member: Membership | None) -> Entry:
+        example = self._reader.example_in(record)
+        if member is None or not isinstance(example, Conversation):
+            return Entry(self._key(example, [], record.where))
+        places = reply_places(example)
+        others = range(len(places) - 1) if self._data.last_turn_only else member.others_turns
+        turns = [turn for turn in others if example.messages[places[turn]]["content"] is not None]
+        is_evident = member.conversation in outline_of(example, self._reader.chat).labels
+        key = self._key(example, turns, record.where)
+        return Entry(key, turns, [places[turn] for turn in turns], None if is_evident else member.conversation)
+
+    def _key(self, example: Example, kept_turns: list[int], where: str) -> str:
+        asked, wholly = (without_replies(example, turns) for turns in (kept_turns, ()))
+        key = self._numbered(asked)
+        earlier = key if wholly == asked else self._numbered(wholly)
+        if key in self._journal.keys:
+            return key
+        if isinstance(wholly, Conversation) and earlier in self._journal.keys:
+            # Its history was its own when it was answered. That will do if it got to the last turn.
+            reached = len(self._journal[earlier]["messages"])
+            if reached == len(wholly.messages):
+                return earlier
+        if len(self._reader.prompt(asked, where).input_ids) + SHORTEST_ANSWER > self._longest:
+            raise SkipRecord(f"has a prompt that leaves no room to answer within data.max_length={self._longest}")
+        return key
+
+    def _numbered(self, example: Example) -> str:
+        content = content_key(example)
+        self._seen[content] += 1
+        return f"{content}-{self._seen[content]}"

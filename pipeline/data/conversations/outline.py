@@ -1,0 +1,98 @@
+"""A chat as a few digests for each turn, so that millions can be compared in memory."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from pipeline.data.chat.reasoning import USUAL
+from pipeline.data.chat.template import ChatFormat
+from pipeline.data.reading.examples import Conversation
+from pipeline.data.reading.messages import Message
+from pipeline.data.reading.records import Record
+
+LONG_REPLY = 80  # characters, from which two equal replies are taken to be one
+# Where `regenerate` names a record's conversation, if its messages no longer show it.
+JOINED_TO = "joined_to"
+
+
+class Turn(NamedTuple):
+    """A reply and what it follows. System messages are left out, as they often hold the time."""
+
+    prompt: int  # all messages before the reply
+    question: int  # the user's since the last reply
+    request: int  # the user's and the tools' since the last reply
+    reply: int  # as a client sends it back: without reasoning or the ids of calls
+    is_long: int
+    is_context: int  # it has the weight 0
+
+
+@dataclass(frozen=True)
+class Outline:
+    turns: list[Turn]
+    last_prompt: int  # with system messages, tools and options
+    whole: int | None  # the same, with the last reply as it was written. None if that is unanswered.
+    joined_to: int | None = None
+
+    @property
+    def labels(self) -> set[int]:
+        """All that its conversation could be known by."""
+        return {self.last_prompt, *(turn.prompt for turn in self.turns)}
+
+
+def outline_of(example: Conversation, chat: ChatFormat, record: Record | None = None) -> Outline:
+    closing_tags = {tags.closing_tag for tags in (USUAL, chat.conventions.reasoning) if tags}
+    turns = []
+    history = 0
+    since_reply: list[tuple[str, str]] = []
+    for message in example.messages:
+        if message["role"] == "assistant":
+            request = _short_digest(since_reply)
+            prompt = _short_digest([history, request])
+            words = _words(message, closing_tags)
+            question = _short_digest([text for role, text in since_reply if role == "user"])
+            reply = _short_digest(words)
+            turns.append(Turn(prompt, question, request, reply, len(words) >= LONG_REPLY, message.get("weight") == 0))
+            history = _short_digest([prompt, reply])
+            since_reply = []
+        elif message["role"] != "system":
+            since_reply.append((message["role"], message["content"].strip()))
+
+    system = [message["content"] for message in example.messages if message["role"] == "system"]
+    last_prompt = _short_digest([turns[-1].prompt, system, example.tools, example.request_options, example.grammar])
+    last = example.messages[-1]
+    written = [turns[-1], last["content"], last.get("reasoning_content")]
+    whole = None if last["content"] is None else _short_digest([last_prompt, written])
+    return Outline(turns, last_prompt, whole, _joined_to(record))
+
+
+def reply_places(example: Conversation) -> list[int]:
+    return [place for place, message in enumerate(example.messages) if message["role"] == "assistant"]
+
+
+def as_context(example: Conversation, turns: list[int]) -> Conversation:
+    """Give the replies of these turns the weight 0."""
+    places = reply_places(example)
+    messages = list(example.messages)
+    for place in (places[turn] for turn in turns):
+        if messages[place]["content"] is not None:
+            messages[place] = {**messages[place], "weight": 0}
+    return replace(example, messages=messages)
+
+
+def _words(reply: Message, closing_tags: set[str]) -> str:
+    text = reply["content"] or ""
+    for tag in closing_tags:
+        text = text.rpartition(tag)[2]
+    calls = [json.dumps(call["function"], sort_keys=True, default=str) for call in reply.get("tool_calls", [])]
+    return "".join([text.strip(), *calls])
+
+
+def _joined_to(record: Record | None) -> int | None:
+    label = record.value.get(JOINED_TO) if record and isinstance(record.value, dict) else None
+    return int(label, 16) if re.fullmatch("[0-9a-f]{16}", str(label)) and isinstance(label, str) else None
+
+
+def _short_digest(value: object) -> int:
+    return int.from_bytes(hashlib.blake2b(json.dumps(value, default=str).encode(), digest_size=8).digest())

@@ -1,0 +1,166 @@
+"""Each reply trains once, after the prompt that it was served with, and a conversation is held out whole."""
+
+import json
+import random
+import re
+from collections import Counter
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from jobs import regenerate
+from pipeline.data.chat.answering import content_key, without_replies
+from pipeline.data.journal import line_for
+from pipeline.data.reading.columns import Columns
+from pipeline.data.reading.examples import recognise
+from pipeline.data.reading.records import Record
+from pipeline.data.sampling.split import prompts_in
+from pipeline.target.spec import read_target
+from tests import runs, tiny
+from tests.templates import save_text_target
+from tests.traffic import CLIENTS, TOOLS, chat, logged, said, tool_loop, with_examples, with_old_results_cut
+
+
+def save_target(folder, template):
+    config = AutoConfig.from_pretrained(save_text_target(folder, template), max_position_embeddings=8192)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module", params=["faithful", "qwen3"])
+def target(request, tmp_path_factory):
+    return save_target(tmp_path_factory.mktemp("target"), request.param)
+
+
+@pytest.fixture(scope="module")
+def faithful(tmp_path_factory):
+    return save_target(tmp_path_factory.mktemp("target"), "faithful")
+
+
+def opened(target, folder, *sources, options=()):
+    paths = [str(tiny.write_lines(folder / f"log-{number}.jsonl", rows)) for number, rows in enumerate(sources)]
+    given = (f"target.path={target}", "drafter.mask_token_id=0", *options)
+    return runs.opened_run(*runs.arguments("train", folder / "run", f"[{','.join(paths)}]", *given))
+
+
+def trained(run):
+    """Each supervised reply's prompt and text."""
+    decode = run.reader.chat.tokenizer.decode
+    found = []
+    for part in run.sampler._parts:
+        for ids, supervised in map(part.samples.__getitem__, part.used):
+            for prompt in prompts_in(ids, supervised):
+                length = [*supervised[len(prompt) :], False].index(False)
+                found.append((decode(prompt), decode(ids[len(prompt) :][:length])))
+    return found
+
+
+def served_prompts(target, records):
+    def prompt(messages, tools=None):
+        messages = json.loads(json.dumps(messages))
+        for call in (call for message in messages for call in message.get("tool_calls", ())):
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+        return tokenizer.apply_chat_template(messages, tools, add_generation_prompt=True, tokenize=False)
+
+    tokenizer = read_target(str(target)).tokenizer()
+    return sorted(prompt(**record["request"]) for record in records)
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+def test_each_logged_reply_trains_once_after_its_own_prompt_in_any_order_and_across_files(client, target, tmp_path):
+    records = [one for name in "abc" for one in logged(chat(name, 5, reasoning=True), CLIENTS[client])]
+    random.Random(0).shuffle(records)
+    replies = trained(opened(target, tmp_path, records[:7], records[7:]))
+    assert sorted(prompt for prompt, _ in replies) == served_prompts(target, records)
+    assert all("Hm." in text for _, text in replies)
+
+
+@pytest.mark.parametrize("client", [CLIENTS["repeats"], CLIENTS["time"], with_old_results_cut])
+def test_each_call_of_a_tool_loop_trains_once(client, target, tmp_path):
+    records = logged(tool_loop("a", reasoning=True) + tool_loop("b"), client, tools=TOOLS)
+    assert sorted(prompt for prompt, _ in trained(opened(target, tmp_path, records))) == served_prompts(target, records)
+
+
+def test_retries_branches_and_replies_whose_requests_were_not_logged(faithful, tmp_path):
+    whole = chat("a")
+    retry = [*whole[:3], said("assistant", "Another try.")]
+    records = [
+        *logged(whole) * 2,
+        *logged(retry + chat("branch", 1))[1:],
+        *logged(chat("gaps", 6))[2::3],
+        *({"messages": chat("tree", 1) + chat(leaf, 2)} for leaf in "xy"),
+    ]
+    texts = Counter(
+        re.search(r"Reply \S+|Another", text)[0] for _, text in trained(opened(faithful, tmp_path, records))
+    )
+    assert (len(texts), set(texts.values())) == (4 + 2 + 6 + 5, {1})
+
+
+def test_equal_words_in_other_conversations_are_not_taken_for_history(faithful, tmp_path):
+    stock = chat("stock", 1)[1]
+    records = [[said("user", f"Is {n} odd?"), stock] * (1 + n % 3) for n in range(6)]
+    records += [[said("user", "One?"), said("assistant", "Yes.")]]
+    records += [[said("user", "Two?"), said("assistant", "Yes."), *chat("b", 1)]]
+    assert len(trained(opened(faithful, tmp_path, records))) == 12 + 3
+
+
+def test_every_turn_of_a_long_log_is_trained(faithful, tmp_path):
+    replies = trained(opened(faithful, tmp_path, logged(chat("long", 30))))
+    assert (len(replies), max(len(prompt) for prompt, _ in replies) > 4000) == (30, True)
+
+
+def names_in(texts):
+    return {name for text in texts for name in re.findall(r"Question (\d+)\.", text)}
+
+
+@pytest.mark.parametrize("client", [*CLIENTS, "examples", "greeting"])
+def test_a_conversation_is_held_out_whole_and_measured_at_every_depth(client, faithful, tmp_path):
+    greeting = [said("user", "Hi"), said("assistant", "Hello.")] if client == "greeting" else []
+    write = with_examples if client == "examples" else CLIENTS.get(client, CLIENTS["repeats"])
+    records = [one for name in range(44) for one in logged(greeting + chat(name), write)]
+    options = ["eval.prompts=4", f"data.last_turn_only={client == 'time'}"]
+    run = opened(faithful, tmp_path, records[::2], records[1::2], options=options)
+    measured = [run.reader.chat.tokenizer.decode(request.input_ids) for request in run.prompts.requests]
+    depths = sorted(re.findall(r"Question \d+\.(\d)", prompt)[-1] for prompt in measured)
+    assert depths == list("0123") or client == "window"  # whose later prompts are all as long
+    assert names_in(measured) == set(map(str, range(44))) - names_in(prompt for prompt, _ in trained(run))
+    assert (len(names_in(measured)), run.prompts.trained_on) == (2, 0)
+
+
+def test_regenerating_answers_each_request_once_and_only_those_answers_train(target, cluster, tmp_path):
+    records = [one for name in range(20) for one in logged(chat(name, 3), CLIENTS["window"])]
+    records += logged(tool_loop("a"), tools=TOOLS) + logged(chat("b"), CLIENTS["time"])
+    data = tiny.write_lines(tmp_path / "logs.jsonl", records + records[:5])
+    runs.job("regenerate", tmp_path / "new", data, f"target.path={target}", "decode.max_new_tokens=3")
+    answers = tiny.read_lines(tmp_path / "new" / "data.jsonl")
+    assert [sum("token_ids" in message for message in one["messages"]) for one in answers] == [1] * len(records)
+
+    run = opened(target, tmp_path, answers)
+    assert sorted(prompt for prompt, _ in trained(run)) == served_prompts(target, records)
+    run = opened(target, tmp_path, answers[:60], options=["eval.prompts=9"])
+    assert (len(run.prompts.requests), len(names_in(prompt for prompt, _ in trained(run)))) == (3, 19)
+
+
+def test_a_log_that_grows_or_was_answered_turn_by_turn_is_not_asked_again(cluster, tmp_path, monkeypatch):
+    """The releases answered all of each record's turns, under the key of the record without any reply."""
+    records = logged([said(role, f"w{number}") for number, role in enumerate(["user", "assistant"] * 4)])
+    folder = tmp_path / "run"
+    runs.job("regenerate", folder, tiny.write_lines(tmp_path / "logs.jsonl", records[:1]))
+    second = without_replies(recognise(Record("here", records[1]), Columns(), need_response=False))
+    messages = [{**one, "content": one["content"] or "w9"} for one in second.messages]
+    with (folder / ".journal.jsonl").open("ab") as journal:
+        text = json.dumps({"messages": messages, "truncated": False}) + "\n"
+        journal.write(line_for(f"{content_key(second)}-1".encode(), text.encode()))
+
+    asked = []
+    answer_all = regenerate.answer_all
+    monkeypatch.setattr(regenerate, "answer_all", lambda *given: asked.append(given[2]) or answer_all(*given))
+    for count in (3, 4):
+        runs.job("regenerate", folder, tiny.write_lines(tmp_path / "logs.jsonl", records[:count]))
+    assert asked == [1, 1]
+    assert tiny.read_lines(folder / "data.jsonl")[1]["messages"] == [
+        *(messages[0], {**messages[1], "weight": 0}),
+        *messages[2:],
+    ]
