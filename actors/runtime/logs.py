@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pipeline.errors import joined_lines
+from pipeline.files import USUAL_FILE, mode_for
 
 # What leads up to a cause: a Python traceback, a C++ exception that ends the process, or a crash of Python itself.
 BEFORE_CAUSE = r"Traceback \(most recent call last\):\n(?:[ \t].*\n)+|  what\(\): +|(?=Fatal Python error: )"
@@ -27,6 +28,7 @@ class Log:
 
     file: Path | None = None
     secrets: tuple[str, ...] = field(default=(), repr=False)
+    mode: int = USUAL_FILE  # chosen by the driver, for the actor's node
 
     @classmethod
     def new(cls, folder: Path, name: str, secrets: tuple[str, ...]) -> "Log":
@@ -36,13 +38,14 @@ class Log:
         while os.path.lexists(file):
             number += 1
             file = folder / f"{name}.{number}.log"
-        return cls(file, secrets)
+        return cls(file, secrets, mode_for(file))
 
     def take_output(self) -> None:
         """Send all that this process and its future children print to the end of the file."""
         if self.file is None:
             return
         self.file.parent.mkdir(parents=True, exist_ok=True)
+        self.file.touch(self.mode)
         sys.stdout.flush()
         sys.stderr.flush()
         with self.file.open("ab") as opened:

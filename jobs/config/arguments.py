@@ -14,7 +14,7 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from jobs.config.schema import INPUTS, TEXT
-from jobs.config.secrets import is_secret, remember_secrets
+from jobs.config.secrets import remember_secrets
 from jobs.config.values import GROUPS, Values, check_text, flatten, is_setting
 from pipeline.errors import UserError, require
 
@@ -45,7 +45,8 @@ def read_arguments(arguments: Sequence[str], from_python: Values | None = None) 
             values[key_of(key)] = value
     for argument in arguments:  # before any message can quote one
         key, _, text = argument.partition("=")
-        remember_secrets({key: text.strip("'\"")} if is_secret(key) and not text.startswith("$") else argument)
+        if re.fullmatch(r"[\w.@+~-]+", key):
+            remember_secrets({key_of(key): text.strip("'\"")})
     parser = get_args_parser()
     parser.error = _refuse  # type: ignore[method-assign]
     flags = parser.parse_intermixed_args(arguments)

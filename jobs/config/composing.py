@@ -62,7 +62,8 @@ def hydras_own_text(arguments: Arguments) -> str:
             hydra.shell_completion(name, flags.overrides)
         else:
             hydra.show_cfg(name, arguments.overrides, "hydra", flags.package, flags.resolve)
-    remember_secrets(shown.getvalue())
+    for name, value in re.findall(r"^[ -]*([\w-]+): ['\"]?(.*?)['\"]?$", shown.getvalue(), re.MULTILINE):
+        remember_secrets({name: value})  # Hydra's own settings, such as a launcher's
     return scrubbed(shown.getvalue())
 
 

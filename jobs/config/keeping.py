@@ -4,14 +4,16 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import reduce
 from pathlib import Path
+from typing import Any
 
 from jobs.config.loading import Invocation
 from jobs.config.merging import Written
 from jobs.config.schema import DECIDING, Settings
-from jobs.config.secrets import masked
+from jobs.config.secrets import give_again, masked
 from jobs.config.validation import with_values
 from jobs.config.values import Values, flatten, is_among, values_of
-from pipeline.errors import UserError
+from pipeline.errors import UserError, require
+from pipeline.masking import MASK
 
 RECIPE_CHOICES = ("primary", "experiment", "drafter", "schedule", "data")
 CHOSEN_BY = {"drafter": "drafter.kind", "schedule": "schedule"}
@@ -28,7 +30,10 @@ class KeptSettings:
 
 
 def deciding_values(settings: Settings, keys: Collection[str] = DECIDING) -> Values:
-    values = masked(values_of(settings))
+    return _chosen(masked(values_of(settings)), keys)
+
+
+def _chosen(values: Values, keys: Collection[str]) -> Values:
     return {key: reduce(dict.__getitem__, key.split("."), values) for key in keys}
 
 
@@ -43,9 +48,21 @@ def as_begun(invocation: Invocation, kept: KeptSettings) -> tuple[Settings, list
     changed = [key for key in then | now if now.get(key) not in (then.get(key), kept.derived.get(key, then.get(key)))]
     refuse_changes(invocation.folder, then, {**then, **{key: now.get(key) for key in changed if is_among(key, asked)}})
 
-    settings = with_values(invocation.settings, {k: v for k, v in kept.values.items() if v != present[k]})
+    given = _chosen(values_of(invocation.settings), kept.values)
+    settings = with_values(invocation.settings, _unmasked(kept.values, present, given))
     said = _described(then, {**then, **{key: now[key] for key in changed if now.get(key) is not None}})
     return settings, [f"The run keeps the settings that it began with: {said}."] if said else []
+
+
+def _unmasked(kept: Any, present: Any, given: Any, key: str = "") -> Any:
+    """Return the kept values with the secrets that are given now. `present` is the masked view of those."""
+    if kept == present:
+        return given
+    if isinstance(kept, dict):
+        present, given = (one if isinstance(one, dict) else {} for one in (present, given))
+        return {name: _unmasked(kept[name], present.get(name), given.get(name), f"{key}.{name}") for name in kept}
+    require(MASK not in str(kept), give_again(key.lstrip(".")))
+    return kept
 
 
 def _asked_for(written: Written, choices: dict[str, str] | None) -> set[str]:

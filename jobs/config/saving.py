@@ -11,11 +11,14 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from jobs.config.schema import INPUTS, Settings
-from jobs.config.secrets import from_environment, masked
+from jobs.config.secrets import SHORTEST, masked
 from jobs.config.values import Values, flatten, set_value, values_of
 from jobs.folders.paths import anchored, lasting_path
 from pipeline.errors import UserError, first_line, require
 from pipeline.files import replacing
+from pipeline.masking import MASK
+
+INTERPOLATION = "\0"  # stands for our own `${` while the user's are escaped. No setting can hold it.
 
 
 def save_config(settings: Settings, folder: Path, command: str) -> None:
@@ -46,13 +49,13 @@ def save_recipe(settings: Settings, keys: Collection[str], file: Path) -> None:
 
 def shown_settings(settings: Settings, section: str | None) -> str:
     """Return what `--cfg job` prints."""
-    config = OmegaConf.create(masked(_escaped(values_of(settings))))
+    config = OmegaConf.create(_escaped(masked(values_of(settings))))
     shown = OmegaConf.select(config, section) if section not in (None, "_global_") else config
     return OmegaConf.to_yaml(shown) if OmegaConf.is_config(shown) else f"{shown}\n"
 
 
 def _write(file: Path, header: str, values: Values) -> None:
-    text = OmegaConf.to_yaml(OmegaConf.create(masked(_escaped(values), from_environment)))
+    text = OmegaConf.to_yaml(OmegaConf.create(_escaped(masked(values, _from_environment))))
     with replacing(file) as partial:
         partial.write_text(header + text, encoding="utf-8")
 
@@ -95,10 +98,18 @@ def _with_absolute_paths(values: Values) -> Values:
     return values
 
 
+def _from_environment(secret: str) -> str:
+    """Return the interpolation that reads this secret from the environment, or the mask if it is not there."""
+    names = [name for name, value in os.environ.items() if value == secret and name.isidentifier()]
+    return f"{INTERPOLATION}oc.env:{min(names)}}}" if names and len(secret) > SHORTEST else MASK
+
+
 def _escaped(value: Any) -> Any:
     """Keep a `${` in the user's text from being read as an interpolation."""
     if isinstance(value, dict):
         return {name: _escaped(item) for name, item in value.items()}
     if isinstance(value, list):
         return [_escaped(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    return re.sub(rf"(\\*){INTERPOLATION}", r"\1\1${", re.sub(r"(\\*)\$\{", r"\1\1\\${", value))

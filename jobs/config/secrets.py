@@ -1,86 +1,67 @@
-"""The one masked view of the settings, for all that is saved or shown."""
+"""The one masked view of the settings, for all that is saved or shown. Nothing is ever computed from it."""
 
-import os
+import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
+from urllib.parse import unquote
 
-MASK = "***"
-SECRET_NAME = re.compile(
-    r"password|passwd|passphrase|secret|credential|authori[sz]ation|cookie|api.?key|(^|[^a-z])(keys?|token|auth|pwd)$"
-)
-ORDINARY_NAME = re.compile(r"(^|_)(bos|eos|pad|unk|sep|cls|mask|per)_token$|^(old)?pwd$")
-NAMED_VALUE = re.compile(r"""([\w-]+)["']?\s*[:=]\s*(?:"([^"]+)"|'([^']+)'|([^\s,&}\]"'{\[]+))""")
-# Inside a setting's text, as JSON or a query. Prose such as "one token: yes or no" is left alone.
-EMBEDDED_VALUE = re.compile(r"""([\w-]+)(?:["']\s*:\s*|=)(?:"([^"]+)"|'([^']+)'|([^\s,&}\]"'{\[]+))""")
-HIDDEN_VALUE = re.compile(r"""(^|[:=/"'])\*\*\*($|[@&"',])""")
-URL_PASSWORD = re.compile(r"\w://(?:[^\s/@:]*:)?([^\s/@]+)@")
+from jobs.config.schema import INPUTS, TEXT
+from jobs.config.values import Values, flatten, is_among
+from jobs.migrations.settings import was_masked
+from pipeline.errors import require
+from pipeline.files import digest
+from pipeline.masking import MASK, is_value, secrets_of_environment, without_secrets
+
+# Paths, names and numbers. Whatever words they have, they hold no secret, unless they are URLs.
+PLAIN = (*INPUTS, *TEXT, "decode.regex", "schedule", "hydra.run", "hydra.sweep", "--config-dir", "--config-path")
 SHORTEST = 4  # characters. Hiding a shorter value wherever it occurs would garble all other text.
 
 _known: set[str] = set()
 
 
-def is_secret(name: object) -> bool:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(name)).lower()
-    return SECRET_NAME.search(words) is not None and not ORDINARY_NAME.search(words)
+def masked(values: Any, hide: Callable[[str], str] = lambda secret: MASK) -> Any:
+    """Return the settings, nested or by dotted key, with `hide(secret)` in the place of each secret."""
+    return without_secrets(values, hide, PLAIN)
 
 
-def secrets_in(text: str, pattern: re.Pattern[str]) -> list[str]:
-    """Find secrets inside text: a URL's password, or a named value as JSON, YAML and overrides write it."""
-    found = URL_PASSWORD.findall(text)
-    for start in re.finditer(r"[\w-]+", text):
-        match = pattern.match(text, start.start()) if is_secret(start[0]) else None
-        if match:
-            found.append(next(value for value in match.groups()[1:] if value))
-    return [value for value in found if value not in ("null", "true", "false", MASK) and not value.startswith("$")]
-
-
-def masked(value: Any, hide: Callable[[str], str] = lambda secret: MASK, is_hidden: bool = False) -> Any:
-    """Return nested values with `hide(secret)` in the place of each secret."""
+def without_text(value: Any) -> Any:
+    """Keep numbers and switches, and give a short digest for anything else, which tells runs apart as well."""
     if isinstance(value, dict):
-        return {
-            name: item if name == "regex" else masked(item, hide, is_hidden or is_secret(name))
-            for name, item in value.items()
-        }
-    if isinstance(value, list):
-        return [masked(item, hide, is_hidden) for item in value]
-    if value is None or isinstance(value, bool) or value == "":
-        return value
-    if is_hidden:
-        return hide(str(value))
-    if isinstance(value, str):
-        for secret in secrets_in(value, EMBEDDED_VALUE):
-            value = value.replace(secret, hide(secret))
-    return value
+        return {name: without_text(item) for name, item in value.items()}
+    return f"#{digest(value)[:6]}" if isinstance(value, str | list) else value
+
+
+def refuse_masks(values: Values, typed: Collection[str] = ()) -> None:
+    """Refuse settings that have come back from a masked view. What is typed is meant as it is."""
+    for key, value in flatten(values):
+        has_mask = masked({key: value}, lambda secret: secret.replace(MASK, "")) != masked({key: value}, str)
+        require(is_among(key, typed) or not (has_mask or was_masked(value)), give_again(key))
+
+
+def give_again(key: str) -> str:
+    return f"{key} holds a secret, which is never saved. Give it again, as {key}=VALUE or {key}='${{oc.env:NAME}}'."
 
 
 def remember_secrets(values: Any) -> None:
     """Note the secrets among these values, so that `scrubbed` hides them in any text."""
 
     def note(secret: str) -> str:
-        if len(secret) >= SHORTEST:
-            _known.add(secret)
+        # Libraries quote it as they have parsed it: escaped, decoded, without its scheme, or cut where a URL's ends.
+        spellings = (json.dumps(secret)[1:-1], repr(secret)[1:-1], unquote(secret))
+        parts = (re.sub(r"(?i)^(bearer|basic|token) +", "", secret), re.split("[/@]", secret)[0])
+        _known.update(text for text in (secret, *spellings, *parts) if len(text) >= SHORTEST and is_value(secret))
         return MASK
 
     masked(values, note)
-    if isinstance(values, str):  # an argument, or what Hydra prints
-        for secret in secrets_in(values, NAMED_VALUE):
-            note(secret)
 
 
 def known_secrets() -> tuple[str, ...]:
     """Return those that were noted and those of the environment, longest first."""
-    variables = [value for name, value in os.environ.items() if is_secret(name) and len(value) >= 4 * SHORTEST]
-    return tuple(sorted(_known.union(variables), key=len, reverse=True))
+    return tuple(sorted(_known.union(secrets_of_environment()), key=len, reverse=True))
 
 
 def scrubbed(text: str) -> str:
     for secret in known_secrets():
         text = text.replace(secret, MASK)
     return text
-
-
-def from_environment(secret: str) -> str:
-    """Return the interpolation that reads this secret from the environment, or the mask if it is not there."""
-    names = [name for name, value in os.environ.items() if value == secret and name.isidentifier()]
-    return f"${{oc.env:{min(names)}}}" if names and len(secret) > SHORTEST else MASK

@@ -10,7 +10,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from jobs.folders.outputs import OUTPUTS
-from jobs.folders.paths import existing_path, real_path
+from jobs.folders.paths import local_path
 from jobs.migrations.folders import NOT_YET_WRITTEN, is_written_by
 from pipeline.errors import UserError, first_line, require
 from pipeline.files import file_digest, object_in, write_json
@@ -39,7 +39,7 @@ def owned(folder: Path, command: str, inputs: dict[str, list[str]]) -> Iterator[
 
 def check_free(folder: Path, command: str, inputs: dict[str, list[str]]) -> None:
     """Refuse a folder in which the command would write over an input, or over what it did not write."""
-    paths = {key: [real_path(existing_path(name)) for name in names] for key, names in inputs.items()}
+    paths = {key: [local_path(name) for name in names] for key, names in inputs.items()}
     _check_inputs(folder, command, paths)
     _check_outputs(folder, command, paths.get("checkpoint", []))
 

@@ -10,7 +10,10 @@ from jobs.config.loading import Invocation, invocation_of
 from jobs.config.saving import shown_settings
 from jobs.config.values import Values, input_paths
 from jobs.folders.ownership import owned
+from jobs.folders.paths import lasting_path
+from jobs.folders.privacy import as_private_as
 from jobs.inputs.commits import commits_for
+from jobs.migrations.caches import close_caches
 from jobs.migrations.cards import seal_cards
 from jobs.reporting.console import say, warn
 from jobs.reporting.outcome import report_success
@@ -52,7 +55,10 @@ def _run(command: str, invocation: Invocation) -> Any:
     for warning in invocation.warnings:
         warn(warning)
     folder = invocation.folder
-    with owned(folder, command, input_paths(invocation.settings)), resolving_with(commits_for(command, folder)):
+    settings = invocation.settings
+    inputs = input_paths(settings)
+    close_caches([lasting_path(cache) for cache in (settings.data.cache_dir, settings.cache.dir) if cache])
+    with owned(folder, command, inputs), as_private_as(inputs, folder), resolving_with(commits_for(command, folder)):
         seal_cards(folder)
         summary = importlib.import_module(f"jobs.{command}").run(invocation)
     report_success(folder, summary)

@@ -1,4 +1,4 @@
-"""Send a run's metrics to W&B."""
+"""Send a run's metrics to W&B, which gets no prompt and no secret."""
 
 import os
 import sys
@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from actors.runtime.environment import environment
 from jobs.config.schema import WandbSettings
-from jobs.config.secrets import scrubbed
+from jobs.config.secrets import without_text
 from jobs.config.values import Values
 from jobs.reporting.console import warn
 from jobs.reporting.metrics import StepLog, StepMetrics
@@ -19,6 +19,7 @@ from pipeline.errors import UserError, first_line
 from pipeline.serving.figures import Measurement
 
 LINKS = ("latest-run", "debug.log", "debug-internal.log")  # W&B replaces whatever has these names
+END_OF_SHARED = "<!-- W&B gets the page up to here. -->"  # in the report, before what may hold prompts
 # Where each figure goes in W&B, whose sections follow the part before the slash.
 PANELS = {
     "expected_accept_length": "acceptance/expected_length",
@@ -46,7 +47,7 @@ class Tracker:
         if chosen.mode == "disabled":
             return
         try:
-            self._run = self._start(chosen, folder, run_id, config)
+            self._run = self._start(WandbSettings(**config["wandb"]), folder, run_id, config)
         except Exception as error:  # its own errors, pydantic's, and those of the socket to its process
             self._cleanup.close()
             raise UserError(
@@ -83,7 +84,8 @@ class Tracker:
             return
         import wandb
 
-        panels: dict[str, Any] = {"result/report": wandb.Html(report.read_text(encoding="utf-8"), inject=False)}
+        page = report.read_text(encoding="utf-8")
+        panels: dict[str, Any] = {"result/report": wandb.Html(page[: page.index(END_OF_SHARED)], inject=False)}
         if measured is not None:
             positions = [list(pair) for pair in enumerate(measured.acceptance_by_position, 1)]
             shares = wandb.Table(["position", "accepted"], positions)
@@ -101,11 +103,15 @@ class Tracker:
 
         # W&B records the command line, and its process leaves folders in TMPDIR.
         self._cleanup.callback(setattr, sys, "argv", sys.argv)
-        sys.argv = [scrubbed(argument) for argument in sys.argv]
+        sys.argv = sys.argv[:1]
         scratch = self._cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         self._cleanup.callback(_end_service)
         links = [folder / "wandb" / name for name in LINKS]
         may_link = all(link.is_symlink() or not os.path.lexists(link) for link in links)
+        # Text for the chat template is a part of every prompt.
+        data = {**config["data"], "template_options": without_text(config["data"]["template_options"])}
+        # The console shows prompts, and the diff that comes with the code may hold a file of them.
+        options = wandb.Settings(silent=chosen.mode == "offline", console="off", save_code=False, symlink=may_link)
         with environment({"TMPDIR": scratch}):
             run = wandb.init(
                 project=chosen.project,
@@ -117,8 +123,8 @@ class Tracker:
                 resume="allow",
                 mode=chosen.mode,
                 dir=folder,
-                config=config,
-                settings=wandb.Settings(silent=chosen.mode == "offline", console="off", symlink=may_link),
+                config={**config, "data": data},
+                settings=options,
             )
         run.define_metric("*", step_metric="step", step_sync=False)
         return run

@@ -15,7 +15,7 @@ from filelock import FileLock
 from torch import Tensor
 
 from pipeline.blocks import Ints
-from pipeline.files import digest
+from pipeline.files import PRIVATE_FILE, PRIVATE_FOLDER, digest, make_private
 
 FORMAT_VERSION = 1
 ENTRY = re.compile(r"[0-9a-f]{16}-[0-9a-f]{32}\.states")
@@ -38,10 +38,12 @@ class FeatureCache:
         self._partial = folder / ".partial"
         self._foreign: list[Path] = []
         with suppress(OSError):
-            folder.mkdir(parents=True, exist_ok=True)
+            folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
             with self._lock:
                 self._partial.unlink(missing_ok=True)
                 entries = sorted(self._entries(), key=lambda file: -file.stat().st_mtime)
+                for file in entries:  # on this node, whose disk the driver may not see
+                    make_private(file)
                 self._foreign = [file for file in entries if not file.name.startswith(self._prefix)]
                 self._ledger.write_text(str(sum(file.stat().st_size for file in entries)))
 
@@ -69,6 +71,7 @@ class FeatureCache:
             if path.exists() or not self._reserve(size):
                 return
             try:
+                self._partial.touch(PRIVATE_FILE)  # states give their tokens away
                 with self._partial.open("wb") as file:
                     checksum = 0
                     for part in map(_as_bytes, parts):

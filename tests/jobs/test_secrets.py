@@ -1,15 +1,28 @@
-"""No secret is saved or shown, and prompts need not be."""
+"""No secret is saved or shown, masking changes no result, and W&B gets no prompt."""
 
 import json
+import os
 import subprocess
+from contextlib import suppress
+from functools import cache
 
+import numpy as np
 import pytest
 
 from jobs.config.arguments import read_arguments
-from jobs.config.secrets import masked
+from jobs.config.keeping import KeptSettings, as_begun, deciding_values
+from jobs.config.loading import WRITTEN_TO
+from jobs.config.reference import entries
+from jobs.config.saving import save_config
+from jobs.config.schema import INPUTS
+from jobs.config.secrets import masked, scrubbed
+from jobs.config.validation import with_values
+from jobs.config.values import is_among
 from jobs.launch import cli
 from jobs.launch.running import invocations_of
 from pipeline.errors import UserError
+from pipeline.files import cache_home
+from pipeline.masking import storable
 from tests import runs, tiny
 from tests.wandb_files import wandb_history, wandb_parts
 
@@ -25,6 +38,23 @@ GIVEN = f"data.template_options.service_token={SECRET}"
         ({"url": f"redis://me:{SECRET}@host:1"}, {"url": "redis://me:***@host:1"}),
         ({"url": f"https://host/a?b=1&token={SECRET}&c=2"}, {"url": "https://host/a?b=1&token=***&c=2"}),
         ({"extra": json.dumps({"secret_key": SECRET})}, {"extra": '{"secret_key": "***"}'}),
+        *(
+            ({"a": form.replace("X", SECRET)}, {"a": form.replace("X", "***")})
+            for form in (
+                *("https://X@host", "https://me@firm.example:X@host", "a://u:X@one,b://u:X@two", "s3://b/c?sig=X"),
+                *("Bearer X", "Api-Key: X", "Accept: a\nauthorization: Basic X", "Cookie: X", "--api-key X --fast"),
+                *("host=a token=X", "{token: X}", '{"note": "in plain words", "key": "X"}', "Call with api_key=X now."),
+            )
+        ),
+        *(
+            ({"url": f"s3://me:{odd}@host/a"}, {"url": "s3://me:***@host/a"})
+            for odd in ("a/b", "a@b", "1/a#b?c@d", "$a")
+        ),
+        ({"headers": [f"Authorization: Bearer {SECRET}"]}, {"headers": ["Authorization: Bearer ***"]}),
+        ({"headers": [["X-Api-Key", SECRET]]}, {"headers": [["X-Api-Key", "***"]]}),
+        ({"argv": ["-v", "--token", SECRET, "-q"]}, {"argv": ["-v", "--token", "***", "-q"]}),
+        ({"extra": json.dumps({"api_keys": [SECRET]})}, {"extra": '{"api_keys": ***'}),
+        ({"extra": "api_key=key"}, {"extra": "api_key=***"}),
         *(({name: 5},) * 2 for name in ("mask_token_id", "max_total_tokens", "num_key_value_heads", "eos_token")),
         ({"api_key": None, "use_auth": True},) * 2,
     ],
@@ -33,18 +63,76 @@ def test_what_counts_as_a_secret(values, expected):
     assert masked(values) == expected
 
 
+def url_with(secret):
+    return f"none://me:{secret}/a@b@host/c"  # a scheme that nothing connects to
+
+
+@cache
+def keys_for_any_text():
+    """The settings that the schema lets hold a URL, each with the form that it takes one in."""
+    usual, forms = runs.settings(), {}
+    for entry in entries(with_method=False):
+        for value, form in ((url_with(SECRET), "'{}'"), ([url_with(SECRET)], "['{}']"), ({"a": "b"}, "{{a:'{}'}}")):
+            with suppress(UserError):
+                with_values(usual, {entry.key: value})
+                forms.setdefault(entry.key, form)
+    return forms
+
+
+def files_in(*folders):
+    return {file: file.read_bytes() for folder in folders for file in folder.rglob("*") if file.is_file()}
+
+
+def test_a_secret_in_any_setting_is_in_no_message_and_no_file(chats, tmp_path, capsys):
+    assert {"data.path", "target.options", "cluster.address", "wandb.tags"} < keys_for_any_text().keys()
+    for number, (key, form) in enumerate(keys_for_any_text().items()):
+        secret = f"planted{number:03d}"
+        with suppress(SystemExit):
+            given = f"{key}={form.format(url_with(secret))}"
+            cli.main("prepare", runs.arguments("prepare", tmp_path / str(number), chats, given))
+        assert secret not in "".join(capsys.readouterr()), key
+    files = files_in(tmp_path, cache_home() / "prepared")
+    assert sum(b"none://me:***@host/c" in data for data in files.values()) > 10
+    assert [file for file, data in files.items() if b"planted" in data] == []
+
+
 @pytest.mark.system
-def test_after_a_run_the_secret_is_in_no_file_and_nothing_is_left_in_the_temporary_folder(chats, tmp_path):
-    (tmp_path / "tmp").mkdir()
-    command = runs.command_line("train", tmp_path / "run", chats, GIVEN, "wandb.mode=offline", "eval.prompts=1")
+def test_a_build_shows_no_secret_and_keeps_private_prompts_private_and_leaves_no_temporary_files(tmp_path):
+    run, caches, scratch = (tmp_path / name for name in ("run", "cache", "tmp"))
+    scratch.mkdir()
+    prompts = [{"prompt": f"w7 w8 w9 w7 w{number}"} for number in range(24)]
+    source = tiny.write_lines(tmp_path / "prompts.jsonl", prompts)
+    source.chmod(0o600)
+    # The other settings name things that have to exist. The test above has them all.
+    must_exist = (*INPUTS, *WRITTEN_TO, "target", "drafter", "data.columns", "decode", "cluster")
+    forms = {key: form for key, form in keys_for_any_text().items() if not is_among(key, must_exist)}
+    planted = [f"{key}={form.format(url_with(SECRET))}" for key, form in forms.items()]
+    options = (GIVEN, f"data.template_options.headers=['Authorization: Bearer {SECRET}']")
+    small = ("train.steps=2", "eval.prompts=1", "eval.every=1", "decode.max_new_tokens=4", "decode.concurrency=[1]")
+    more = (*options, "data.template_options.system='Our own rules.'", "cache.budget_gb=1", "wandb.mode=offline")
+    command = runs.command_line("build", run, source, *planted, *small, *more)
     key = "f" * 40
-    environment = runs.user_environment(TMPDIR=str(tmp_path / "tmp"), WANDB_API_KEY=key)
-    result = subprocess.run(command, capture_output=True, env=environment, check=True)
-    files = {file: file.read_bytes() for file in (tmp_path / "run").rglob("*") if file.is_file()}
-    files["console"] = result.stdout + result.stderr
-    assert [name for name, data in files.items() if SECRET.encode() in data or key.encode() in data] == []
-    assert any(b"service_token" in data for name, data in files.items() if str(name).endswith(".wandb"))
-    assert [path.name for path in (tmp_path / "tmp").iterdir() if not path.name.startswith("torchinductor")] == []
+    variables = {"TMPDIR": str(scratch), "XDG_CACHE_HOME": str(caches), "WANDB_API_KEY": key, "WANDB_CONSOLE": "wrap"}
+    result = subprocess.run(command, capture_output=True, env=runs.user_environment(**variables), umask=0o022)
+    assert result.returncode == 0, result.stderr.decode()
+
+    files = files_in(run, caches)
+    shown = {**files, "console": result.stdout + result.stderr}
+    assert [name for name, data in shown.items() if SECRET.encode() in data or key.encode() in data] == []
+    assert [path.name for path in scratch.iterdir() if not path.name.startswith("torchinductor")] == []
+
+    ids = tiny.read_lines(run / "eval" / "generations.jsonl")[0]["input_ids"][1:5]
+    spellings = (b"w7 w8 w9 w7", json.dumps(ids)[1:-1].encode(), np.array(ids, "<i4").tobytes())
+    holders = {file for file, data in files.items() if any(one in data for one in spellings)}
+    assert {"data.jsonl", ".journal.jsonl", "tokens.bin", "report.html"} < {file.name for file in holders}
+    holders |= {run / ".held-out-answers.json", *run.glob("logs/*"), *caches.glob("*/features/*.states")}
+    assert {".log", ".states"} < {file.suffix for file in holders}
+    assert {file.stat().st_mode & 0o777 for file in holders} == {0o600}
+    assert {path.stat().st_mode & 0o777 for path in (run, run / "draft", *run.glob("draft/*"))} == {0o755, 0o644}
+
+    uploaded = b"".join(files_in(run / "wandb").values())
+    assert b"service_token" in uploaded and b"Should you deploy it?" in uploaded
+    assert not any(text in uploaded for text in (*spellings, b"Our own rules."))
 
 
 @pytest.mark.parametrize(
@@ -99,11 +187,11 @@ def test_one_switch_leaves_the_prompts_out_and_wandb_gets_every_score_in_one_run
 
     def holders():
         files = [tmp_path / "report.html", *tmp_path.glob("wandb/offline*/**/*")]
-        return {file.suffix for file in files if file.is_file() and prompt.encode() in file.read_bytes()}
+        return {file for file in files if file.is_file() and prompt.encode() in file.read_bytes()}
 
     assert holders() == set()
     runs.job("train", tmp_path, chats, *options, "report.prompts=true")
-    assert holders() == {".html"}
+    assert holders() == {tmp_path / "report.html"}
 
     logged = wandb_history(tmp_path)
     assert logged["held_out/step"] == logged["step"] == [1, 2, 3]
@@ -133,6 +221,91 @@ def test_a_secret_that_is_swept_is_in_no_tag(swept):
 
 
 def test_ordinary_text_is_no_secret():
-    values = {"regex": '{"key": "[a-z]+"}', "system": "Reply with one token: yes or no"}
+    values = {"decode": {"regex": '{"key": "[a-z]+"}'}, "system": "Reply with one token: yes or no"}
     assert masked(values) == values
     assert runs.settings("data.template_options.system='*** Rules ***'").data.template_options
+
+
+def resumed(folder, *given, **from_python):
+    """The settings that a run goes on with, if it began with these."""
+    save_config(runs.invocation(*given, from_python=from_python).settings, folder, "train")
+    return runs.settings(f"output_dir={folder}")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(
+            "Reply as key=value pairs.",
+            'Answer with {"key": "value"} alone.',
+            "Format:\nkey: value",
+            "请用key=value格式",
+        ),
+        *("The secret: be brief.", "***", 'Rule: "***", then ***bold***', "hf://datasets/me/logs@main/a.jsonl"),
+    ],
+)
+def test_text_comes_back_from_a_saved_run_as_it_was(text, tmp_path):
+    options = {"system_prompt": text}
+    assert resumed(tmp_path, data={"template_options": options}).data.template_options == options
+    assert scrubbed(text) == text
+
+
+def test_the_name_of_a_folder_or_a_stage_is_no_secret(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    runs.job("export", "token=abcd", None, f"checkpoint={tiny.ROOT}/tests/formats/1/folders/train")
+    assert f"--speculative-draft-model-path {tmp_path}/token=abcd" in capsys.readouterr().out
+    assert f"output_dir: {tmp_path}/token=abcd" in (tmp_path / "token=abcd" / "config.yaml").read_text()
+    stage = {"schedule.stages.next_token": {"share": 0.5, "terms": {"ce": 1}}, "schedule.stages.lk.share": 0.25}
+    assert resumed(tmp_path, "schedule.stages.e2e_tv.share=0.25", **stage).schedule.stages["next_token"].share == 0.5
+
+
+@pytest.mark.parametrize(
+    "value",
+    ["a://me:X@host", "Call with api_key=X now.", "api_key=X\\", ["Authorization: Bearer X"], {"auth": {"user": "X"}}],
+)
+def test_a_saved_secret_comes_back_whole_or_is_asked_for(value, tmp_path, monkeypatch):
+    options = json.loads(json.dumps({"a": value}).replace("X", SECRET))
+    with pytest.raises(UserError, match=r"template_options\.a\S* holds a secret"):
+        resumed(tmp_path, data={"template_options": options})
+    monkeypatch.setenv("MY_TOKEN", SECRET + "\\" * str(value).endswith("\\"))
+    options["under_a_plain_name"] = f"with {os.environ['MY_TOKEN']} inside"
+    assert resumed(tmp_path, data={"template_options": options}).data.template_options == options
+    assert SECRET not in (tmp_path / "config.yaml").read_text()
+
+
+def test_a_sentence_that_the_second_release_masked_is_asked_for(tmp_path):
+    resumed(tmp_path, "data.template_options.system='Reply as key=value pairs.'")
+    file = tmp_path / "config.yaml"
+    file.write_text(file.read_text().replace("key=value", "key=***"))
+    with pytest.raises(UserError, match="Give it again"):
+        runs.settings(f"output_dir={tmp_path}")
+
+
+def test_a_run_that_keeps_its_options_under_an_edited_recipe_keeps_no_mask(tmp_path):
+    def with_recipe(options):
+        (tmp_path / "mine.yaml").write_text(json.dumps({"data": {"template_options": options}}))
+        return runs.invocation(f"--config-dir={tmp_path}", "--config-name=mine")
+
+    began = with_recipe({"api_key": 12345, "effort": "low"})
+    kept = KeptSettings(deciding_values(began.settings), began.written.choices)
+    assert as_begun(with_recipe({"api_key": 12345, "effort": "high"}), kept)[0] == began.settings
+    with pytest.raises(UserError, match=r"data\.template_options\.api_key holds a secret"):
+        as_begun(with_recipe({"effort": "low"}), kept)
+
+
+@pytest.mark.parametrize("store", [storable, dict], ids=["today", "as both releases did"])
+def test_answers_are_taken_with_the_secret_that_they_were_made_with_and_no_other(store, tmp_path):
+    stored = {"template_options": json.dumps(store({"service_token": SECRET}))}
+    record = tiny.read_lines(tiny.ROOT / "tests/formats/2/folders/built/data.jsonl")[0] | stored
+    answers = tiny.write_lines(tmp_path / "answers.jsonl", [record])
+    assert runs.summary(runs.job("prepare", tmp_path / "out", answers, GIVEN))["kept"] == 1
+    with pytest.raises(UserError, match="regenerated with") as refusal:
+        runs.job("prepare", tmp_path / "out", answers, "data.template_options.service_token=one-more")
+    assert SECRET not in str(refusal.value)
+
+
+@pytest.mark.parametrize("swept", [["data.template_options.a={}"], ["+k={}", "data.template_options.a=${{k}}"]])
+def test_text_for_the_template_that_is_swept_is_in_no_tag(swept):
+    jobs = invocations_of("train", read_arguments(["-m", "seed=1,2", *(one.format("brief,long") for one in swept)]))
+    tags = {tag for job in jobs for tag in job.settings.wandb.tags}
+    assert len(tags) == 4 and "seed=1" in tags and not any("brief" in tag for tag in tags)
