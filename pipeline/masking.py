@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Collection, Iterator
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -22,10 +23,11 @@ URL_PASSWORD = re.compile(r"""\w://(?:[^\s/:"']*:((?:(?!://)[^\s"])+)|([^\s/:@"'
 AUTHORISATION = re.compile(
     r"""(?:authori[sz]ation["']?\s*[:=]\s*["']?\w+ +|^bearer +(?=\S+$))([^\s"'\]}]+)|^cookie: *(.+)""", re.I | re.M
 )
-NAME = re.compile(r"""(?<![\w/-])([\w-]+)(["']\s*:\s*|=|: *|(?<=\w) +)""", re.ASCII)  # but no part of a path
+NAME = re.compile(r"""(?<![\w/-])([\w-]+)(["']\s*:\s*| *= *|: *|(?<=\w) +)""", re.ASCII)  # but no part of a path
 VALUE = re.compile(r""""((?:\\.|[^"\\])+)"|'([^']+)'|([\[{].*[\]}]|[^\s,;&}\]"']+)""")
 
 
+@cache
 def is_secret(name: object) -> bool:
     """Tell whether the name, or a part of a dotted one, says so."""
     parts = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(name)).lower().split(".")

@@ -43,7 +43,13 @@ GIVEN = f"data.template_options.service_token={SECRET}"
             for form in (
                 *("https://X@host", "https://me@firm.example:X@host", "a://u:X@one,b://u:X@two", "s3://b/c?sig=X"),
                 *("Bearer X", "Api-Key: X", "Accept: a\nauthorization: Basic X", "Cookie: X", "--api-key X --fast"),
-                *("host=a token=X", "{token: X}", '{"note": "in plain words", "key": "X"}', "Call with api_key=X now."),
+                *(
+                    "host=a token=X",
+                    "password = X",
+                    "{token: X}",
+                    '{"note": "in plain words", "key": "X"}',
+                    "Call with api_key=X now.",
+                ),
             )
         ),
         *(
