@@ -370,7 +370,7 @@ class WandbSettings:
 
 @dataclass(frozen=True)
 class ReportSettings:
-    prompts: bool = option(True, "Show sample prompts and their answers in the report, which W&B gets too")
+    prompts: bool = option(True, "Show sample prompts and their answers in the report. W&B's copy never has them")
 
 
 @dataclass(frozen=True)

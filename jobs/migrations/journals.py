@@ -8,6 +8,7 @@ from pipeline.data.chat.template import ChatFormat
 from pipeline.data.journal import FORMAT_VERSION, TARGET, TOKENIZER, header_of, line_for
 from pipeline.files import object_in, replacing
 from pipeline.hub import pinned_commits
+from pipeline.masking import storable
 from pipeline.target.spec import TargetSpec
 
 
@@ -30,4 +31,15 @@ def upgrade_journal(path: Path, target: TargetSpec, chat: ChatFormat) -> None:
         for line in old:
             key, _, text = line.partition(b" ")
             lacks_checksum = b":" not in key and line.endswith(b"\n") and "truncated" in object_in(text)
-            new.write(line_for(key, text) if lacks_checksum else line)
+            name = key.partition(b":")[0]
+            is_whole = lacks_checksum or line == line_for(name, text)
+            new.write(line_for(name, _without_secrets(text)) if is_whole else line)
+
+
+def _without_secrets(text: bytes) -> bytes:
+    """The releases stored template options as they were."""
+    record = object_in(text)
+    if not isinstance(record.get("template_options"), str):
+        return text
+    options = storable(object_in(record["template_options"].encode()))
+    return json.dumps({**record, "template_options": json.dumps(options, ensure_ascii=False)}).encode() + b"\n"

@@ -1,6 +1,7 @@
 """Send a run's metrics to W&B, which gets no prompt and no secret."""
 
 import os
+import re
 import sys
 import tempfile
 from contextlib import ExitStack, suppress
@@ -19,7 +20,7 @@ from pipeline.errors import UserError, first_line
 from pipeline.serving.figures import Measurement
 
 LINKS = ("latest-run", "debug.log", "debug-internal.log")  # W&B replaces whatever has these names
-END_OF_SHARED = "<!-- W&B gets the page up to here. -->"  # in the report, before what may hold prompts
+PRIVATE = re.compile("<!-- private -->.*?<!-- /private -->", re.S)  # the parts of the report that may quote records
 # Where each figure goes in W&B, whose sections follow the part before the slash.
 PANELS = {
     "expected_accept_length": "acceptance/expected_length",
@@ -85,7 +86,7 @@ class Tracker:
         import wandb
 
         page = report.read_text(encoding="utf-8")
-        panels: dict[str, Any] = {"result/report": wandb.Html(page[: page.index(END_OF_SHARED)], inject=False)}
+        panels: dict[str, Any] = {"result/report": wandb.Html(PRIVATE.sub("", page), inject=False)}
         if measured is not None:
             positions = [list(pair) for pair in enumerate(measured.acceptance_by_position, 1)]
             shares = wandb.Table(["position", "accepted"], positions)

@@ -18,7 +18,7 @@ from pipeline.blocks import Ints
 from pipeline.data.prepared import Prepared, open_prepared, supervised_counts
 from pipeline.data.sampling.split import Split, count_trained_on
 from pipeline.errors import require
-from pipeline.files import digest, sync, write_json
+from pipeline.files import digest, replacing, write_json
 from pipeline.target.spec import TargetSpec
 from pipeline.training.checkpoint import RunState
 
@@ -88,8 +88,10 @@ def write_record(record: RunRecord, run: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     data = record.data
     for number, prepared in enumerate(data.prepared):
-        for file in shutil.copytree(prepared.folder, folder / f"data-{number}").iterdir():
-            sync(file)
+        (folder / f"data-{number}").mkdir(parents=True)
+        for file in prepared.folder.iterdir():
+            with replacing(folder / f"data-{number}" / file.name) as copy:
+                shutil.copyfile(file, copy)
     samples = zip(data.prepared, data.split.used, strict=True)
     content = {
         "beginning": asdict(record.beginning),

@@ -18,7 +18,7 @@ from pipeline.data.conversations.joining import Digests
 from pipeline.data.reading.sources import Source
 from pipeline.data.reading.tally import Tally
 from pipeline.data.tokenise import Tokenised, Tokeniser
-from pipeline.files import digest, file_digest, sync, write_json
+from pipeline.files import PRIVATE_FILE, PRIVATE_FOLDER, digest, file_digest, sync, write_json
 
 FORMAT_VERSION = 2
 MASK_RULES = 3  # raise it whenever a record may give other tokens or masks than before
@@ -82,7 +82,7 @@ def prepare(sources: Sequence[Source], tokeniser: Tokeniser, cache: Path) -> lis
     deciding = {**asdict(rules), "date": rules.date if chat.is_dated else None}
     key = digest([FORMAT_VERSION, MASK_RULES, [one.fingerprint() for one in sources], chat.fingerprint(), deciding])
     folders = [cache / f"{key[:24]}-{number}" for number in range(len(sources))]
-    cache.mkdir(parents=True, exist_ok=True)
+    cache.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
     with FileLock(cache / f"{key[:24]}.lock"):
         with suppress(OSError, ValueError, LookupError, TypeError, OverflowError):  # absent, cut short, or damaged
             return [open_prepared(folder) for folder in folders]
@@ -90,7 +90,9 @@ def prepare(sources: Sequence[Source], tokeniser: Tokeniser, cache: Path) -> lis
         members = iter(tokeniser.join(every_record) if rules.joined else ())
         for source, folder in zip(sources, folders, strict=True):
             shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir()
+            folder.mkdir(PRIVATE_FOLDER)
+            for name in (*FILES, "summary.json"):
+                (folder / name).touch(PRIVATE_FILE)
             _write(folder, tokeniser.tokenise(source.records(rules.columns), members))
         return [Prepared(folder) for folder in folders]
 

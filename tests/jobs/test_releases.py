@@ -1,5 +1,6 @@
 """Work that a release began is finished by today's code, from files that the release itself wrote."""
 
+import json
 import shutil
 
 import pytest
@@ -7,7 +8,11 @@ import torch
 
 from jobs import regenerate
 from jobs.launch import cli
+from jobs.migrations.journals import upgrade_journal
+from pipeline.data.chat.template import ChatFormat
+from pipeline.data.journal import Journal, line_for
 from pipeline.errors import UserError
+from pipeline.masking import are_stored_as
 from tests import runs, tiny
 
 RELEASED = tiny.ROOT / "tests" / "formats" / "1"
@@ -152,6 +157,16 @@ def test_the_first_releases_journal_keeps_its_answers_and_their_length(cluster, 
     assert f"Resuming: {len(before)} of 5" in capsys.readouterr().out
     assert after[: len(before)] == before
     assert max(len(record["messages"][-1]["token_ids"]) for record in after) == 8
+
+
+def test_an_earlier_journal_loses_the_secret_of_its_template_options(tmp_path):
+    header = (SECOND / "built" / ".journal.jsonl").read_bytes().splitlines(keepends=True)[0]
+    text = json.dumps({"template_options": json.dumps({"api_key": "hunter22", "n": 1}), "truncated": False}) + "\n"
+    (journal := tmp_path / "journal").write_bytes(header + line_for(b"key", text.encode()))
+    upgrade_journal(journal, tiny.spec(), ChatFormat(tiny.spec()))
+    stored = json.loads(Journal(journal, {})["key"]["template_options"])
+    assert are_stored_as({"api_key": "hunter22", "n": 1}, stored)
+    assert "hunter22" not in journal.read_text()
 
 
 def test_a_record_holds_out_the_very_samples_whose_prompts_it_measures_on(tmp_path):

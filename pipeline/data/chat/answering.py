@@ -12,6 +12,7 @@ from pipeline.data.reading.examples import Conversation, Example
 from pipeline.data.reading.messages import Message
 from pipeline.decoding.requests import Generation, Grammar, Request, seed_for
 from pipeline.files import digest
+from pipeline.masking import storable
 
 SHORTEST_ANSWER = 2  # tokens, that a prompt must leave room for
 
@@ -98,7 +99,7 @@ class Dialogue:
         answered = self._example = self._chat.answered(self._example, generation)
         as_text = {
             "tools": answered.tools,
-            "template_options": self._chat.options,
+            "template_options": storable(self._chat.options),
             "chat_template_kwargs": answered.request_options,
         }
         self.record = {

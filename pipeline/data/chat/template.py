@@ -16,6 +16,7 @@ from pipeline.data.reading.examples import Conversation, Document, Example, Toke
 from pipeline.decoding.requests import Generation
 from pipeline.errors import require
 from pipeline.files import digest
+from pipeline.masking import are_stored_as, without_secrets
 from pipeline.target.spec import TargetSpec
 
 CURE = "`blockdraft regenerate` makes the target answer it"
@@ -90,9 +91,10 @@ class ChatFormat:
         same_tokenizer = bool(stored) and chat.tokenizer == self.vocabulary_fingerprint
         if same_tokenizer:
             require(
-                (chat.template_options or {}) == self.options,
-                f"The answers were regenerated with data.template_options={chat.template_options or {}}, and it is now "
-                f"{self.options}. They would follow the wrong prompts. Use the same options, or regenerate them.",
+                are_stored_as(self.options, chat.template_options or {}),
+                "The answers were regenerated with data.template_options="
+                f"{without_secrets(chat.template_options or {})}, and it is now {self.options}. "
+                "They would follow the wrong prompts. Use the same options, or regenerate them.",
             )
             for ids in stored:
                 self._checked(ids)
