@@ -1,7 +1,7 @@
 """`blockdraft eval`: measure a drafter by real speculative decoding."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from actors.engines.protocol import Draft
@@ -12,6 +12,7 @@ from jobs.config.saving import save_config
 from jobs.config.schema import DrafterSettings, Settings
 from jobs.evaluation.measure import MeasurementSetup, check_decode_settings, evaluate
 from jobs.folders.paths import existing_path
+from jobs.inputs.origin import origin_of, trained_options
 from jobs.inputs.prompts import PromptReader
 from jobs.inputs.sources import data_sources, outputs_but_answers
 from jobs.inputs.target import target_of_drafter
@@ -21,7 +22,9 @@ from jobs.reporting.console import say
 from jobs.resolving.layout import resolve_layout
 from pipeline.drafters.config import DrafterConfig
 from pipeline.errors import UserError, require
-from pipeline.serving.folder import drafter_folder, find_drafter, read_drafter
+from pipeline.hub import ModelFiles
+from pipeline.serving.folder import find_drafter, read_drafter
+from pipeline.serving.origin import Origin
 from pipeline.serving.pair import Pair
 from pipeline.target.spec import TargetSpec
 
@@ -29,9 +32,15 @@ from pipeline.target.spec import TargetSpec
 def run(invocation: Invocation) -> dict[str, Any]:
     settings = invocation.settings
     folder = invocation.folder
+    if settings.draft is None:
+        raise UserError("eval needs a drafter. Set draft to its folder, such as outputs/train/draft, or its Hub id.")
+    files = find_drafter(existing_path(settings.draft), "draft")
+    origin = origin_of(files)
+    options = trained_options(origin, settings.data.template_options)
+    settings = replace(settings, data=replace(settings.data, template_options=options))
     with gpus_at_hand(settings) as gpus:
         layout = resolve_layout(settings, gpus)
-        target, reader, setup = _prepared(settings)
+        target, reader, setup = _prepared(settings, files, origin)
         save_config(settings, folder, "eval")
         with (
             reserve_places(layout, settings, folder) as places,
@@ -43,15 +52,12 @@ def run(invocation: Invocation) -> dict[str, Any]:
     return asdict(measured)
 
 
-def _prepared(settings: Settings) -> tuple[TargetSpec, PromptReader, MeasurementSetup]:
-    if settings.draft is None:
-        raise UserError("eval needs a drafter. Set draft to its folder, such as outputs/train/draft, or its Hub id.")
+def _prepared(
+    settings: Settings, files: ModelFiles, origin: Origin
+) -> tuple[TargetSpec, PromptReader, MeasurementSetup]:
     sources = data_sources(settings.data, "held-out.jsonl", outputs_but_answers())
-    name = existing_path(settings.draft)
-    stored = drafter_folder(name, "draft")
-    files = find_drafter(name, "draft")
     draft = Draft(files.name, settings.drafter.proposals, files.commit)
-    target = target_of_drafter(settings.target, stored)
+    target = target_of_drafter(settings.target, origin, files.fetch([]))
     drafter = read_drafter(draft.path, target, proposals=draft.proposals)
     config = drafter.config
     pair = Pair.of_target(config, target, drafter.draft_vocabulary)
@@ -61,7 +67,7 @@ def _prepared(settings: Settings) -> tuple[TargetSpec, PromptReader, Measurement
     check_decode_settings(settings.decode, settings.target.engine, pair)
     reader = PromptReader(settings.data, settings.decode, target, settings.seed, config.proposals)
     setup = MeasurementSetup(
-        target_path=target.path,
+        target_path=target.source.name,
         draft=draft,
         sets=reader.request_sets(sources),
         engine=settings.target.engine,

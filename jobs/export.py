@@ -4,85 +4,100 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-from pydantic import TypeAdapter, ValidationError
-
 from actors.engines.registry import serve_commands
 from jobs.config.loading import Invocation
-from jobs.config.saving import read_saved, save_config, saved_file
+from jobs.config.saving import save_config
 from jobs.config.schema import DataSettings, Settings
 from jobs.config.validation import validate
 from jobs.config.values import values_of
 from jobs.exporting.hub import check_push, push
 from jobs.exporting.sources import Original, open_original
 from jobs.exporting.vocabulary import check_draft_vocabulary, keep_frequent_tokens
+from jobs.exporting.writing import check_replaceable, write_export
+from jobs.inputs.origin import saved_values, trained_options, with_stored_options
 from jobs.inputs.sources import data_sources, outputs_but_answers, prepare_sources
 from jobs.launch.cli import main
-from jobs.reporting.card import write_model_card
 from jobs.reporting.closing import show_serving
+from jobs.training.record import RunRecord, read_record
+from pipeline.blocks import Ints
 from pipeline.data.chat.template import today
 from pipeline.data.prepared import supervised_counts
 from pipeline.data.sampling.split import hold_out_prompts
 from pipeline.errors import UserError, require
-from pipeline.serving.figures import Measurement
-from pipeline.serving.folder import weights_digest, write_drafter
-from pipeline.target.spec import read_target
+from pipeline.serving.origin import Origin
+from pipeline.target.spec import TargetSpec
 
 
 def run(invocation: Invocation) -> dict[str, Any]:
     settings = invocation.settings
     folder = invocation.folder
     original = open_original(settings, folder)
-    check_push(settings.export)
+    origin = original.pair.origin
+    check_replaceable(folder, origin)
+    check_push(settings.export, origin)
+    record = read_record(original.run, str(origin.run)) if original.run else None
+    if settings.checkpoint is not None:
+        saved = saved_values(original.run, "data", "template_options")
+        origin = with_stored_options(origin, record.settings["data.template_options"] if record else saved)
     drafter = original.drafter
     if settings.export.draft_vocabulary is not None:
-        _shrink(original, settings.export.draft_vocabulary, settings)
-    pair = replace(original.pair, draft_vocabulary=drafter.draft_vocabulary)
+        target = _target_to_shrink_for(original, settings.export.draft_vocabulary)
+        counts = _token_counts(settings, target, origin, record, original.run)
+        keep_frequent_tokens(drafter, settings.export.draft_vocabulary, target, counts)
+    pair = replace(original.pair, draft_vocabulary=drafter.draft_vocabulary, origin=origin)
 
     save_config(settings, folder, "export")
-    write_drafter(folder, drafter, getattr(torch, original.dtype), pair)
-    measured = _measurement_of(folder, original.run, pair.config.proposals)
-    show_serving(pair, write_model_card(pair, folder, measured))
+    show_serving(pair, write_export(folder, drafter, original.dtype, pair, original.target, original.run))
     return {
-        "step": pair.step,
+        "step": pair.origin.step,
         "drafter": pair.config.kind,
         "target": pair.target_path,
         "commands": serve_commands(pair, folder),
-        "url": push(settings.export, pair, folder, measured),
+        "url": push(settings.export, pair, folder, original.run),
     }
 
 
-def _shrink(original: Original, size: int, settings: Settings) -> None:
+def _target_to_shrink_for(original: Original, size: int) -> TargetSpec:
     require(
         original.drafter.draft_vocabulary is None,
         "draft has a smaller vocabulary already. Export from its checkpoint, or leave export.draft_vocabulary unset.",
     )
-    target = read_target(original.pair.target_path, settings.target.trust_remote_code, original.pair.target_commit)
+    require(
+        not original.pair.is_retargeted,
+        "export.draft_vocabulary stores rows of the target's head, and the drafter was trained for another target. "
+        "Give that one as target.path, or leave export.draft_vocabulary unset.",
+    )
+    target = original.target
+    assert target is not None
     check_draft_vocabulary(size, original.pair.config, target)
-    data, held_out = (settings.data, 0) if settings.data.path else _data_of(original.run, settings)
+    return target
+
+
+def _token_counts(
+    settings: Settings, target: TargetSpec, origin: Origin, record: RunRecord | None, run: Path | None
+) -> Ints:
+    """Count in `data.path`, or else in what the run trained on. Its held-out answers would flatter a score."""
+    if settings.data.path:
+        options = trained_options(origin, settings.data.template_options)
+        data, held_out = replace(settings.data, template_options=options), 0
+    elif record is not None:
+        return record.data.token_counts(target)
+    else:
+        data, held_out = _saved_data(run, settings)
     prepared = prepare_sources(data, target, data_sources(data, "answers.jsonl", outputs_but_answers()), today())
-    counts = supervised_counts(prepared, target.vocab_size, hold_out_prompts(prepared, held_out).used)
-    keep_frequent_tokens(original.drafter, size, target, counts)
+    return supervised_counts(prepared, target.vocab_size, hold_out_prompts(prepared, held_out).used)
 
 
-def _data_of(run: Path, settings: Settings) -> tuple[DataSettings, int]:
-    """Return the run's data, and how many prompts it held out of that. Counting their answers would flatter a score."""
-    file = saved_file(run, "train")
-    if file is None:
+def _saved_data(run: Path | None, settings: Settings) -> tuple[DataSettings, int]:
+    """Return the data of a run that has no record, and how many prompts it held out of that."""
+    saved = saved_values(run)
+    if run is None or not saved:
         raise UserError("export.draft_vocabulary counts the tokens of the target's answers. Set data.path to those.")
-    saved = read_saved(file)
     own = validate({**values_of(settings), "data": saved.get("data", {}), "eval": saved.get("eval", {})})
-    return own.data, own.eval.prompts if own.data.path and own.eval.path is None else 0
-
-
-def _measurement_of(exported: Path, run: Path, proposals: int) -> Measurement | None:
-    """Return what the run measured, if that was these very weights."""
-    try:
-        measured = TypeAdapter(Measurement).validate_json((run / "eval" / "summary.json").read_bytes())
-    except (OSError, ValidationError):
-        return None
-    is_same = measured.weights_sha256 == weights_digest(exported)
-    return measured if is_same and len(measured.acceptance_by_position) == proposals else None
+    data = own.data
+    if isinstance(data.path, str) and Path(data.path).is_relative_to(then := saved.get("output_dir") or run):
+        data = replace(data, path=str(run / Path(data.path).relative_to(then)))  # it moves with the run
+    return data, own.eval.prompts if data.path and own.eval.path is None else 0
 
 
 if __name__ == "__main__":

@@ -24,6 +24,8 @@ class Hub(ThreadingHTTPServer):
         self.repositories = {}
         self.requests = []
         self.downloaded = []  # the names of files
+        self.broken = {}  # by a part of the path: a status and its reason, or None never to answer
+        self.closing = threading.Event()
 
     def publish(self, name, folder, branch="main"):
         """Move the branch to a new commit of the folder's files, and return that commit."""
@@ -56,7 +58,19 @@ class Handler(BaseHTTPRequestHandler):
         if self.command != "HEAD":
             self.wfile.write(body)
 
+    def is_broken(self):
+        for part, answer in self.server.broken.items():
+            if part in self.path:
+                if answer is None:
+                    self.server.closing.wait()
+                else:
+                    self.reply({"error": answer[1]}, answer[0])
+                return True
+        return False
+
     def do_GET(self):
+        if self.is_broken():
+            return None
         path = unquote(self.path.partition("?")[0])
         self.server.requests.append(path)
         if self.headers.get("Authorization") != f"Bearer {TOKEN}":
@@ -91,6 +105,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         lines = [json.loads(line) for line in self.rfile.read(int(self.headers["Content-Length"])).splitlines()]
         asked = lines[0]
+        if self.is_broken():
+            return
         if self.path == "/api/repos/create":
             name = f"{asked['organization']}/{asked['name']}"
             is_private = asked.get("private") or asked.get("visibility") == "private"
@@ -129,4 +145,5 @@ def stand_in_hub(monkeypatch, home):
         try:
             yield hub
         finally:
+            hub.closing.set()
             hub.shutdown()

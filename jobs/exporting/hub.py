@@ -1,68 +1,112 @@
 """`export.push_to`: upload a drafter to the Hub, with a card and a config that name no local path."""
 
 import json
+import shlex
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, HfApi, ModelCard
-from huggingface_hub.errors import RepositoryNotFoundError
+from huggingface_hub import CommitOperationAdd, HfApi, ModelCard, get_session
+from huggingface_hub.errors import HfHubHTTPError, LocalTokenNotFoundError, RepositoryNotFoundError
 
 from jobs.config.schema import ExportSettings
-from jobs.reporting.card import CARD, LOCAL_TARGET, TAG, card_text
+from jobs.inputs.origin import origin_of
+from jobs.reporting.card import CARD, LOCAL_TARGET, card_file, card_text, read_findings
 from jobs.reporting.console import say, warn
-from pipeline.errors import UserError, first_line, require
+from pipeline.errors import UserError, first_line, joined_lines, require
 from pipeline.files import read_json
-from pipeline.hub import looks_like_hub_id
-from pipeline.serving.figures import Measurement
-from pipeline.serving.folder import TARGET_KEY
+from pipeline.hub import ANSWER_SECONDS, ModelFiles, looks_like_hub_id
+from pipeline.serving.folder import is_our_export
+from pipeline.serving.origin import PREFIX, Origin
 from pipeline.serving.pair import Pair
 
+UPLOAD_SECONDS = 60  # of silence from the Hub
 
-def check_push(chosen: ExportSettings) -> None:
-    """Refuse, before any long work, an upload that would fail, expose the drafter or replace another model."""
-    if chosen.push_to is None:
+
+def check_push(chosen: ExportSettings, origin: Origin) -> None:
+    """Refuse an upload that would fail, expose the drafter, or replace anything but a drafter of the same run."""
+    name = chosen.push_to
+    if name is None:
         return
     api = HfApi()
-    with _hubs_errors(chosen.push_to):
-        api.whoami()
-        try:
-            there = api.model_info(chosen.push_to)
-        except RepositoryNotFoundError:
-            return
-    files = {file.rfilename for file in there.siblings or ()}
-    require(
-        TAG in (there.tags or ()) or files <= {".gitattributes"},
-        f"export.push_to: {chosen.push_to} holds something that is not a drafter of blockdraft's. Choose another name.",
-    )
+    with tempfile.TemporaryDirectory() as scratch:
+        with _asking_hub(name, ANSWER_SECONDS):
+            api.whoami()
+            try:
+                there = api.model_info(name, timeout=ANSWER_SECONDS)
+            except RepositoryNotFoundError:
+                return
+            files = {file.rfilename for file in there.siblings or ()} - {".gitattributes"}
+            for file in files & {"config.json", CARD}:
+                api.hf_hub_download(name, file, local_dir=scratch)
+        cure = "Choose another name."
+        if files:
+            require(
+                is_our_export(Path(scratch)),
+                f"export.push_to: {name} holds something that is not a drafter of blockdraft's. {cure}",
+            )
+            require(
+                origin_of(ModelFiles(scratch)).is_same_run(origin),
+                f"export.push_to: {name} holds another drafter, which this one would replace. {cure}",
+            )
     require(
         there.private or not chosen.private,
-        f"export.push_to: {chosen.push_to} is public. Set export.private=false, or choose another name.",
+        f"export.push_to: {name} is public. Set export.private=false, or choose another name.",
     )
 
 
-def push(chosen: ExportSettings, pair: Pair, folder: Path, measured: Measurement | None) -> str | None:
+def push(chosen: ExportSettings, pair: Pair, folder: Path, run: Path | None) -> str | None:
     """Upload the drafter in `folder`, if that is asked for, and return its address."""
     name = chosen.push_to
     if name is None:
         return None
-    licence = chosen.license or _licence_of(pair.target_path)
+    check_push(chosen, pair.origin)  # again, since a run takes hours
     config = read_json(folder / "config.json", "Export it again.")
-    if not looks_like_hub_id(pair.target_path):
-        pair = replace(pair, target_path=LOCAL_TARGET)
-        config.pop(TARGET_KEY, None)
+    if not looks_like_hub_id(str(pair.origin.target)):
+        config.pop(f"{PREFIX}target", None)
+    if card_file(folder).name == CARD:
+        licence = chosen.license or _licence_of(str(pair.origin.target))
+        card = card_text(_without_paths(pair), name, read_findings(run, pair, folder), licence)
+    else:
+        card = _edited_card(pair, folder, name, chosen.license)
     files = [
         CommitOperationAdd("model.safetensors", folder / "model.safetensors"),
         CommitOperationAdd("config.json", (json.dumps(config, indent=2) + "\n").encode()),
-        CommitOperationAdd(CARD, card_text(pair, name, measured, licence).encode()),
+        CommitOperationAdd(CARD, card.encode()),
     ]
     api = HfApi()
-    with _hubs_errors(name):
+    with _asking_hub(name, UPLOAD_SECONDS):
         address = api.create_repo(name, private=chosen.private, exist_ok=True)
         api.create_commit(name, files, commit_message=f"Add a {pair.config.kind} drafter")
     say(f"The drafter is uploaded to {address}")
     return str(address)
+
+
+def _public_name(target: str | None) -> str:
+    return str(target) if looks_like_hub_id(str(target)) else LOCAL_TARGET
+
+
+def _without_paths(pair: Pair) -> Pair:
+    origin = replace(pair.origin, target=_public_name(pair.origin.target))
+    return replace(pair, target_path=_public_name(pair.target_path), origin=origin)
+
+
+def _edited_card(pair: Pair, folder: Path, name: str, licence: str | None) -> str:
+    """Return the user's card. The paths that we wrote in it mean nothing on the Hub."""
+    text = (folder / CARD).read_text(encoding="utf-8", errors="replace")
+    names = {path: _public_name(path) for path in (pair.target_path, str(pair.origin.target))} | {str(folder): name}
+    for path in sorted(names, key=len, reverse=True):
+        in_quoted_json = shlex.quote(json.dumps(path))[2:-2]
+        for spelling in (shlex.quote(path), in_quoted_json, path):
+            text = text.replace(spelling, names[path])
+    if licence is None:
+        return text
+    with _asking_hub(name, UPLOAD_SECONDS):  # whose client reads the card's YAML
+        card = ModelCard(text)
+    card.data["license"] = licence
+    return str(card)
 
 
 def _licence_of(target_path: str) -> str | None:
@@ -78,11 +122,25 @@ def _licence_of(target_path: str) -> str | None:
 
 
 @contextmanager
-def _hubs_errors(name: str) -> Iterator[None]:
+def _asking_hub(name: str, seconds: float) -> Iterator[None]:
+    """Give the Hub's client, which would wait for ever, a limit. Turn its errors into one message."""
+    session = get_session()
+    before, session.timeout = session.timeout, seconds
     try:
         yield
     except Exception as error:  # the Hub client raises its own, httpx's and the system's
-        raise UserError(
-            f"export.push_to: the Hub did not take {name} ({first_line(error)}). "
-            "Check the network, and set HF_TOKEN to a token that may write there."
-        ) from error
+        raise UserError(f"export.push_to: the Hub did not take {name} {_cause_and_cure(error)}") from error
+    finally:
+        session.timeout = before
+
+
+def _cause_and_cure(error: Exception) -> str:
+    token = "To upload, set HF_TOKEN to a token that may write there."
+    if isinstance(error, LocalTokenNotFoundError):
+        return f"(there is no token). {token}"
+    if not isinstance(error, HfHubHTTPError):
+        return f"({first_line(error)}). Check that, and the network, and run the same command again."
+    status = error.response.status_code
+    cure = "Run the same command again later." if status >= 500 or status == 429 else "Mend that, and run again."
+    reason = joined_lines(error.server_message or error.response.reason_phrase)
+    return f"(HTTP {status}: {reason}). {token if status in (401, 403) else cure}"

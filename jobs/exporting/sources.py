@@ -1,20 +1,24 @@
 """What `export` starts from: a checkpoint, or a drafter's folder."""
 
+import hashlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from jobs.config.saving import read_saved, saved_file
 from jobs.config.schema import Settings, TargetSettings
+from jobs.exporting.writing import served_with
 from jobs.folders.paths import existing_path
-from jobs.inputs.target import is_gone, target_of_drafter
-from jobs.migrations.checkpoints import checkpoints_in, has_fingerprint, upgrade_checkpoint
+from jobs.inputs.origin import origin_of, run_id, saved_values
+from jobs.inputs.target import is_gone, is_retargeted, revision_for, target_of_drafter
+from jobs.migrations.checkpoints import checkpoints_in, upgrade_checkpoint
 from jobs.reporting.console import warn
 from pipeline.drafters.backbone import Drafter
 from pipeline.errors import UserError, require
-from pipeline.serving.folder import drafter_folder, drafter_with, read_drafter, stored_dtype
+from pipeline.serving.folder import drafter_with, find_drafter, read_drafter, stored_dtype
+from pipeline.serving.origin import Origin
 from pipeline.serving.pair import Pair
-from pipeline.target.spec import read_target
-from pipeline.training.checkpoint import STATE, Checkpoint, DamagedCheckpoint, RunState, open_checkpoint
+from pipeline.target.adapter import is_adapter
+from pipeline.target.spec import TargetSpec, find_target, read_target
+from pipeline.training.checkpoint import STATE, Checkpoint, DamagedCheckpoint, open_checkpoint
 
 
 @dataclass(frozen=True)
@@ -22,7 +26,8 @@ class Original:
     drafter: Drafter
     pair: Pair
     dtype: str
-    run: Path  # where its run's folder would be
+    target: TargetSpec | None  # a checkpoint can be exported without it
+    run: Path | None  # its run's folder, if it lies in that
 
 
 def open_original(settings: Settings, folder: Path) -> Original:
@@ -37,22 +42,47 @@ def open_original(settings: Settings, folder: Path) -> Original:
             "checkpoints/, or draft to a drafter's folder."
         )
     found = _find(Path(existing_path(settings.checkpoint)).expanduser())
-    state = _with_present_target(found.state, settings.target)
-    drafter = drafter_with(state.config, found.weights())
-    return Original(drafter, Pair.of_run(state), state.dtype, run=found.folder.resolve().parent.parent)
+    state = found.state
+    pair = Pair.of_run(state)
+    run = _run_of(pair.origin, found.folder.resolve().parent.parent)
+    target = _target_of_run(pair.origin, settings.target, is_needed=settings.export.draft_vocabulary is not None)
+    if target is not None:
+        require(
+            not is_retargeted(pair.origin, target),
+            f"The target is {target.source.name}, whose weights or config differ from those that the drafter was "
+            "trained for. Put that target back, or give its present place as target.path, with any target.revision.",
+        )
+        pair = served_with(pair, target, folder)
+    return Original(drafter_with(state.config, found.weights()), pair, state.dtype, target, run)
 
 
 def _from_folder(name: str, settings: Settings, destination: Path) -> Original:
-    stored = drafter_folder(name, "draft")
+    files = find_drafter(name, "draft")
+    stored = files.fetch([])
     require(stored != destination, f"draft is {stored}, which export would write over. Choose another output_dir.")
-    target = target_of_drafter(settings.target, stored)
+    origin = origin_of(files)
+    target = target_of_drafter(settings.target, origin, stored)
     drafter = read_drafter(name, target, proposals=settings.drafter.proposals)
+    run = _run_of(origin, stored.parent)
+    if origin.run is None and not origin.recipe:
+        origin = replace(origin, run=_digest_of(drafter))
     ways = settings.target.tensor_parallel
-    run_settings = saved_file(stored.parent, "train")
-    if ways == 1 and run_settings is not None:  # the target may not load on fewer GPUs than its run gave it
-        ways = read_saved(run_settings).get("target", {}).get("tensor_parallel", 1)
+    if ways == 1:  # the target may not load on fewer GPUs than its run gave it
+        ways = saved_values(run, "target").get("tensor_parallel", 1)
     pair = Pair.of_target(drafter.config, target, drafter.draft_vocabulary, ways)
-    return Original(drafter, pair, stored_dtype(stored), run=stored.parent)
+    pair = replace(pair, origin=origin, is_retargeted=is_retargeted(origin, target))
+    return Original(drafter, served_with(pair, target, destination), stored_dtype(stored), target, run)
+
+
+def _run_of(origin: Origin, folder: Path) -> Path | None:
+    return folder if origin.run and run_id(folder) == origin.run else None
+
+
+def _digest_of(drafter: Drafter) -> str:
+    found = hashlib.sha256()
+    for tensor in drafter.state_dict().values():
+        found.update(tensor.numpy().data)
+    return found.hexdigest()[:12]
 
 
 def _find(path: Path) -> Checkpoint:
@@ -71,20 +101,20 @@ def _find(path: Path) -> Checkpoint:
     return found
 
 
-def _with_present_target(state: RunState, chosen: TargetSettings) -> RunState:
-    """Let the launch commands name the target where it is now."""
-    given = chosen.path or state.target_path
-    if given == state.target_path and chosen.revision is None:
-        if is_gone(state.target_path):
-            warn(
-                f"The target is no longer in {state.target_path}, which the launch commands name. "
-                "Export again with target.path set to its new place."
-            )
-        return state
-    target = read_target(given, chosen.trust_remote_code, chosen.revision)
-    require(
-        has_fingerprint(target, state.identity["target.path"]),
-        f"target.path is {given}, whose weights or config differ from those of {state.target_path}, which the drafter "
-        "was trained for. Give that target's present place, or leave target.path out.",
-    )
-    return replace(state, target_path=target.path, target_commit=target.files.commit)
+def _target_of_run(origin: Origin, chosen: TargetSettings, is_needed: bool) -> TargetSpec | None:
+    """Read the target where it is now, unless it cannot have changed or is out of reach."""
+    path = chosen.path or str(origin.target)
+    revision = revision_for(chosen, origin)
+    if is_needed or (path, revision) != (origin.target, origin.target_revision):
+        return read_target(path, chosen.trust_remote_code, revision)
+    try:
+        require(not is_gone(path), f"It is no longer in {path}.")
+        if revision is not None and not is_adapter(find_target(path, revision)):
+            return None
+        return read_target(path, chosen.trust_remote_code, revision)
+    except UserError as error:
+        warn(
+            f"The launch commands name a target that cannot be read. {error} "
+            "If it has moved, export again with target.path set to its new place."
+        )
+        return None

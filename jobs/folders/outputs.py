@@ -7,6 +7,7 @@ from pathlib import Path
 
 from actors.trainer_group import MARKER, RENDEZVOUS
 from pipeline.data.journal import header_of
+from pipeline.serving.origin import MERGED_TARGET, PRIVATE_OPTIONS
 
 RUN_ID = ".run-id"
 RECORD = ".record"
@@ -61,6 +62,6 @@ OUTPUTS = {
     "eval": Outputs(("summary.json", "generations.jsonl"), shared=("logs",)),
     "prepare": Outputs(("summary.json", "skipped.jsonl", "preview.jsonl")),
     "regenerate": Outputs((ANSWERS,), growing=(JOURNAL,), shared=("logs",)),
-    "export": Outputs(("config.json", "model.safetensors"), growing=("README.md",)),
+    "export": Outputs(("config.json", "model.safetensors"), growing=("README.md", PRIVATE_OPTIONS, MERGED_TARGET)),
     "bench": Outputs(("bench.json",)),
 }

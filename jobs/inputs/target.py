@@ -7,12 +7,11 @@ from huggingface_hub import is_offline_mode
 
 from actors.engines.registry import ENGINES
 from jobs.config.schema import DEMO_TARGET, TargetSettings
-from jobs.migrations.cards import target_on_card
+from jobs.migrations.checkpoints import has_fingerprint
 from jobs.reporting.console import say, warn
-from pipeline.errors import require
-from pipeline.hub import looks_like_hub_id
-from pipeline.serving.folder import trained_at, trained_for
-from pipeline.target.adapter import is_adapter
+from pipeline.errors import UserError, require
+from pipeline.hub import ModelFiles, looks_like_hub_id
+from pipeline.serving.origin import MERGED_TARGET, Origin
 from pipeline.target.spec import TargetSpec, find_target, read_target
 from pipeline.target.vocabulary import locate_vocabulary
 
@@ -34,8 +33,8 @@ def open_target(chosen: TargetSettings, with_weights: bool = True) -> TargetSpec
         warn(f"The Hub could not be asked about {path} ({files.hub_error}), so only its cached files are used.")
     target = read_target(path, chosen.trust_remote_code, chosen.revision, with_weights)
     if with_weights:
-        if is_adapter(files):
-            say(f"The adapter is merged into its base model in {target.path}. That is the model to serve.")
+        if target.adapter:
+            say(f"The adapter is merged into its base model in {target.path}.")
         locate_vocabulary(target)
     return target
 
@@ -44,20 +43,50 @@ def is_gone(target_path: str) -> bool:
     return not looks_like_hub_id(target_path) and not Path(target_path).is_dir()
 
 
-def target_of_drafter(chosen: TargetSettings, drafter: Path) -> TargetSpec:
-    """Open the target that was chosen, or else the one that the drafter's folder names."""
-    if chosen.path is not None:
-        return open_target(chosen)
-    named = trained_for(drafter) or target_on_card(drafter)
-    if named is None:
-        warn(f"{drafter} does not name its target, so {DEMO_TARGET} is used. Set target.path if that is not the one.")
-        return open_target(chosen)
+def target_of_drafter(chosen: TargetSettings, origin: Origin, drafter: Path) -> TargetSpec:
+    """Open the target that was chosen, or else the one that the drafter names, and compare it with the drafter's."""
+    if chosen.path is None:
+        target = _named_target(chosen, origin, drafter)
+    else:
+        target = open_target(replace(chosen, revision=revision_for(chosen, origin)))
+    named = target.source.name
+    is_chosen = chosen.path is not None or chosen.revision is not None
+    is_other = origin.target_fingerprint is not None and not has_fingerprint(target, origin.target_fingerprint)
     require(
-        not is_gone(named), f"The drafter was trained for {named}, which is not there. Set target.path to its place."
+        is_chosen or not is_other,
+        f"{named} has changed since the drafter was made for it: its weights or config differ. Put that target "
+        f"back, or give its present place as target.path. To go on with the changed one, set target.path={named}.",
     )
+    if is_retargeted(origin, target):
+        warn(f"The drafter was trained for another target: the weights or config of {named} differ from that one's.")
+    elif is_other and origin.trained_for is None:
+        warn(f"The drafter was exported for another target: the weights or config of {named} differ from that one's.")
+    elif not is_chosen:
+        say(f"The target is {named}, which the drafter {'was trained for' if origin.trained_for else 'names'}.")
+    return target
+
+
+def is_retargeted(origin: Origin, target: TargetSpec) -> bool:
+    return origin.trained_for is not None and not has_fingerprint(target, origin.trained_for)
+
+
+def revision_for(chosen: TargetSettings, origin: Origin) -> str | None:
+    """The name of a drafter's own target means the drafter's commit, unless another is chosen."""
+    return chosen.revision or (origin.target_revision if chosen.path in (None, origin.target) else None)
+
+
+def _named_target(chosen: TargetSettings, origin: Origin, drafter: Path) -> TargetSpec:
+    named = origin.target
+    if named is None:
+        raise UserError(f"{drafter} does not name its target. Set target.path to the model that it was trained for.")
     require(
         not chosen.trust_remote_code,
         f"target.trust_remote_code would run the code of {named}, which the drafter names. Set target.path yourself.",
     )
-    say(f"The target is {named}, which the drafter was trained for.")
-    return open_target(replace(chosen, path=named, revision=chosen.revision or trained_at(drafter)))
+    if origin.target_is_adapter and chosen.revision is None and (drafter / MERGED_TARGET).is_dir():
+        target = open_target(replace(chosen, path=str(drafter / MERGED_TARGET)))
+        return replace(target, adapter=ModelFiles(named, commit=origin.target_revision))
+    require(
+        not is_gone(named), f"The drafter was trained for {named}, which is not there. Set target.path to its place."
+    )
+    return open_target(replace(chosen, path=named, revision=revision_for(chosen, origin)))

@@ -1,12 +1,17 @@
-"""Model cards of the first release, which have no seal."""
+"""Exports of earlier releases: only their cards say where they come from, and the first release's have no seal."""
 
+import json
 import re
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from jobs.reporting.card import CARD, LOCAL_TARGET, sealed
 from pipeline.files import replacing
+from pipeline.serving.origin import Origin
 
 TARGET_ON_CARD = re.compile(r"works only with this target:\n\n    (.+)")
+RECIPE_ON_CARD = re.compile(r"Exported after step (\d+)\. .*\n\n((?:    .+\n)+)")
 UNEDITED = re.compile(
     r"---\ntags: \[speculative-decoding, blockdraft\]\n---\n# A \w+ drafter\n\n"
     r"It proposes \d+ tokens a round, and works only with this target:\n\n    .+\n\n## Accepted length\n\n"
@@ -29,9 +34,23 @@ def seal_cards(folder: Path) -> None:
 
 
 def target_on_card(drafter: Path) -> str | None:
-    """Its exports name their target only there."""
+    """The first release's exports name their target only there."""
     found = TARGET_ON_CARD.search(_card_text(drafter / CARD))
     return found[1] if found and found[1] != LOCAL_TARGET else None
+
+
+def with_card(origin: Origin, drafter: Path) -> Origin:
+    """Add what the card says to an origin from a config.json that has no fingerprint."""
+    origin = replace(origin, target=origin.target or target_on_card(drafter))
+    found = RECIPE_ON_CARD.search(_card_text(drafter / CARD))
+    if found is None:
+        return origin
+    recipe = {}
+    for line in found[2].splitlines():
+        key, _, value = line.strip().partition(": ")
+        with suppress(ValueError):  # the user's edit
+            recipe[key] = json.loads(value)
+    return replace(origin, step=int(found[1]), recipe=recipe, target_fingerprint=recipe.get("target.path"))
 
 
 def _card_text(file: Path) -> str:

@@ -1,8 +1,11 @@
 """Read and write drafters as the folders that serving engines load."""
 
+import json
 import pickle
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatch
 from pathlib import Path
 
 import torch
@@ -14,18 +17,27 @@ from pipeline.drafters.backbone import Drafter
 from pipeline.drafters.config import DrafterConfig
 from pipeline.drafters.registry import build_drafter
 from pipeline.errors import UserError, first_line, require
-from pipeline.files import file_digest, object_in, read_json, replacing, write_json
+from pipeline.files import file_digest, object_in, read_json
 from pipeline.hub import ModelFiles, find_model
-from pipeline.serving.dialects import FORMAT_KEY, FORMAT_VERSION, parse_config
-from pipeline.serving.pair import Pair
+from pipeline.serving.dialects import FORMAT_KEY, FORMAT_VERSION, flat_values, parse_config
+from pipeline.serving.known import HARMLESS_FILES, TENSOR_FILES
+from pipeline.serving.origin import PRIVATE_OPTIONS, Origin
+from pipeline.serving.swapping import replacing_together
 from pipeline.target.spec import TargetSpec
 from pipeline.target.vocabulary import load_vocabulary
 
-ALIASES = {"context_proj": "fc", "context_norm": "hidden_norm", "final_norm": "norm"}  # AngelSpec's, for any drafter
-# speculators stores these beside the drafter. They are the target's, or map a vocabulary onto itself.
-NOT_OURS = ("verifier_lm_head.weight", "verifier_norm.weight", "d2t", "t2d")
-TARGET_KEY = "blockdraft_target"
-COMMIT_KEY = "blockdraft_target_revision"
+ALIASES = {
+    **{"context_proj": "fc", "context_norm": "hidden_norm", "final_norm": "norm"},  # AngelSpec's, for any drafter
+    **{name: f"markov_head.{name}" for name in ("markov_w1", "markov_w2")},  # ModelOpt's
+    "confidence_proj": "confidence_head.proj",
+}
+# speculators stores these beside the drafter. They are its teacher's, or repeat d2t.
+NOT_OURS = ("verifier_lm_head.weight", "verifier_norm.weight", "t2d")
+# Each form of the weights as its index and its files' pattern. The first that is there is read.
+WEIGHT_FORMS = {
+    "model.safetensors.index.json": "model*.safetensors",
+    "pytorch_model.bin.index.json": "pytorch_model*.bin",
+}
 # What reading raises when a config holds the wrong kind of value somewhere, or the weights are cut short.
 DAMAGE = (
     *(ArithmeticError, AttributeError, LookupError, TypeError, ValueError),
@@ -37,7 +49,9 @@ def _renamed(weights: dict[str, Tensor], modules: dict[str, str]) -> dict[str, T
     renamed = {}
     for name, tensor in weights.items():
         module, dot, rest = name.removeprefix("model.").partition(".")
-        renamed[modules.get(module, module) + dot + rest] = tensor
+        ours = modules.get(module, module) + dot + rest
+        require(ours not in renamed, f"It has {ours} twice, once as {name}. Keep the one that it was trained with.")
+        renamed[ours] = tensor
     return renamed
 
 
@@ -61,7 +75,25 @@ def _filled(drafter: Drafter, weights: dict[str, Tensor]) -> Drafter:
     return drafter
 
 
-def write_drafter(folder: Path, drafter: Drafter, dtype: torch.dtype, pair: Pair | None = None) -> None:
+def write_drafter(folder: Path, drafter: Drafter, dtype: torch.dtype) -> None:
+    with replacing_drafter(folder) as new:
+        save_drafter(new, drafter, dtype, Origin())
+
+
+@contextmanager
+def replacing_drafter(folder: Path) -> Iterator[Path]:
+    """Yield a folder to save in. Whenever the job stops, `folder` has the old drafter or the new one, whole."""
+    try:
+        with replacing_together(folder, "config.json") as new:
+            yield new
+    except (OSError, SafetensorError) as error:
+        raise UserError(
+            f"The drafter could not be written to {folder} ({first_line(error)}). "
+            "Free some disk space, and run the same command again."
+        ) from error
+
+
+def save_drafter(folder: Path, drafter: Drafter, dtype: torch.dtype, origin: Origin) -> None:
     config = drafter.config
     weights = _renamed(drafter.state_dict(), config.stored_names)
     stored = {name: tensor.to("cpu", dtype).contiguous() for name, tensor in weights.items()}
@@ -70,20 +102,12 @@ def write_drafter(folder: Path, drafter: Drafter, dtype: torch.dtype, pair: Pair
         values["draft_vocab_size"] = len(drafter.kept_tokens)
         stored["lm_head.weight"] = drafter.kept_head.to("cpu", dtype)
         stored["d2t"] = drafter.kept_tokens.cpu() - torch.arange(len(drafter.kept_tokens))  # as offsets
-    if pair is not None:
-        values[TARGET_KEY] = pair.target_path
-        if pair.target_commit:
-            values[COMMIT_KEY] = pair.target_commit
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with replacing(folder / "model.safetensors") as file:
-            save_file(stored, file, metadata={"format": "pt"})
-        write_json(folder / "config.json", values)
-    except (OSError, SafetensorError) as error:
-        raise UserError(
-            f"The drafter could not be written to {folder} ({first_line(error)}). "
-            "Free some disk space, and run the same command again."
-        ) from error
+    (folder / "config.json").write_text(json.dumps(values | origin.to_json(), indent=2) + "\n")
+    save_file(stored, folder / "model.safetensors", metadata={"format": "pt"})
+    shutil.copymode(folder / "config.json", folder / "model.safetensors")  # or no other user's server could read it
+    if origin.template_options != origin.public().template_options:
+        (folder / PRIVATE_OPTIONS).touch(0o600)
+        (folder / PRIVATE_OPTIONS).write_text(json.dumps(origin.template_options))
 
 
 def weights_digest(folder: Path) -> str:
@@ -101,21 +125,6 @@ def is_our_export(folder: Path) -> bool:
     return config.is_file() and FORMAT_KEY in object_in(config.read_bytes())
 
 
-def trained_for(folder: Path) -> str | None:
-    """Return the target that a drafter's folder names, if it names one."""
-    stored = object_in((folder / "config.json").read_bytes())
-    match stored:
-        case {"blockdraft_target": str(path)} | {"speculators_config": {"verifier": {"name_or_path": str(path)}}}:
-            return path
-    return None
-
-
-def trained_at(folder: Path) -> str | None:
-    """Return that target's commit, if it is on the Hub."""
-    commit = object_in((folder / "config.json").read_bytes()).get(COMMIT_KEY)
-    return commit if isinstance(commit, str) else None
-
-
 def find_drafter(name: str, key: str, commit: str | None = None) -> ModelFiles:
     given = Path(name).expanduser()
     is_run = (given / "draft" / "config.json").exists() and not (given / "config.json").exists()
@@ -124,7 +133,8 @@ def find_drafter(name: str, key: str, commit: str | None = None) -> ModelFiles:
 
 def drafter_folder(name: str, key: str, commit: str | None = None) -> Path:
     files = find_drafter(name, key, commit)
-    weights = files.matching("model*.safetensors") or files.matching("pytorch_model.bin")
+    with _reading(key, name):
+        weights = _weight_files(files)
     return files.fetch([*files.matching("config.json"), *weights])
 
 
@@ -137,14 +147,20 @@ def read_drafter(
     name: str, target: TargetSpec, key: str = "draft", proposals: int | None = None, commit: str | None = None
 ) -> Drafter:
     """Load a folder or a Hub id in fp32, on the CPU. `key` is the setting that `name` came from."""
-    folder = drafter_folder(name, key, commit)
+    files = find_drafter(name, key, commit)
     with _reading(key, name):
-        stored = read_json(folder / "config.json", "Copy or export it again.")
+        stored = read_json(files.fetch(["config.json"]) / "config.json", "Copy or export it again.")
         drafter = build_drafter(parse_config(stored, target, proposals))
-        weights = _renamed(_read_weights(folder), ALIASES)
-        if stored.get("draft_vocab_size") not in (None, target.vocab_size):
-            kept = _kept_tokens(weights["d2t"], stored["draft_vocab_size"], target)
-            drafter.keep_tokens(kept, load_vocabulary(target, torch.device("cpu"), torch.float32))
+        _check_other_files(files, is_ours=FORMAT_KEY in stored)
+        weights = _renamed(_read_weights(files), ALIASES)
+        values = flat_values(stored)
+        if values.get("markov_rank") == 0:  # a new drafter's bias is zero
+            weights = {name: new for name, new in drafter.state_dict().items() if "markov" in name} | weights
+        size = values.get("draft_vocab_size", target.vocab_size)
+        if "d2t" in weights or size != target.vocab_size:
+            kept = _kept_tokens(weights.pop("d2t"), size, target)
+            if size != target.vocab_size:
+                drafter.keep_tokens(kept, load_vocabulary(target, torch.device("cpu"), torch.float32))
         _drop_target_copies(weights, target, drafter.kept_tokens)
         return _filled(drafter, weights)
 
@@ -159,14 +175,45 @@ def _reading(key: str, name: str) -> Iterator[None]:
         raise UserError(f"{key}: {name} is damaged ({first_line(error)}). Copy or export it again.") from error
 
 
-def _read_weights(folder: Path) -> dict[str, Tensor]:
-    files = sorted(folder.glob("model*.safetensors"))
-    if files:
-        return {name: tensor for file in files for name, tensor in load_file(file).items()}
+def _weight_files(files: ModelFiles) -> list[str]:
+    for index, pattern in WEIGHT_FORMS.items():
+        found = files.matching(pattern)
+        # Saving in one file leaves the index of the former shards behind.
+        if files.matching(index) and found != [index.removesuffix(".index.json")]:
+            shards = read_json(files.fetch([index]) / index, "Copy it again.")["weight_map"].values()
+            found = sorted(set(shards))
+            missing = sorted(set(found) - set(files.matching("*")))
+            require(not missing, f"It lacks {', '.join(missing[:2])} of its {index}. Copy it again.")
+        if found:
+            return found
+    raise UserError("It has no model.safetensors or pytorch_model.bin. Add the weights.")
+
+
+def _check_other_files(files: ModelFiles, is_ours: bool) -> None:
+    """A file beside the weights may be part of the drafter, as the mask_embedding.pt that engines load is."""
+    second_copy = "pytorch_model*.bin"
+    known = ("config.json", *WEIGHT_FORMS, second_copy, *HARMLESS_FILES)
+    others = set(files.matching(*TENSOR_FILES) if is_ours else files.matching("*.*")) - set(_weight_files(files))
+    unknown = sorted(name for name in others if not any(fnmatch(name.lower(), pattern) for pattern in known))
     require(
-        (folder / "pytorch_model.bin").exists(), "It has no model.safetensors or pytorch_model.bin. Add the weights."
+        not unknown,
+        f"It holds {', '.join(unknown)}, which we do not read, so we might compute something else than was trained. "
+        "If that is no part of the drafter, give a copy of the folder without it.",
     )
-    return torch.load(folder / "pytorch_model.bin", map_location="cpu", weights_only=True)  # tensors only: runs no code
+
+
+def _read_weights(files: ModelFiles) -> dict[str, Tensor]:
+    names = _weight_files(files)
+    folder = files.fetch(names)
+    weights: dict[str, Tensor] = {}
+    for name in names:
+        if name.endswith(".safetensors"):
+            shard = load_file(folder / name)
+        else:
+            shard = torch.load(folder / name, map_location="cpu", weights_only=True)  # tensors only: runs no code
+        require(weights.keys().isdisjoint(shard), f"Its {name} repeats weights of another file. Keep one copy.")
+        weights |= shard
+    return weights
 
 
 def _kept_tokens(offsets: Tensor, count: int, target: TargetSpec) -> Tensor:

@@ -1,9 +1,9 @@
 """A drafter and its target, as far as launch commands and model cards need to know them."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from pipeline.drafters.config import DrafterConfig
+from pipeline.serving.origin import Origin
 from pipeline.target.spec import TargetSpec
 from pipeline.training.checkpoint import RunState
 
@@ -11,15 +11,15 @@ from pipeline.training.checkpoint import RunState
 @dataclass(frozen=True, kw_only=True)
 class Pair:
     config: DrafterConfig
-    target_path: str
+    target_path: str  # what an engine loads
     target_type: str
     target_architecture: str | None
     target_commit: str | None = None  # on the Hub
     tensor_parallel: int = 1  # what an engine needed to load the target
     trust_remote_code: bool = False
     draft_vocabulary: int | None = None  # how many tokens the drafter keeps, unless it keeps all
-    step: int | None = None
-    recipe: dict[str, Any] = field(default_factory=dict)
+    origin: Origin = field(default_factory=Origin)
+    is_retargeted: bool = False  # whether the drafter is known to have been trained for another target
 
     @classmethod
     def of_run(cls, state: RunState, draft_vocabulary: int | None = None) -> "Pair":
@@ -32,8 +32,7 @@ class Pair:
             tensor_parallel=state.tensor_parallel,
             trust_remote_code=state.trust_remote_code,
             draft_vocabulary=draft_vocabulary,
-            step=state.step,
-            recipe=state.identity,
+            origin=Origin.of_run(state),
         )
 
     @classmethod

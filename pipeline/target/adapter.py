@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from filelock import FileLock
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 
-from pipeline.errors import UserError, first_line, require
+from pipeline.errors import UserError, first_line, in_one_line, require
 from pipeline.files import cache_home, digest, object_in, read_json
 from pipeline.hub import ADAPTER_CONFIG, ModelFiles, find_model
 from pipeline.target.config import read_config
@@ -46,20 +46,47 @@ def merged(adapter: ModelFiles, trust_remote_code: bool, with_weights: bool = Tr
     for name, owner in beside.items():
         digests |= digests_of(owner, [name])
     folder = cache_home() / "merged" / digest(list(digests.values()))[:16]
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_suffix(".lock")):
-        if not folder.exists():
-            partial = folder.with_suffix(".partial")
-            shutil.rmtree(partial, ignore_errors=True)
-            if with_weights:
-                _merge(base_folder, adapter.fetch([]), trust_remote_code).save_pretrained(partial)
-            else:
-                beside["config.json"] = base
-            for name, owner in beside.items():
-                (partial / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(owner.fetch([]) / name, partial / name)
-            partial.rename(folder)
+    if not with_weights:
+        beside["config.json"] = base
+    partial = folder.with_suffix(".partial")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if _is_whole(folder, ["config.json", *beside], with_weights):
+                return folder
+            for stale in (folder, partial):
+                shutil.rmtree(stale, ignore_errors=True)
+            try:
+                if with_weights:
+                    _save(_merge(base_folder, adapter.fetch([]), trust_remote_code), partial)
+                for name, owner in beside.items():
+                    (partial / name).parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(owner.fetch([]) / name, partial / name)
+                partial.rename(folder)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+    except (OSError, SafetensorError) as error:
+        raise UserError(
+            f"{adapter.name}, merged into its base, could not be written to {folder.parent} ({first_line(error)}). "
+            "Free some disk space there, or set XDG_CACHE_HOME to a folder with room for the whole model."
+        ) from error
     return folder
+
+
+def _is_whole(folder: Path, names: list[str], with_weights: bool) -> bool:
+    """Whoever clears a cache may take only its large files."""
+    try:
+        for name in weight_files(ModelFiles(str(folder))) if with_weights else ():
+            safe_open(folder / name, "pt")  # which checks the file's length
+    except (UserError, SafetensorError):
+        return False
+    return all((folder / name).is_file() for name in names)
+
+
+def _save(model: Any, folder: Path) -> None:
+    model.save_pretrained(folder)
+    for file in folder.glob("*.safetensors"):
+        shutil.copymode(folder / "config.json", file)  # or no other user's server could read it
 
 
 def _files_beside(adapter: ModelFiles, base: ModelFiles) -> dict[str, ModelFiles]:
@@ -121,7 +148,7 @@ def _merge(base: Path, adapter: Path, trust_remote_code: bool) -> Any:
         raise
     except Exception as error:  # peft passes on the errors of torch, safetensors and Transformers
         raise UserError(
-            f"{adapter} cannot be merged into {base} ({first_line(error)}). "
+            f"{adapter} cannot be merged into {base} ({in_one_line(error)}). "
             "Give the merged model that you serve as target.path."
         ) from error
     return model

@@ -59,8 +59,6 @@ def warm_config(stored: DrafterConfig, kind: str, target: TargetSpec, options: d
         f"Set drafter={stored.kind}, or start from a dflash folder.",
     )
     inherited = {name: value for name, value in asdict(stored).items() if name not in SHARED_WITH_TARGET}
-    # Engines refuse, or misplace, positions past the drafter's own limit.
-    inherited["max_position_embeddings"] = max(stored.max_position_embeddings, target.max_position_embeddings)
     if options.keys() & {"layer_types", "sliding_window"}:
         del inherited["layer_types"]
     for name, theirs in {**inherited, "layers": len(stored.layer_types)}.items():

@@ -86,11 +86,15 @@ def test_the_old_spelling_of_dfly(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "own"),
-    [("dflash-sliding-bidirectional", {"sliding_window_non_causal": True}), ("dspark", {"markov_rank": 8})],
+    ("name", "own", "changes"),
+    [
+        ("dflash-sliding-bidirectional", {"sliding_window_non_causal": True}, {}),
+        ("dspark", {"sample_from_anchor": True}, {}),
+        ("dspark", {}, {"sample_from_anchor": False, "proposals": 3}),
+    ],
 )
-def test_speculators_folders(name, own, tmp_path):
-    variant(tmp_path, name, extra={"verifier_norm.weight": torch.ones(32)})
+def test_speculators_folders(name, own, changes, tmp_path):
+    variant(tmp_path, name, extra={"verifier_norm.weight": torch.ones(32), "d2t": torch.zeros(48, dtype=torch.long)})
     stored = json.loads((tmp_path / "config.json").read_text())
     layer = {
         key: value
@@ -105,7 +109,7 @@ def test_speculators_folders(name, own, tmp_path):
     }
     config |= {"aux_hidden_state_layer_ids": [1, 3, 5], "mask_token_id": 47, "draft_vocab_size": 48}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert_same(read_drafter(str(tmp_path), tiny.spec()), name)
+    assert_same(read_drafter(str(tmp_path), tiny.spec()), name, **changes)
 
 
 @pytest.mark.parametrize(
@@ -120,6 +124,13 @@ def test_speculators_folders(name, own, tmp_path):
         ({"blockdraft_format": 99}, {}, "newer blockdraft"),
         ({"intermediate_size": 40}, {}, "gate_proj.weight has shape"),
         ({}, {"lm_head.weight": torch.ones(48, 32)}, "lm_head.weight differs from the target's"),
+        ({}, {"d2t": torch.ones(48, dtype=torch.long)}, "d2t does not name"),
+        ({}, {"final_norm.weight": torch.ones(32)}, "norm.weight twice"),
+        ({"model_type": "gemma4"}, {}, "model_type is gemma4"),
+        ({"architectures": ["OtherDSparkModel"], "projector_type": "dspark"}, {}, "architecture is OtherDSparkModel"),
+        ({"is_causal": False, "causal_head": True}, {}, "is_causal and causal_head disagree"),
+        ({"rope_theta": 10.0}, {}, "rope_theta is 10.0, but 50000.0 in rope_parameters"),
+        ({"layer_types": ["sliding_attention"] * 2, "use_sliding_window": False}, {}, "use_sliding_window is false"),
         ({}, {"norm.weight": None}, "lacks weights that dspark needs: norm.weight"),
     ],
 )
@@ -194,6 +205,8 @@ IDS = {"mask_token_id": 47, "target_layer_ids": [0, 2, 4]}
     ("nested", "changes"),
     [
         ({"causal": True}, {"is_causal": True}),
+        ({"causal_head": True}, {"is_causal": True}),
+        ({"causal_head": False}, {"is_causal": False}),
         (
             {"use_swa": True, "swa_window_size": 5},
             {"layer_types": ("sliding_attention",) * 2, "sliding_window": 5, "is_causal": False},
@@ -214,6 +227,7 @@ def test_other_projects_keys_for_attention_are_honoured(nested, changes, tmp_pat
         ("model_arch", "dflare"),
         ("projector_type", "domino"),
         ("shift_label", True),
+        ("backbone_rotary_base", 5_000_000),
         ("rope_scaling", {"rope_type": "dynamic", "factor": 2}),
     ],
 )
@@ -221,6 +235,97 @@ def test_a_key_that_changes_the_computation_is_refused_by_name(key, value, tmp_p
     folder = variant(tmp_path, "dflash", {"dflash_config": {**IDS, key: value}})
     with pytest.raises(UserError, match=f"Its {key.replace('scaling', 'type')} is"):
         read_drafter(folder, tiny.spec())
+
+
+@pytest.mark.parametrize("section", [None, "dflash_config", "dspark_config", "rope_parameters"])
+@pytest.mark.parametrize("value", [2, False])
+def test_a_key_that_we_do_not_know_is_named_wherever_it_lies(section, value, tmp_path):
+    changes = {"use_cache": True, "unset": None, **IDS}
+    changes |= {section: {"new_idea": value}} if section else {"new_idea": value}
+    with pytest.raises(UserError, match=rf"Its new_idea is {value}\. We do not know"):
+        read_drafter(variant(tmp_path, "dflash", changes), tiny.spec())
+
+
+@pytest.mark.parametrize("name", ["mask_embedding.pt", "head.safetensors", "hf_quant_config.json", "tokens.npy"])
+def test_a_file_that_we_do_not_know_is_named_in_a_folder_and_on_the_hub(name, hub, tmp_path):
+    folder = variant(tmp_path, "dflash")
+    for harmless in (
+        "README.md",
+        "LICENSE",
+        ".gitattributes",
+        "dflash.py",
+        "optimizer_state_dict.pt",
+        "tokenizer.json",
+    ):
+        (tmp_path / harmless).write_text("{}")
+    assert_same(read_drafter(folder, tiny.spec()), "dflash")
+    (tmp_path / name).write_text("{}")
+    hub.publish("someone/drafter", tmp_path)
+    for place in (folder, "someone/drafter"):
+        with pytest.raises(UserError, match=f"It holds {name}, which we do not read"):
+            read_drafter(place, tiny.spec())
+    assert hub.downloaded == ["config.json"]
+
+
+def test_a_users_file_beside_our_export_matters_only_if_an_engine_might_load_it(tmp_path):
+    write_drafter(tmp_path, tiny.golden_drafter("dflash"), torch.float32)
+    (tmp_path / "notes.json").write_text("{}")
+    assert_same(read_drafter(str(tmp_path), tiny.spec()), "dflash")
+    (tmp_path / "mask_embedding.pt").touch()
+    with pytest.raises(UserError, match=r"It holds mask_embedding\.pt"):
+        read_drafter(str(tmp_path), tiny.spec())
+
+
+def test_a_dspark_without_a_bias_has_its_anchor_predict_and_survives_an_export(tmp_path):
+    deepspec = {"architectures": ["Qwen3DSparkModel"], "markov_rank": 0, "enable_confidence_head": False}
+    write_drafter(tmp_path / "out", read_drafter(variant(tmp_path, "dflash", deepspec), tiny.spec()), torch.float32)
+    drafter = read_drafter(str(tmp_path / "out"), tiny.spec())
+    batch = tiny.random_batch()
+    features = tiny.random_states(batch)[0]
+    assert (drafter.config.proposals, drafter.config.anchor_predicts) == (4, True)
+    # The same rows as DFlash has, and the anchor's before them.
+    theirs = tiny.block_logits(tiny.golden_drafter("dflash"), batch, features)
+    assert_close(tiny.block_logits(drafter, batch, features)[:, 1:], theirs)
+
+
+@pytest.mark.parametrize("shifted", [True, False])
+def test_modelopts_dspark(shifted, tmp_path):
+    def rename(key):
+        return key.removeprefix("markov_head.").replace("confidence_head.proj", "confidence_proj")
+
+    nested = {"projector_type": "dspark", "shift_label": shifted, "use_confidence_head": True}
+    changes = {"architectures": ["DFlashDraftModel"], "enable_confidence_head": None, "dflash_config": nested}
+    drafter = read_drafter(variant(tmp_path, "dspark", changes, rename), tiny.spec())
+    assert_same(drafter, "dspark", sample_from_anchor=shifted, proposals=4 if shifted else 3)
+
+
+@pytest.mark.parametrize(
+    ("index", "shard"),
+    [
+        ("pytorch_model.bin", "pytorch_model-0000{}-of-00002.bin"),
+        ("model.safetensors", "model-0000{}-of-00002.safetensors"),
+        ("model.safetensors", "part{}.safetensors"),
+    ],
+)
+def test_weights_in_shards(index, shard, tmp_path):
+    folder = variant(tmp_path, "dspark")
+    weights = load_file(tmp_path / "model.safetensors")
+    (tmp_path / "model.safetensors").unlink()
+    places = {name: shard.format(1 + number % 2) for number, name in enumerate(weights)}
+    for file in set(places.values()):
+        save = torch.save if file.endswith(".bin") else save_file
+        save({name: weights[name].clone() for name in weights if places[name] == file}, tmp_path / file)
+    (tmp_path / f"{index}.index.json").write_text(json.dumps({"weight_map": places}))
+    assert_same(read_drafter(folder, tiny.spec()), "dspark")
+    (tmp_path / shard.format(2)).unlink()
+    with pytest.raises(UserError, match=f"It lacks {shard.format(2)}"):
+        read_drafter(folder, tiny.spec())
+
+
+def test_an_export_covers_every_position_of_the_target(tmp_path):
+    short = variant(tmp_path, "dflash", {"max_position_embeddings": 32})
+    out = runs.job("export", tmp_path / "out", None, f"draft={short}")
+    assert json.loads((out / "config.json").read_text())["max_position_embeddings"] == 512
 
 
 def test_a_warm_start_from_a_runs_folder_covers_every_position_of_the_target(chats, tmp_path):

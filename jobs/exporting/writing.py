@@ -1,0 +1,55 @@
+"""Write a drafter's folder: the drafter, its card, and the model to serve if the target is an adapter."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from jobs.config.schema import Settings
+from jobs.inputs.origin import origin_of, with_options
+from jobs.reporting.card import card_file, card_text, read_findings, sealed
+from pipeline.drafters.backbone import Drafter
+from pipeline.errors import require
+from pipeline.hub import ModelFiles
+from pipeline.serving.folder import replacing_drafter, save_drafter
+from pipeline.serving.origin import MERGED_TARGET, Origin
+from pipeline.serving.pair import Pair
+from pipeline.serving.swapping import link_or_copy
+from pipeline.target.spec import TargetSpec
+from pipeline.training.checkpoint import RunState
+
+
+def pair_of_run(state: RunState, settings: Settings, target: TargetSpec, folder: Path) -> Pair:
+    pair = Pair.of_run(state, settings.export.draft_vocabulary)
+    return served_with(replace(pair, origin=with_options(pair.origin, settings.data.template_options)), target, folder)
+
+
+def served_with(pair: Pair, target: TargetSpec, folder: Path) -> Pair:
+    """Name this target, for a drafter in `folder`. No command may depend on the cache, where an adapter is merged."""
+    path = str(folder / MERGED_TARGET) if target.adapter else target.path
+    return replace(pair, target_path=path, target_commit=target.files.commit, origin=pair.origin.naming(target))
+
+
+def check_replaceable(folder: Path, origin: Origin) -> None:
+    require(
+        not (folder / "config.json").exists() or origin_of(ModelFiles(str(folder))).is_same_run(origin),
+        f"{folder} holds another drafter, which export would write over. Choose another output_dir, or move it away.",
+    )
+
+
+def write_export(
+    folder: Path, drafter: Drafter, dtype: str, pair: Pair, target: TargetSpec | None, run: Path | None = None
+) -> Path:
+    """Return the card, which has what `run` found out."""
+    with replacing_drafter(folder) as new:
+        save_drafter(new, drafter, getattr(torch, dtype), pair.origin)
+        card = card_file(folder)
+        text = card_text(pair, str(folder), read_findings(run, pair, new))
+        (new / card.name).write_text(sealed(text), encoding="utf-8")
+        if target is not None and target.adapter and target.path != pair.target_path:
+            with target.loading() as merged:
+                shutil.copytree(merged, new / MERGED_TARGET, copy_function=link_or_copy)
+            shutil.rmtree(folder / MERGED_TARGET, ignore_errors=True)
+            (new / MERGED_TARGET).rename(folder / MERGED_TARGET)
+    return card
