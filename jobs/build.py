@@ -14,6 +14,7 @@ from jobs.config.saving import save_config
 from jobs.config.schema import DataSettings, Settings
 from jobs.config.validation import with_values
 from jobs.config.values import input_paths
+from jobs.exporting.hub import check_push
 from jobs.folders.outputs import ANSWERS, has_begun
 from jobs.folders.ownership import check_free, owned
 from jobs.inputs.sources import data_sources, outputs_but_answers
@@ -34,6 +35,7 @@ from jobs.training.finishing import publish
 from jobs.training.prompts import prompt_sources
 from jobs.training.run import open_run
 from pipeline.errors import UserError, require
+from pipeline.serving.origin import Origin
 from pipeline.training.checkpoint import Checkpoints
 
 PHASES = ("plan", "regenerate", "train", "export", "evaluate")
@@ -114,6 +116,7 @@ def _check_later_phases(settings: Settings, gpus: int) -> None:
     drafter = choose_drafter(settings, target)
     first_weights(settings, target, drafter)
     check_training(settings, target, drafter, gpus)
+    check_push(settings.export, Origin())
     prompt_sources(settings)
 
 

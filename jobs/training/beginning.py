@@ -108,10 +108,10 @@ def present_state(job: Job) -> dict[str, Any]:
     target = job.target
     return {
         "dtype": job.layout.dtype,
-        "target_path": target.path,
+        "target_path": target.source.name,
         "target_type": target.model_type,
         "target_architecture": target.architecture,
-        "target_commit": target.files.commit,
+        "target_commit": target.source.commit,
         "tensor_parallel": job.settings.target.tensor_parallel,
         "trust_remote_code": target.trust_remote_code,
         "commits": pinned_commits(),

@@ -4,7 +4,6 @@ from actors.engines.registry import ENGINES
 from actors.runtime.placement import present_gpus
 from jobs.config.schema import Settings, TrainSettings
 from jobs.evaluation.measure import check_decode_settings
-from jobs.exporting.hub import check_push
 from jobs.exporting.vocabulary import check_draft_vocabulary
 from jobs.folders.paths import existing_path
 from jobs.reporting.console import counted, say, warn
@@ -57,7 +56,6 @@ def check_training(settings: Settings, target: TargetSpec, drafter: DrafterConfi
     if settings.eval.prompts:
         pair = Pair.of_target(drafter, target, settings.export.draft_vocabulary)
         check_decode_settings(settings.decode, settings.target.engine, pair)
-    check_push(settings.export)
 
     if drafter.sliding_window is not None and drafter.sliding_window < drafter.block_size:
         warn(

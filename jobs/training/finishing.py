@@ -3,8 +3,6 @@
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-import torch
-
 from actors.engines.protocol import Draft
 from actors.runtime.pool import Pool
 from actors.target_worker import TargetWorker
@@ -14,7 +12,8 @@ from jobs.config.values import values_of
 from jobs.evaluation.measure import MeasurementSetup, evaluate
 from jobs.exporting.hub import push
 from jobs.exporting.vocabulary import keep_frequent_tokens
-from jobs.reporting.card import write_model_card
+from jobs.exporting.writing import pair_of_run, write_export
+from jobs.reporting.card import read_findings, write_model_card
 from jobs.reporting.closing import show_measurement, show_serving
 from jobs.reporting.console import say
 from jobs.reporting.metrics import RunSummary, time_spent
@@ -23,7 +22,7 @@ from jobs.reporting.tracking import RunLog
 from jobs.training.run import Run
 from pipeline.files import write_json
 from pipeline.serving.figures import Measurement
-from pipeline.serving.folder import drafter_with, weights_digest, write_drafter
+from pipeline.serving.folder import drafter_with, weights_digest
 from pipeline.serving.pair import Pair
 from pipeline.training.checkpoint import Checkpoint, RunState
 
@@ -39,18 +38,17 @@ class Result:
 
 def export_drafter(run: Run, final: Checkpoint) -> None:
     job = run.job
-    pair = Pair.of_run(final.state, job.settings.export.draft_vocabulary)
+    pair = pair_of_run(final.state, job.settings, job.target, run.folder / "draft")
     drafter = drafter_with(job.identity.drafter, final.weights())
     if pair.draft_vocabulary is not None:
         keep_frequent_tokens(drafter, pair.draft_vocabulary, job.target, run.record.data.token_counts(job.target))
-    write_drafter(run.folder / "draft", drafter, getattr(torch, final.state.dtype), pair)
-    write_model_card(pair, run.folder / "draft")
+    write_export(run.folder / "draft", drafter, final.state.dtype, pair, job.target)
 
 
 def measure_export(run: Run, pool: Pool[TargetWorker]) -> Measurement:
     job = run.job
     setup = MeasurementSetup(
-        target_path=job.target.path,
+        target_path=job.target.source.name,
         draft=Draft(str(run.folder / "draft")),
         sets=run.prompts.sets,
         engine=job.settings.target.engine,
@@ -66,8 +64,7 @@ def report_run(run: Run, log: RunLog, state: RunState, measured: Measurement | N
     """Write the model card, summary.json and report.html."""
     settings = run.job.settings
     folder = run.folder
-    pair = Pair.of_run(state, settings.export.draft_vocabulary)
-    card = write_model_card(pair, folder / "draft", measured)
+    pair = pair_of_run(state, settings, run.job.target, folder / "draft")
     metrics = log.metrics.read()
     summary = RunSummary(
         **asdict(time_spent(metrics, on_gpus=run.job.layout.device == "cuda")),
@@ -81,6 +78,7 @@ def report_run(run: Run, log: RunLog, state: RunState, measured: Measurement | N
         data=run.record.data.use,
     )
     write_json(folder / "summary.json", asdict(summary))
+    card = write_model_card(pair, folder / "draft", read_findings(folder, pair, folder / "draft"))
 
     samples = []
     if measured is not None and settings.report.prompts:
@@ -108,4 +106,4 @@ def publish(result: Result, export: ExportSettings) -> None:
         show_measurement(result.measured)
     say("\n  ".join([result.summary.data.sentence, *result.summary.data.reasons]))
     show_serving(result.pair, result.card)
-    push(export, result.pair, result.card.parent, result.measured)
+    push(export, result.pair, result.card.parent, run=result.report.parent)

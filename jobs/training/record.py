@@ -106,14 +106,14 @@ def write_record(record: RunRecord, run: Path) -> None:
     write_json(folder / FILE, {"format": FORMAT_VERSION, "checksum": digest(content), "content": content})
 
 
-def read_record(run: Path, state: RunState) -> RunRecord | None:
-    """Return the record of the run that this state is of, unless it is absent or damaged."""
+def read_record(run: Path, run_id: str) -> RunRecord | None:
+    """Return the record of the run with this id, unless it is absent or damaged."""
     folder = run / RECORD
     try:
         stored = json.loads((folder / FILE).read_bytes())
         require(stored["format"] <= FORMAT_VERSION, f"{run} was written by a newer blockdraft. Upgrade to go on.")
         content = stored["content"]
-        if digest(content) != stored["checksum"] or content["beginning"]["run_id"] != state.run_id:
+        if digest(content) != stored["checksum"] or content["beginning"]["run_id"] != run_id:
             return None
         held_out = content["held_out_samples"]
         prepared = [open_prepared(folder / f"data-{number}") for number in range(len(held_out))]

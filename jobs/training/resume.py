@@ -19,7 +19,7 @@ from pipeline.training.checkpoint import RunState
 def resumed(invocation: Invocation, target: TargetSpec, state: RunState) -> tuple[Settings, RunRecord]:
     """Return the settings to go on with from this state, and the run's record."""
     folder = invocation.folder
-    stored = read_record(folder, state)
+    stored = read_record(folder, state.run_id)
     record = stored or rebuilt_record(invocation, target, state)
     settings, warnings = as_begun(invocation, record.kept)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from jobs.config.loading import Invocation
 from jobs.config.saving import save_config
+from jobs.exporting.hub import check_push
 from jobs.folders.outputs import RUN_ID
 from jobs.inputs.prompts import PromptReader
 from jobs.inputs.sources import prepare_sources, refuse_test_sets
@@ -30,6 +31,7 @@ from pipeline.data.chat.template import today
 from pipeline.data.sampling.sampler import Part, Sampler, SamplerOptions
 from pipeline.errors import require
 from pipeline.files import replacing
+from pipeline.serving.origin import Origin
 from pipeline.training.checkpoint import Checkpoint, Checkpoints, RunState
 from pipeline.training.initialisation import Initialisation
 
@@ -81,6 +83,7 @@ def open_run(invocation: Invocation, gpus: int, unanswered: dict[str, int] | Non
         initialisation = Initialisation(record.identity.drafter, target, settings.seed)
     drafter = initialisation.config
     check_training(settings, target, drafter, gpus)
+    check_push(settings.export, Origin.of_run(checkpoint.state) if checkpoint else Origin())
     reader = PromptReader(settings.data, settings.decode, target, settings.seed, drafter.proposals, date)
     holds_its_own = record is not None and record.data.split.prompts and not settings.eval.path
     sets = {} if holds_its_own else given_sets(settings, asked, reader)

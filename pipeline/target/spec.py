@@ -61,6 +61,12 @@ class TargetSpec:
     # Of the files as the job found them, by name. Whoever reads them later, on any node, must find the same.
     describing_digests: dict[str, str] = field(default_factory=dict)
     weight_digests: dict[str, str] = field(default_factory=dict)
+    adapter: ModelFiles | None = None  # that `files` were merged from
+
+    @property
+    def source(self) -> ModelFiles:
+        """What the user named, which outlasts the cache."""
+        return self.adapter or self.files
 
     @property
     def path(self) -> str:
@@ -160,7 +166,8 @@ def read_target(
 
 def _read(files: ModelFiles, trust_remote_code: bool, with_weights: bool) -> TargetSpec:
     if is_adapter(files):
-        files = ModelFiles(str(merged(files, trust_remote_code, with_weights)))
+        whole = ModelFiles(str(merged(files, trust_remote_code, with_weights)))
+        return replace(_read(whole, trust_remote_code, with_weights), adapter=files)
     digests = digests_of(files, describing_files(files))
     folder = files.fetch([])
     config = read_config(folder, trust_remote_code)
