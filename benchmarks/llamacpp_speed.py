@@ -32,7 +32,7 @@ Answer = dict[str, Any]  # its tokens, and the server's timings
 
 def read_prompts(settings: Settings) -> list[list[int]]:
     reader = PromptReader(settings.data, settings.decode, open_target(settings.target), settings.seed)
-    sets = reader.request_sets(data_sources(settings.data, "held-out.jsonl", outputs_but_answers()))
+    sets = reader.request_sets(reader.prompt_sets(data_sources(settings.data, "held-out.jsonl", outputs_but_answers())))
     return [request.input_ids for requests in sets.values() for request in requests]
 
 

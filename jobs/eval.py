@@ -20,6 +20,7 @@ from jobs.launch.cli import main
 from jobs.reporting.closing import show_measurement
 from jobs.reporting.console import say
 from jobs.resolving.layout import resolve_layout
+from jobs.training.record import read_record
 from pipeline.drafters.config import DrafterConfig
 from pipeline.errors import UserError, require
 from pipeline.hub import ModelFiles
@@ -66,13 +67,16 @@ def _prepared(
     ENGINES[settings.target.engine].check_target(target, config)
     check_decode_settings(settings.decode, settings.target.engine, pair)
     reader = PromptReader(settings.data, settings.decode, target, settings.seed, config.proposals)
+    sets = reader.prompt_sets(sources)
+    record = read_record(files.fetch([]).parent, str(origin.run))
     setup = MeasurementSetup(
         target_path=target.source.name,
         draft=draft,
-        sets=reader.request_sets(sources),
+        sets=reader.request_sets(sets),
         engine=settings.target.engine,
         decode=settings.decode,
         drafter_share=len(config.layer_types) / target.depth,
+        prompts_trained_on=record.data.count_trained_on(reader.as_measured(sets)) if record else None,
     )
     return target, reader, setup
 

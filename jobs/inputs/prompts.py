@@ -1,6 +1,6 @@
 """From records to the prompts that are decoded."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -10,12 +10,14 @@ from jobs.inputs.target import SPARE_POSITIONS
 from jobs.reporting.console import warn
 from pipeline.data.chat.answering import SHORTEST_ANSWER, next_prompt
 from pipeline.data.chat.template import ChatFormat
+from pipeline.data.conversations.outline import outline_of
 from pipeline.data.reading.columns import Columns
 from pipeline.data.reading.content import SkipRecord
 from pipeline.data.reading.examples import Conversation, Example, has_prompt_columns, recognise
 from pipeline.data.reading.records import Record
 from pipeline.data.reading.sources import Source
 from pipeline.data.reading.tally import Tally
+from pipeline.data.sampling.split import Measured
 from pipeline.decoding.grammar import GrammarCompiler
 from pipeline.decoding.requests import DecodeOptions, Generation, Grammar, Request, seed_for
 from pipeline.decoding.sampling import Sampling
@@ -110,11 +112,17 @@ class PromptReader:
                         self._conversations[request.where, request.seed] = prompt.example
         return sets
 
-    def request_sets(self, sources: list[Source]) -> dict[str, list[Request]]:
-        return {name: self.requests(prompts) for name, prompts in self.prompt_sets(sources).items()}
+    def request_sets(self, sets: dict[str, list[Prompt]]) -> dict[str, list[Request]]:
+        return {name: self.requests(prompts) for name, prompts in sets.items()}
 
     def requests(self, prompts: list[Prompt]) -> list[Request]:
         return [self.request(one.input_ids, index, one.grammar, one.where) for index, one in enumerate(prompts)]
+
+    def as_measured(self, sets: dict[str, list[Prompt]]) -> list[Measured]:
+        def labels(example: Example) -> Collection[int]:
+            return outline_of(example, self.chat).labels if isinstance(example, Conversation) else ()
+
+        return [Measured(one.input_ids, labels(one.example)) for prompts in sets.values() for one in prompts]
 
     def next_turn(self, request: Request, generation: Generation) -> Request | None:
         """Return the request that follows this answer, where its conversation has another unanswered turn."""

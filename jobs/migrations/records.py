@@ -6,7 +6,7 @@ The checkpoint holds the run's drafter, recipe and fingerprints. The data is tok
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain, islice, product
+from itertools import islice, product
 from pathlib import Path
 
 from jobs.config.keeping import deciding_values, refuse_changes
@@ -94,7 +94,7 @@ def _split(settings: Settings, target: TargetSpec, prepared: list[Prepared], sta
         return hold_out(prepared, prompts_to_hold_out(settings))
     reader = PromptReader(settings.data, settings.decode, target, settings.seed, state.config.proposals, state.date)
     sets = given_sets(settings, prompt_sources(settings), reader)
-    return split_data(settings, prepared, list(chain(*sets.values())), reader.chat)
+    return split_data(settings, prepared, reader.as_measured(sets))
 
 
 def _stored_settings(settings: Settings, state: RunState) -> Values:

@@ -12,17 +12,13 @@ from jobs.config.schema import Settings
 from jobs.config.values import flatten
 from jobs.folders.outputs import RUN_ID
 from jobs.folders.paths import existing_path
-from jobs.inputs.prompts import Prompt
 from jobs.inputs.sources import data_sources, is_demo, outputs_but_answers
 from jobs.reporting.console import counted, say
 from jobs.resolving.job import Job
 from jobs.training.record import RunRecord, TrainingData
-from pipeline.data.chat.template import ChatFormat
-from pipeline.data.conversations.outline import outline_of
 from pipeline.data.prepared import MASK_RULES, Prepared
-from pipeline.data.reading.examples import Conversation
 from pipeline.data.reading.sources import Source
-from pipeline.data.sampling.split import SPLIT_RULES, Split, hold_out_conversations, leave_out
+from pipeline.data.sampling.split import SPLIT_RULES, Measured, Split, hold_out_conversations, leave_out
 from pipeline.errors import require
 from pipeline.files import digest, file_digest
 from pipeline.hub import pinned_commits
@@ -62,13 +58,11 @@ def prompts_to_hold_out(settings: Settings) -> int:
     return settings.eval.prompts if not is_demo(settings.data) and not settings.eval.path else 0
 
 
-def split_data(settings: Settings, prepared: list[Prepared], measured: list[Prompt], chat: ChatFormat) -> Split:
+def split_data(settings: Settings, prepared: list[Prepared], measured: list[Measured]) -> Split:
     """What is measured is left out of training, with all of its conversation."""
     if not measured:
         return hold_out_conversations(prepared, prompts_to_hold_out(settings))
-    outlines = [outline_of(one.example, chat) for one in measured if isinstance(one.example, Conversation)]
-    labels = {label for outline in outlines for label in outline.labels}
-    split = leave_out(prepared, [one.input_ids for one in measured], labels)
+    split = leave_out(prepared, measured)
     left_out = sum(map(len, prepared)) - sum(map(len, split.used))
     require(
         any(map(len, split.used)),

@@ -11,7 +11,7 @@ from jobs.reporting.console import warn
 from jobs.training.record import TrainingData
 from pipeline.data.prepared import Prepared
 from pipeline.data.reading.sources import Source
-from pipeline.data.sampling.split import prompts_in
+from pipeline.data.sampling.split import Measured, prompts_in
 from pipeline.decoding.requests import Request
 
 HELD_OUT = "held_out"
@@ -53,8 +53,7 @@ def given_sets(settings: Settings, sources: list[Source], reader: PromptReader) 
 
 def given_prompts(sets: dict[str, list[Prompt]], reader: PromptReader, data: TrainingData) -> Prompts:
     """Some may be trained on, if they were given only once the run had begun."""
-    prompts = [prompt.input_ids for own in sets.values() for prompt in own]
-    return Prompts({name: reader.requests(own) for name, own in sets.items()}, data.count_trained_on(prompts))
+    return Prompts(reader.request_sets(sets), data.count_trained_on(reader.as_measured(sets)))
 
 
 def own_prompts(count: int, reader: PromptReader, data: TrainingData) -> Prompts:
@@ -67,7 +66,7 @@ def own_prompts(count: int, reader: PromptReader, data: TrainingData) -> Prompts
         prompts = list(islice((prompt for prompt in in_turn if prompt and reader.fits(prompt)), count))
     requests = [reader.request(prompt, index) for index, prompt in enumerate(prompts)]
     sets = {HELD_OUT if held_out else TRAINING_PROMPTS: requests} if requests else {}
-    return Prompts(sets, data.count_trained_on(prompts))
+    return Prompts(sets, data.count_trained_on(list(map(Measured, prompts))))
 
 
 def _first_prompts(source: Prepared) -> Iterator[list[int]]:

@@ -1,7 +1,6 @@
 """Everything about a training run that is settled, and checked, before its actors start."""
 
 from dataclasses import dataclass, replace
-from itertools import chain
 from pathlib import Path
 
 from jobs.config.loading import Invocation
@@ -90,7 +89,7 @@ def open_run(invocation: Invocation, gpus: int, unanswered: dict[str, int] | Non
 
     if record is None:
         prepared = prepare_sources(settings.data, target, sources, date)
-        split = split_data(settings, prepared, list(chain(*sets.values())), reader.chat)
+        split = split_data(settings, prepared, reader.as_measured(sets))
         data = TrainingData(prepared, split, files_digest(sources), unanswered or {})
     else:
         data = record.data

@@ -51,8 +51,9 @@ class Prepared:
 
     @cached_property
     def conversations(self) -> Digests:
-        """The label of each sample's conversation, or 0 where its record is no chat."""
-        return np.fromfile(self.folder / "conversations.bin", "<u8")
+        """The label of each sample's conversation, or 0 where its record was not joined."""
+        file = self.folder / "conversations.bin"
+        return np.fromfile(file, "<u8") if file.exists() else np.zeros(len(self), np.uint64)
 
     def lengths(self) -> Ints:
         return np.diff(self._ends, prepend=0)

@@ -65,6 +65,13 @@ def test_neither_the_target_nor_the_data_is_the_demos_unless_that_is_asked_for(c
     assert not (tmp_path / "run").exists()
 
 
+def test_eval_says_how_many_prompts_the_run_trained_on(built, prompts, tmp_path, capsys):
+    given = ("target.path=null", "decode.max_new_tokens=2", "decode.baseline=false")
+    measured = runs.job("eval", tmp_path, prompts, f"draft={built / 'draft'}", *given)
+    assert runs.summary(measured)["prompts_trained_on"] == 42
+    assert "was trained on 42 of these prompts" in capsys.readouterr().out
+
+
 def test_the_folder_alone_goes_on_with_the_same_plan(built, tmp_path, capsys):
     folder = shutil.copytree(built, tmp_path / "moved")
     shutil.rmtree(folder / "checkpoints" / "step-00000008")

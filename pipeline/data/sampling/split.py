@@ -23,6 +23,14 @@ class Split:
     prompts: list[list[int]]  # those held out
 
 
+@dataclass(frozen=True)
+class Measured:
+    """A prompt that a drafter is measured on."""
+
+    input_ids: list[int]
+    labels: Collection[int] = ()  # that its conversation could have
+
+
 def prompts_in(input_ids: Ints, supervised: Bools) -> list[Ints]:
     """Return the tokens before each reply, or the first half of a text that is supervised throughout."""
     starts = np.flatnonzero(supervised[1:] > supervised[:-1]) + 1
@@ -60,19 +68,21 @@ def hold_out_conversations(sources: Sequence[Prepared], count: int) -> Split:
     return Split(used, [prompt.tolist() for prompt in _at_every_depth(unseen, count)])
 
 
-def leave_out(sources: Sequence[Prepared], prompts: Collection[list[int]], conversations: Collection[int]) -> Split:
-    """Leave out these conversations, and every other that has a reply to one of these prompts."""
+def leave_out(sources: Sequence[Prepared], measured: Sequence[Measured]) -> Split:
+    """Leave out these prompts' conversations, and every other that has a reply to one of them."""
     labels = [_labels(source, _first_keys(source)) for source in sources]
     every_sample = [np.arange(len(source)) for source in sources]
-    found = [labels[source][number] for source, number, _ in _replies_to(prompts, sources, every_sample)]
-    left_out = np.array([*conversations, *found], np.uint64)
+    replies = _replies_to([one.input_ids for one in measured], sources, every_sample)
+    found = [labels[source][number] for source, number, _ in replies]
+    left_out = np.array([*found, *(label for one in measured for label in one.labels)], np.uint64)
     return Split([np.flatnonzero(~np.isin(own, left_out)) for own in labels], [])
 
 
-def count_trained_on(prompts: Collection[list[int]], sources: Sequence[Prepared], used: Sequence[Ints]) -> int:
-    """Count the prompts to which some training sample holds a reply."""
-    trained = _trained_among(prompts, sources, used)
-    return sum(prompt_key(prompt) in trained for prompt in prompts)
+def count_trained_on(measured: Sequence[Measured], sources: Sequence[Prepared], used: Sequence[Ints]) -> int:
+    """Count the prompts whose conversation is trained on, or to which some training sample holds a reply."""
+    answered = _trained_among([one.input_ids for one in measured], sources, used)
+    labels = {label for source, own in zip(sources, used, strict=True) for label in source.conversations[own].tolist()}
+    return sum(prompt_key(one.input_ids) in answered or not labels.isdisjoint(one.labels) for one in measured)
 
 
 def _first_keys(source: Prepared) -> Digests:
