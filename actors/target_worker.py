@@ -2,6 +2,7 @@
 
 import pkgutil
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from actors.capture import Capture, Receipt
@@ -17,17 +19,20 @@ from actors.capturing import Capturing
 from actors.engines.protocol import Draft, Engine, EngineSetup, Purpose
 from actors.engines.registry import ENGINES
 from actors.runtime.hardware import Hardware
-from pipeline.blocks import MicroBatch
+from pipeline.blocks import Ints, MicroBatch
 from pipeline.data.chat.answering import Dialogue, Question
 from pipeline.data.chat.template import ChatFormat
+from pipeline.data.chat.thinking import ThinkingFinder
 from pipeline.data.feature_cache import FeatureCache
 from pipeline.decoding.requests import DecodeOptions, Generation, Request
-from pipeline.errors import first_line
-from pipeline.target.first_layers import first_layer_states
+from pipeline.errors import UserError, in_one_line
+from pipeline.target.first_layers import NoReference, first_layer_states
 from pipeline.target.probe import check_logits, check_taps, probe_tokens
 from pipeline.target.vocabulary import load_vocabulary
 
 ROUND_SECONDS = 0.25  # `answer` gathers for at least this long, so that the driver is not called for every record
+LAYER_SHARE = 0.25  # of the free memory, for one layer of the reference. Loading it makes copies.
+ROUNDING_OPTIONS = {"quantization", "kv_cache_dtype"}  # with which an engine quantises a plain target
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,7 @@ class TargetWorker:
         self._date = date
         _, self._dtype = hardware.claim()
         self._dialogues: dict[str, Dialogue] = {}
+        self._thinking = ThinkingFinder(setup.target, template_options)
         self._running: dict[Purpose, Engine] = {}  # never more than one
         self._cache = None
         if cache is not None:
@@ -96,23 +102,40 @@ class TargetWorker:
         input_ids = probe_tokens(target)
         with closing(CaptureBuffer.new(len(input_ids), len(taps), target.hidden_size, self._hardware.dtype)) as buffer:
             engine.capture({0: input_ids}, buffer)
-
-        warning = None
-        try:
-            with self._hardware.pulse.loading():
-                reference = first_layer_states(target, input_ids, layers=taps[0] + 2, dtype=self._dtype)
-        except Exception as error:  # a serving engine may know a model that Transformers does not
-            reference = None
-            warning = (
-                f"The taps were not compared with Transformers', which cannot run the target ({first_line(error)})."
-            )
-        check_taps(buffer.features, taps, reference, self._setup.name, quantised=bool(target.quantisation))
+        warning = self._compare_taps(input_ids, buffer.features)
 
         scores, ids = engine.own_scores(input_ids)
         vocabulary = load_vocabulary(target, torch.device("cpu"), torch.float32)
         rebuilt = vocabulary.teacher_logits(buffer.final_hidden.float())
         check_logits(rebuilt[: len(ids)].gather(1, ids), scores, self._dtype, "The teacher rebuilt from a capture")
         return warning
+
+    def _compare_taps(self, input_ids: Ints, features: torch.Tensor) -> str | None:
+        setup = self._setup
+        pulse = self._hardware.pulse
+        largest = LAYER_SHARE * psutil.virtual_memory().available
+        reference = None
+        reason = "a layer is too large for the free memory"
+        try:
+            with pulse.loading():
+                layers = setup.taps[-1] + 2
+                reference = first_layer_states(setup.target, input_ids, layers, self._dtype, largest, pulse.beat)
+        except NoReference as error:
+            reason = str(error)
+        except UserError:
+            raise
+        except Exception as error:  # whatever Transformers raises
+            traceback.print_exc()
+            raise UserError(
+                f"The start-up check failed while it ran the target in Transformers ({in_one_line(error)}). "
+                "Check the target's files and the host's memory. The traceback is in the run's logs/."
+            ) from error
+        quantised = bool(setup.target.quantisation or ROUNDING_OPTIONS & setup.options.keys())
+        left = check_taps(features, setup.taps, reference, setup.name, quantised)
+        if not left:
+            return None
+        which = "The taps were" if len(left) == len(setup.taps) else f"The taps from layer {left[0]} on were"
+        return f"{which} not compared with Transformers', which could not run the target ({reason})."
 
     def begin_capture(self, batch: MicroBatch) -> None:
         self._capturing.engine = self._engine("capture")
@@ -131,6 +154,7 @@ class TargetWorker:
     ) -> tuple[list[Generation], float]:
         """Return the generations, and the seconds that they took once the engine was ready."""
         engine = self._engine(draft or "plain")
+        requests = [self._thinking.marked(request) for request in requests]
         start = time.perf_counter()
         return engine.generate(requests, options), time.perf_counter() - start
 
@@ -145,7 +169,7 @@ class TargetWorker:
         for question in questions:
             if question.key not in self._dialogues:
                 dialogue = self._dialogues[question.key] = Dialogue(question, self._chat, seed, max_prompt)
-                engine.submit(question.key, dialogue.request(), options)
+                engine.submit(question.key, self._thinking.marked(dialogue.request()), options)
         records: dict[str, dict[str, Any]] = {}
         deadline = time.monotonic() + ROUND_SECONDS
         # Half of the questions wait in the engine's queue. Return before that runs dry.
@@ -157,7 +181,7 @@ class TargetWorker:
                 if dialogue.is_over:
                     records[key] = self._dialogues.pop(key).record
                 else:
-                    engine.submit(key, dialogue.request(), options)
+                    engine.submit(key, self._thinking.marked(dialogue.request()), options)
         return records
 
     def close(self) -> None:

@@ -82,6 +82,7 @@ class Pool(Generic[A]):
         self._supervision = supervision
         self._start = start
         self._openings: list[str] = []
+        self._findings: dict[str, str] = {}
         self._workers = [_Worker(place, start(place), Attempts(supervision.restarts)) for place in placements]
 
     def __len__(self) -> int:
@@ -137,6 +138,12 @@ class Pool(Generic[A]):
         """
         self._openings.append(check.__name__)
         return self.on_each(check)
+
+    def finding(self, check: Callable[[A], str | None]) -> str | None:
+        """Wait for a check of `on_every_start`, and return the first text that it has returned on any actor."""
+        while any(call.method == check.__name__ for worker in self._workers for call in worker.calls):
+            self.wait()
+        return self._findings.get(check.__name__)
 
     def result(self, call: Call[R]) -> R:
         while not call.done:
@@ -234,7 +241,8 @@ class Pool(Generic[A]):
             self._make_oldest(worker)
         if call.method not in self._openings:
             worker.attempts.succeeded()
-        elif call.result and worker is self._workers[0]:
+        elif call.result and call.method not in self._findings:
+            self._findings[call.method] = call.result
             self._supervision.warn(call.result)
 
     def _replace(self, worker: _Worker, fault: Fault) -> None:
@@ -251,7 +259,7 @@ class Pool(Generic[A]):
         worker.has_answered = False
         worker.is_restarting = bool(self._openings)
         for check in self._openings:
-            self._send(worker, Call(check))
+            self._send(worker, next((call for call in calls if call.method == check), Call(check)))
         for call in calls:
             if call.method not in self._openings:
                 self._send(self._least_busy() if call.movable else worker, call)

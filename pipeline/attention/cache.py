@@ -3,6 +3,7 @@
 A key is stored at its position, so rejecting a proposal costs nothing: the next round writes over it.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from pipeline.attention.rule import AttentionRule
 from pipeline.blocks import Ints, upload
 
+GROWTH = 1.25
+
 
 def without_cudnn() -> Any:
     """Keep SDPA from cuDNN, which an H100 may prefer, and which plans anew for every length. Also a decorator."""
@@ -21,16 +24,25 @@ def without_cudnn() -> Any:
 
 
 class KVCache:
+    """It grows with what is written, from `length` positions on, and up to `lanes` lanes."""
+
     def __init__(self, lanes: int, length: int) -> None:
         self._lanes = lanes
         self._length = length
         self._layers: dict[int, Tensor] = {}
 
-    def layer(self, index: int, like: Tensor) -> Tensor:
-        """Return [2, lanes, kv heads, length, D], shaped after a key [..., kv heads, D] on first use."""
-        if index not in self._layers:
-            self._layers[index] = like.new_zeros(2, self._lanes, like.shape[-2], self._length, like.shape[-1])
-        return self._layers[index]
+    def layer(self, index: int, like: Tensor, lanes: int, length: int) -> Tensor:
+        """Return at least [2, lanes, kv heads, length, D], like a key [..., kv heads, D]. Later lanes may be lost."""
+        heads, size = like.shape[-2:]
+        stored = self._layers.get(index, like.new_empty(2, 0, heads, 0, size))
+        had = stored.shape[3]
+        if lanes > stored.shape[1] or length > had:
+            room = had if length <= had else max(self._length, math.ceil(GROWTH * length))
+            grown = like.new_zeros(2, min(self._lanes, math.ceil(GROWTH * lanes)), heads, room, size)
+            kept = min(lanes, stored.shape[1])
+            grown[:, :kept, :, :had] = stored[:, :kept]
+            stored = self._layers[index] = grown
+        return stored
 
     def move(self, source: int, destination: int) -> None:
         for stored in self._layers.values():
@@ -38,7 +50,10 @@ class KVCache:
 
 
 class CacheStep:
-    """One forward pass: R new positions in each of B neighbouring lanes, the first at `starts` [B]."""
+    """One forward pass: R new positions in each of B neighbouring lanes, the first at `starts` [B].
+
+    No lane after these is in use.
+    """
 
     def __init__(self, cache: KVCache, first_lane: int, starts: Ints, new_positions: int, device: torch.device) -> None:
         self._cache = cache
@@ -53,7 +68,8 @@ class CacheStep:
 
     def write(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Store [B, R, kv heads, D] and return all that the lanes hold, as [B, kv heads, length, D]."""
-        keys, values = self._cache.layer(layer, key)[:, self._lanes, :, : self._stop]
+        stored = self._cache.layer(layer, key, self._lanes.stop, self._stop)
+        keys, values = stored[:, self._lanes, :, : self._stop]
         keys[self._lane_index, :, self.positions] = key
         values[self._lane_index, :, self.positions] = value
         return keys, values

@@ -19,6 +19,7 @@ from pipeline.drafters.proposing import ProposalHead
 from pipeline.target.model import TargetModel
 
 PREFILL_TOKENS = 2048
+FIRST_POSITIONS = 32  # of a cache, which grows from there
 
 
 class Decoder:
@@ -35,20 +36,21 @@ class Decoder:
         self, requests: list[Request], options: DecodeOptions, drafter: Drafter | None = None
     ) -> list[Generation]:
         """Return the generations, in the order of the requests."""
-        ended = {index: one for some in self.passes(requests, options, drafter) for index, one in some.items()}
+        passes = self.passes(deque(requests), options, drafter)
+        ended = {index: one for some in passes for index, one in some.items()}
         return [ended[index] for index in range(len(requests))]
 
     @torch.no_grad()
     def passes(
-        self, requests: list[Request], options: DecodeOptions, drafter: Drafter | None = None
+        self, waiting: deque[Request], options: DecodeOptions, drafter: Drafter | None = None
     ) -> Iterator[dict[int, Generation]]:
-        """After each pass of the target, yield the generations that it has ended, by their requests' indices."""
+        """After each pass of the target, yield the generations that it has ended, by their requests' indices.
+
+        Requests are taken from `waiting`, to which the caller may add between two passes.
+        """
         proposals = drafter.config.proposals if drafter else 0
-        longest = max((len(request.input_ids) + request.longest_answer(options) for request in requests), default=0)
-        lanes = min(options.batch_size, len(requests))
-        length = longest + proposals
-        batch = _Batch(self._target, self.make_cache(lanes, length), drafter, KVCache(lanes, length))
-        waiting = deque(requests)
+        lanes = options.batch_size
+        batch = _Batch(self._target, self.make_cache(lanes, FIRST_POSITIONS), drafter, KVCache(lanes, FIRST_POSITIONS))
         indices: dict[Sequence, int] = {}
         admitted_count = count()
         while waiting or batch.sequences:
@@ -65,7 +67,7 @@ class Decoder:
             yield ended
 
     def _sequence(self, request: Request, options: DecodeOptions, proposals: int) -> Sequence:
-        matcher = self._grammars.matcher(request.grammar) if request.grammar else None
+        matcher = self._grammars.matcher(request.grammar, request.thinking) if request.grammar else None
         return Sequence(request, options, self._target.spec.stop_ids, matcher, proposals)
 
 

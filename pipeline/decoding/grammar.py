@@ -1,14 +1,36 @@
 """Token masks from a JSON schema, a regular expression or an EBNF grammar, by xgrammar."""
 
+import json
 import re
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pipeline.decoding.requests import Grammar
+from pipeline.decoding.requests import Grammar, Thinking
 from pipeline.errors import UserError, first_line
 from pipeline.target.spec import TargetSpec
+
+
+def structural_tag(grammar: Grammar, thinking: Thinking, any_whitespace: bool = True) -> str:
+    """Return a grammar that starts after the thinking, in the form that xgrammar, SGLang and vLLM all take.
+
+    The target may also skip thinking that the prompt has not opened, and then the grammar holds from its first token.
+    """
+    import xgrammar
+
+    def after(text: str, rest: dict[str, Any]) -> dict[str, Any]:
+        return {"type": "sequence", "elements": [{"type": "const_string", "value": text}, rest]} if text else rest
+
+    answer = {"type": "grammar", "grammar": grammar.text}
+    if grammar.kind == "regex":
+        answer = {"type": "regex", "pattern": grammar.text}
+    elif grammar.kind == "json_schema":
+        answer["grammar"] = str(xgrammar.Grammar.from_json_schema(grammar.text, any_whitespace=any_whitespace))
+    whole = {"type": "dispatch", "rules": [[thinking.closing_tag, after(thinking.lead_in, answer)]], "loop": False}
+    if thinking.opener:
+        whole = {"type": "or", "elements": [after(thinking.opener, whole), answer]}
+    return json.dumps({"type": "structural_tag", "format": whole})
 
 
 class Matcher:
@@ -47,13 +69,17 @@ class GrammarCompiler:
         )
         self._compiler = xgrammar.GrammarCompiler(tokens)
 
-    def matcher(self, grammar: Grammar) -> Matcher:
+    def matcher(self, grammar: Grammar, thinking: Thinking | None = None) -> Matcher:
         compilers = {
             "json_schema": self._compiler.compile_json_schema,
             "regex": self._compiler.compile_regex,
             "ebnf": self._compiler.compile_grammar,
         }
         try:
+            if thinking is not None:
+                return Matcher(
+                    self._compiler.compile_structural_tag(structural_tag(grammar, thinking)), self._vocab_size
+                )
             return Matcher(compilers[grammar.kind](grammar.text), self._vocab_size)
         except (RuntimeError, ValueError) as error:
             reason = re.sub(r"^\[[\d:]+\] \S+ ", "", first_line(error))

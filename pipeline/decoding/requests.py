@@ -14,12 +14,22 @@ class Grammar:
 
 
 @dataclass(frozen=True)
+class Thinking:
+    """Reasoning that may come before an answer. A grammar leaves it free."""
+
+    opener: str  # empty where the prompt has written it
+    closing_tag: str
+    lead_in: str = ""  # what the template has between that tag and the answer
+
+
+@dataclass(frozen=True)
 class Request:
     input_ids: list[int]
     seed: int = 0
     grammar: Grammar | None = None
     where: str = ""  # the file and line that it came from
     room: int | None = None  # the tokens that fit after this prompt
+    thinking: Thinking | None = None
 
     def longest_answer(self, options: "DecodeOptions") -> int:
         return min(options.max_new_tokens, self.room or options.max_new_tokens)

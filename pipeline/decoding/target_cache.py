@@ -30,7 +30,7 @@ class TargetCache(Protocol):
     def move(self, source: int, destination: int) -> None: ...
 
 
-CacheMaker = Callable[[int, int], TargetCache]  # from the number of lanes and their length
+CacheMaker = Callable[[int, int], TargetCache]  # from the most lanes, and the length that they start with
 
 
 class SharedCache:

@@ -21,6 +21,9 @@ FEWEST_DISTINCT_TOKENS = 16
 MOST_TOKENS = 64
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 QUANTISED_TOLERANCE = 0.3  # an engine may round activations too, which the reference on a CPU does not
+SHALLOW_LAYERS = 8  # past these, rounding adds up like a random walk, and a tap's tolerance grows with it
+LOOSEST_TOLERANCE = 0.5
+MOST_ROWS = 0.75
 WRONG_LESSON = "A drafter trained on that would learn the wrong thing."
 
 
@@ -40,7 +43,7 @@ def typical_error(ours: Tensor, theirs: Tensor) -> float:
     ours = ours.float().cpu()
     theirs = theirs.float().cpu()
     errors = (ours - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp(min=1e-20)
-    return float(errors.quantile(0.75))
+    return float(errors.quantile(MOST_ROWS))
 
 
 def logit_error(ours: Tensor, theirs: Tensor) -> float:
@@ -58,21 +61,27 @@ def check_logits(ours: Tensor, theirs: Tensor, dtype: torch.dtype, what: str) ->
     )
 
 
+def tap_tolerance(tap: int, dtype: torch.dtype, quantised: bool = False) -> float:
+    shallow = QUANTISED_TOLERANCE if quantised else TOLERANCE[dtype]
+    return min(shallow * max(1, (tap + 1) / SHALLOW_LAYERS) ** 0.5, LOOSEST_TOLERANCE)
+
+
+def nearer_layer(states: Tensor, tap: int, reference: Tensor) -> int | None:
+    """Return another layer whose output most rows of `states` [T, H] are nearer to. The embedding is layer -1.
+
+    Deep in a model, neighbours differ by less than the tolerance. But rounding has no direction, so even where it is
+    the larger, it leaves a row nearest to its own layer.
+    """
+    distances = torch.stack([(states.float().cpu() - output.float()).norm(dim=-1) for output in reference])
+    nearer = ((distances < distances[tap + 1]).float().mean(1) >= MOST_ROWS).nonzero()[:, 0]
+    return int(nearer[distances[nearer].median(1).values.argmin()]) - 1 if len(nearer) else None
+
+
 def check_taps(
     features: Tensor, taps: Sequence[int], reference: Tensor | None, engine: str, quantised: bool = False
-) -> None:
-    """Hold captured features [T, taps, H] against `first_layer_states` up to the layer after the first tap."""
+) -> list[int]:
+    """Hold captured features [T, taps, H] against `first_layer_states`. Return the taps that those do not reach."""
     cure = f"{WRONG_LESSON} Try another target.engine, or fewer target.options."
-    if reference is not None:
-        before, expected, after = reference[taps[0] : taps[0] + 3]
-        error = typical_error(features[:, 0], expected)
-        # Deep in a model, neighbouring layers may differ by less than the tolerance.
-        nearest = all(error <= typical_error(features[:, 0], neighbour) for neighbour in (before, after))
-        require(
-            error < (QUANTISED_TOLERANCE if quantised else TOLERANCE[features.dtype]) and nearest,
-            f"The {engine} engine's tap of layer {taps[0]} is not that layer's output in Transformers: "
-            f"they differ by {error:.1%}. {cure}",
-        )
     by_tap = dict(zip(taps, features.unbind(1), strict=True))
     for tap, states in by_tap.items():
         require(
@@ -84,3 +93,16 @@ def check_taps(
             not torch.equal(by_tap[first], by_tap[second]),
             f"The {engine} engine gives the same states for layers {first} and {second}. {cure}",
         )
+    if reference is None:
+        return list(taps)
+    reached = [tap for tap in taps if tap + 2 < len(reference)]  # with the layer after it
+    for tap in reached:
+        error = typical_error(by_tap[tap], reference[tap + 1])
+        other = nearer_layer(by_tap[tap], tap, reference)
+        hint = "" if other is None else f", and it is nearer to layer {other}'s"
+        require(
+            error < tap_tolerance(tap, features.dtype, quantised) and other is None,
+            f"The {engine} engine's tap of layer {tap} is not that layer's output in Transformers: "
+            f"they differ by {error:.1%}{hint}. {cure}",
+        )
+    return list(taps[len(reached) :])

@@ -1,6 +1,6 @@
 import json
 import re
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import replace
 
 import jsonschema
@@ -10,6 +10,7 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from jobs.reporting.report import token_roles
+from pipeline.attention.cache import KVCache
 from pipeline.decoding.decoder import Decoder
 from pipeline.decoding.estimate import Answer, expected_accepted_counts
 from pipeline.decoding.requests import DecodeOptions, Grammar, Request
@@ -46,6 +47,33 @@ def test_length_limits_and_stop_tokens_end_a_block(kind, monkeypatch):
         monkeypatch.setattr(tiny.target(), "spec", replace(tiny.spec(), stop_ids=(stop,)))
         (generation,) = tiny.decoder().decode([Request(PROMPT)], DecodeOptions(24), drafter)
         assert (generation.output_ids, generation.finished) == (whole[: whole.index(stop) + 1], True)
+
+
+def test_the_caches_hold_what_is_decoded_and_not_what_might_be(monkeypatch):
+    sizes = []
+
+    def measured(*arguments, layer=KVCache.layer):
+        stored = layer(*arguments)
+        sizes.append(stored.shape[1] * stored.shape[3])
+        return stored
+
+    monkeypatch.setattr(KVCache, "layer", measured)
+    monkeypatch.setattr(tiny.target(), "spec", replace(tiny.spec(), stop_ids=()))
+    requests = [*[Request(PROMPT, room=3)] * 15, Request(PROMPT, room=200)]
+    drafter = tiny.golden_drafter("dflash")
+    *_, long = tiny.decoder().decode(requests, DecodeOptions(100_000, batch_size=64), drafter)
+    assert max(sizes) < 16 * 200 / 4  # not even the longest answer for each
+    logits = tiny.target().own_logits(np.array(PROMPT + long.output_ids))
+    assert (len(long.output_ids), long.output_ids) == (200, logits[len(PROMPT) - 1 : -1].argmax(-1).tolist())
+
+
+def test_a_late_request_does_not_wait_for_a_long_answer():
+    waiting = deque([Request(PROMPT)])
+    passes = tiny.decoder().passes(waiting, DecodeOptions(24, batch_size=2))
+    assert next(passes) == {}
+    waiting.append(Request(PROMPT, room=2))
+    (late,), (long,) = (list(ended.values()) for ended in passes if ended)
+    assert late.output_ids == long.output_ids[:2] != long.output_ids
 
 
 def test_the_confidence_threshold_shortens_blocks_and_not_the_output():

@@ -1,7 +1,11 @@
 """The start-up check passes honest rounding, and fails a tap or a norm that is one off."""
 
 import shutil
+import weakref
+from dataclasses import replace
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from torch.testing import assert_close
@@ -12,21 +16,29 @@ from actors.target_worker import TargetWorker
 from pipeline.attention import cache
 from pipeline.decoding.requests import DecodeOptions, Request
 from pipeline.errors import UserError
+from pipeline.target import first_layers
 from pipeline.target.first_layers import first_layer_states
-from pipeline.target.probe import probe_tokens, typical_error
+from pipeline.target.probe import check_taps, probe_tokens, typical_error
+from pipeline.target.spec import read_target
 from tests import runs, tiny
+from tests.families import edit_config, save_family, save_fp8
 
 TAPS = (1, 2, 4)
 
 
-def check(spoil, dtype):
-    """Run the check on an engine whose captures pass through `spoil`."""
+def honest(model, ids, taps, final):
+    return taps, final
+
+
+def check(spoil, dtype="float32", target=None):
+    """Run the check on an engine whose captures pass through `spoil`. The reference is made from `target`."""
     capturer = TargetWorker(Hardware("cpu", dtype, 1), EngineSetup(tiny.spec(), "transformers", TAPS))
     model = capturer._engine("capture")._model
     capturer._engine("capture").capture = lambda samples, buffer: buffer.write(
         0, *spoil(model, samples[0], *model.capture(samples[0], TAPS))
     )
-    capturer.check_capture()
+    capturer._setup = replace(capturer._setup, target=target or tiny.spec())
+    return capturer.check_capture()
 
 
 def with_tap(features, index, states):
@@ -37,6 +49,9 @@ def with_tap(features, index, states):
 FAULTS = {
     "a layer early": (lambda model, ids, taps, final: (model.capture(ids, (0, 1, 3))[0], final), "tap of layer 1"),
     "a layer late": (lambda model, ids, taps, final: (model.capture(ids, (2, 3, 4))[0], final), "tap of layer 1"),
+    "the last a layer early": (lambda model, ids, taps, final: (model.capture(ids, (1, 2, 3))[0], final), "layer 4 is"),
+    "the last a layer late": (lambda model, ids, taps, final: (model.capture(ids, (1, 2, 5))[0], final), "layer 5's"),
+    "another order": (lambda model, ids, taps, final: (taps[:, [0, 2, 1]], final), "tap of layer 2 .* layer 4's"),
     "a token late": (lambda model, ids, taps, final: (taps.roll(1, 0), final), "tap of layer 1"),
     "garbage": (lambda model, ids, taps, final: (torch.randn_like(taps), final), "tap of layer 1"),
     "an empty tap": (lambda model, ids, taps, final: (with_tap(taps, 2, 0), final), "layer 4 is empty"),
@@ -48,7 +63,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_an_honest_engine_passes(dtype):
-    check(lambda model, ids, taps, final: (taps, final), dtype)
+    assert check(honest, dtype) is None
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -66,10 +81,77 @@ def test_one_huge_token_neither_hides_a_wrong_layer_nor_fails_a_right_one():
     assert typical_error(right + 0.4 * torch.randn(40, 32), right) > 0.3
 
 
+@pytest.mark.parametrize(("rounding", "quantised"), [(0.15, False), (0.4, True)])
+def test_deep_down_a_right_tap_passes_and_its_neighbours_do_not_though_they_differ_by_less(rounding, quantised):
+    torch.manual_seed(0)
+    reference = torch.randn(64, 1024) + 0.05 * torch.randn(63, 64, 1024).cumsum(0)
+
+    def check_layer_60(layer):
+        states = reference[layer + 1] * (1 + rounding * torch.randn(64, 1024))
+        return check_taps(states.bfloat16()[:, None], [60], reference, "an", quantised)
+
+    assert check_layer_60(60) == []
+    for layer in (59, 61):
+        with pytest.raises(UserError, match=f"nearer to layer {layer}'s"):
+            check_layer_60(layer)
+
+
+def test_an_unexpected_error_stops_the_job_and_a_missing_library_does_not(monkeypatch):
+    def fail(*arguments):
+        raise error
+
+    monkeypatch.setattr(first_layers, "residual_of", fail)
+    error = KeyError("surprise")
+    with pytest.raises(UserError, match=r"start-up check failed .*KeyError: 'surprise'"):
+        check(honest)
+    error = ImportError("It needs a library.")
+    assert check(honest).endswith("could not run the target (It needs a library).")
+
+
+def test_what_was_not_compared_is_said(model, monkeypatch):
+    unknown = read_target(str(edit_config(model, model_type="of_tomorrow")))
+    assert check(honest, target=unknown).startswith("The taps were not compared with Transformers'")
+
+    def four_fit(target, ids, layers, *rest):
+        return first_layer_states(target, ids, 4, *rest)
+
+    with monkeypatch.context() as patched:
+        patched.setattr("actors.target_worker.first_layer_states", four_fit)
+        assert check(honest).startswith("The taps from layer 4 on were not compared")
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1000))
+    assert "too large for the free memory" in check(honest)
+
+
+@pytest.mark.parametrize("family", ["fp8", "qwen3_moe", "gemma4_text"])
+def test_a_large_target_is_loaded_a_layer_at_a_time(family, tmp_path, monkeypatch):
+    folder = tmp_path / "target"
+    if family == "fp8":
+        save_fp8(folder)
+    else:  # Gemma's last layers use the keys of earlier ones
+        save_family(folder, family, **({"num_kv_shared_layers": 2} if family == "gemma4_text" else {}))
+    target = read_target(str(folder))
+    ids = probe_tokens(target)
+    whole = first_layer_states(target, ids, 6, torch.float32)
+    loaded = weakref.WeakSet()
+    counts = []
+    monkeypatch.setattr(first_layers, "LOADED_BYTES", 1)
+    monkeypatch.setattr(first_layers, "check_all_loaded", counting(loaded, first_layers.check_all_loaded))
+    assert_close(
+        first_layer_states(target, ids, 6, torch.float32, after_layer=lambda: counts.append(len(loaded))), whole
+    )
+    assert counts == [1, 2, 2, 2, 2, 2]  # the first stays
+
+
+def counting(loaded, check_all_loaded):
+    def checked(target, report, model, decoder, depth):
+        loaded.update(layer for layer in decoder.layers if list(layer.parameters()))
+        check_all_loaded(target, report, model, decoder, depth)
+
+    return checked
+
+
 def test_the_reference_needs_only_the_first_layers(tmp_path):
     from safetensors.torch import save_file
-
-    from pipeline.target.spec import read_target
 
     folder = shutil.copytree(tiny.TARGET, tmp_path / "target")
     weights = runs.load_file(tiny.TARGET / "model.safetensors")

@@ -19,6 +19,7 @@ from tests.characters import SCHEMA, save_character_target
 from tests.families import save_family
 from tests.overfit import overfit
 from tests.sglang.on_cpu import OVERRIDES
+from tests.thinker import QUESTIONS, assert_thought_before_both, make_it_think
 
 pytestmark = pytest.mark.sglang
 SLIDING = [
@@ -79,7 +80,9 @@ def own_answers(tmp_path_factory):
         {"input_ids": prompt + answer.output_ids, "loss_mask": [0] * len(prompt) + [1] * len(answer.output_ids)}
         for prompt, answer in zip(tiny.prompts(), answers, strict=True)
     ]
-    return save_character_target(folder / "target"), tiny.write_lines(folder / "answers.jsonl", rows)
+    target = save_character_target(folder / "target")
+    reasoning = make_it_think(TargetModel(read_target(str(target)), tiny.CPU, torch.float32))
+    return target, tiny.write_lines(folder / "answers.jsonl", rows), reasoning
 
 
 @pytest.mark.parametrize(
@@ -93,7 +96,7 @@ def own_answers(tmp_path_factory):
 def test_a_trained_export_makes_the_same_proposals(
     kind, options, engine_options, cluster, own_answers, verified_blocks, tmp_path
 ):
-    target, data = own_answers
+    target, data, reasoning = own_answers
     small = [f"drafter.{name}={value}" for name, value in tiny.SMALL.get(kind, {}).items()]
     recipe = (
         "train.steps=60",
@@ -115,9 +118,10 @@ def test_a_trained_export_makes_the_same_proposals(
     )
     asking_for_json = [{"input_ids": [20, 21, 22], "json_schema": SCHEMA}]
     generations = assert_same_proposals(
-        target, tmp_path / "draft", tmp_path, verified_blocks, asking_for_json, engine_options
+        target, tmp_path / "draft", tmp_path, verified_blocks, asking_for_json + QUESTIONS, engine_options
     )
-    jsonschema.validate(json.loads(generations[-1]["text"]), SCHEMA)
+    jsonschema.validate(json.loads(generations[-3]["text"]), SCHEMA)
+    assert_thought_before_both(generations, reasoning)
 
 
 @pytest.mark.parametrize(("family", "kind"), [("gemma3_text", "dflash"), ("gemma3_text", "dfly"), ("gemma3", "dflash")])

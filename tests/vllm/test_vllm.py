@@ -26,6 +26,7 @@ from tests import runs, tiny
 from tests.characters import SCHEMA, save_character_target
 from tests.dying_engine import assert_survives_its_engine
 from tests.overfit import overfit
+from tests.thinker import QUESTIONS, assert_thought_before_both, make_it_think
 from tests.vllm.on_cpu import OVERRIDES
 
 pytestmark = pytest.mark.vllm
@@ -37,13 +38,24 @@ RECORDED = (
 
 
 @pytest.fixture(scope="module")
-def target(tmp_path_factory):
+def weights(tmp_path_factory):
     """The tiny target with heads of 32, the least that vLLM's attention takes on a CPU."""
     folder = save_character_target(tmp_path_factory.mktemp("vllm") / "target")
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder, head_dim=32))
     tiny.randomise(model, spread=0.1).save_pretrained(folder)
     return TargetModel(read_target(str(folder)), tiny.CPU, torch.float32)
+
+
+@pytest.fixture(scope="module")
+def reasoning(weights):
+    return make_it_think(weights)
+
+
+@pytest.fixture(scope="module")
+def target(weights, reasoning):
+    """With its chat template."""
+    return TargetModel(read_target(weights.spec.path), tiny.CPU, torch.float32)
 
 
 def answers_of(target, tokens):
@@ -114,7 +126,7 @@ def test_dfly_finds_its_rows_whether_vllm_combines_all_or_only_the_later_ones():
 
 
 def test_the_whole_job_runs_through_vllm_and_its_export_makes_the_same_proposals(
-    cluster, target, verified_blocks, tmp_path
+    cluster, target, reasoning, verified_blocks, tmp_path
 ):
     own = (f"target.path={target.spec.path}", *OVERRIDES)
     prompts = tiny.write_lines(tmp_path / "asked.jsonl", [{"input_ids": prompt} for prompt in tiny.prompts()])
@@ -133,10 +145,11 @@ def test_the_whole_job_runs_through_vllm_and_its_export_makes_the_same_proposals
     # One layer: the CPU build applies the first layer's k_norm to every layer's context.
     run = runs.job("train", tmp_path / "run", answers, *own, *recipe, "drafter=dflash", "drafter.layers=1", *small)
     assert "vllm serve" in (run / "draft" / "README.md").read_text()
-    asking_for_json = [{"input_ids": [20, 21, 22], "json_schema": SCHEMA}]
+    asking_for_json = [{"input_ids": [20, 21, 22], "json_schema": SCHEMA}, *QUESTIONS]
     compact = "target.options.structured_outputs_config={backend:xgrammar,disable_any_whitespace:true}"
     theirs = assert_same_proposals(target, run / "draft", tmp_path, verified_blocks, compact, more_rows=asking_for_json)
-    jsonschema.validate(json.loads(theirs[-1]["text"]), SCHEMA)
+    jsonschema.validate(json.loads(theirs[-3]["text"]), SCHEMA)
+    assert_thought_before_both(theirs, reasoning)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from actors.engines.sglang.description import ENGINE, model_package
 from actors.engines.sglang.launch import free_port, launch
 from actors.runtime.environment import environment
 from pipeline.blocks import Ints
+from pipeline.decoding.grammar import structural_tag
 from pipeline.decoding.requests import DecodeOptions, Generation, Request
 from pipeline.errors import require
 
@@ -57,7 +58,7 @@ class SGLangEngine(ServingEngine):
             "top_k": sampling.top_k or -1,
             "top_p": sampling.top_p,
             "stop_token_ids": list(self._setup.target.stop_ids),
-            **({request.grammar.kind: request.grammar.text} if request.grammar else {}),
+            **self._constraint(request),
         }
         reply = self._engine.async_generate(input_ids=request.input_ids, sampling_params=parameters)
         self._under_way[self._engine.loop.create_task(reply)] = key
@@ -76,6 +77,14 @@ class SGLangEngine(ServingEngine):
     def close(self) -> None:
         self._watch.stop()
         self._engine.shutdown()
+
+    def _constraint(self, request: Request) -> dict[str, str]:
+        if request.grammar is None:
+            return {}
+        if request.thinking is None:
+            return {request.grammar.kind: request.grammar.text}
+        compact = self._setup.options.get("constrained_json_disable_any_whitespace")
+        return {"structural_tag": structural_tag(request.grammar, request.thinking, any_whitespace=not compact)}
 
     def _generation(self, reply: dict[str, Any]) -> Generation:
         meta = reply["meta_info"]

@@ -1,5 +1,6 @@
 """The target in Transformers, with blockdraft's own decoder."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 
@@ -35,7 +36,7 @@ class TransformersEngine(Engine):
         if isinstance(use, Draft):
             drafter = read_drafter(use.path, setup.target, proposals=use.proposals, commit=use.commit)
             self._drafter = drafter.to(torch.device(hardware.device), getattr(torch, hardware.dtype))
-        self._submitted: dict[DecodeOptions, dict[str, Request]] = {}
+        self._submitted: dict[DecodeOptions, tuple[list[str], deque[Request]]] = {}
         self._passes = self._answer_submitted()
 
     def capture(self, samples: dict[int, Ints], buffer: CaptureBuffer) -> None:
@@ -52,18 +53,20 @@ class TransformersEngine(Engine):
         return self._decoder().decode(requests, options, self._drafter)
 
     def submit(self, key: str, request: Request, options: DecodeOptions) -> None:
-        self._submitted.setdefault(options, {})[key] = request
+        keys, waiting = self._submitted.setdefault(options, ([], deque()))
+        keys.append(key)
+        waiting.append(request)
 
     def collect(self) -> dict[str, Generation]:
         return next(self._passes)
 
     def _answer_submitted(self) -> Iterator[dict[str, Generation]]:
-        """A batch's caches are sized for its requests, so those submitted meanwhile wait for the next."""
+        """A request joins the running batch if it has the same options."""
         while True:
-            options, requests = self._submitted.popitem()
-            keys = list(requests)
-            for ended in self._decoder().passes(list(requests.values()), options, self._drafter):
+            options, (keys, waiting) = next(iter(self._submitted.items()))
+            for ended in self._decoder().passes(waiting, options, self._drafter):
                 yield {keys[index]: generation for index, generation in ended.items()}
+            del self._submitted[options]
 
     def close(self) -> None:
         self._drafter = None  # the target stays for the next engine

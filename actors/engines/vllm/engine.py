@@ -13,6 +13,7 @@ from actors.engines.serving import ServingEngine
 from actors.engines.vllm.description import ENGINE
 from actors.engines.watch import Watch
 from pipeline.blocks import Ints
+from pipeline.decoding.grammar import structural_tag
 from pipeline.decoding.requests import DecodeOptions, Generation, Request
 from pipeline.errors import require
 
@@ -54,7 +55,7 @@ class VLLMEngine(ServingEngine):
         from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
         sampling = options.sampling
-        grammar = request.grammar
+        constraint = self._constraint(request)
         with self._asking("a request", "Check decode.*."):
             parameters = SamplingParams(
                 max_tokens=request.longest_answer(options),
@@ -62,7 +63,7 @@ class VLLMEngine(ServingEngine):
                 top_k=sampling.top_k,
                 top_p=sampling.top_p,
                 stop_token_ids=list(self._setup.target.stop_ids),
-                structured_outputs=grammar and StructuredOutputsParams(**{GRAMMAR_NAMES[grammar.kind]: grammar.text}),
+                structured_outputs=StructuredOutputsParams(**constraint) if constraint else None,
                 detokenize=False,
                 output_kind=RequestOutputKind.FINAL_ONLY,
             )
@@ -77,6 +78,14 @@ class VLLMEngine(ServingEngine):
     def close(self) -> None:
         self._watch.stop()
         self._llm.llm_engine.engine_core.shutdown()
+
+    def _constraint(self, request: Request) -> dict[str, str]:
+        if request.grammar is None:
+            return {}
+        config = self._llm.llm_engine.vllm_config.structured_outputs_config
+        if request.thinking is None or config.reasoning_parser:  # with which vLLM waits by itself
+            return {GRAMMAR_NAMES[request.grammar.kind]: request.grammar.text}
+        return {"structural_tag": structural_tag(request.grammar, request.thinking, not config.disable_any_whitespace)}
 
     def _generation(self, output: Any) -> Generation:
         if output.finish_reason not in ("stop", "length"):
