@@ -8,12 +8,14 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 import ray
-from ray._private import ray_constants
+from ray._private import ray_constants, utils
 
 from actors.runtime.environment import environment
+from actors.runtime.pulse import kill_trees
 from actors.runtime.watchdog import NodeProbe, dead_process, watching
 from pipeline.errors import UserError, first_line
 from pipeline.files import cache_home
@@ -67,8 +69,8 @@ def connected(
 @contextmanager
 def _joined_cluster(address: str) -> Iterator[None]:
     try:
-        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-    except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+        _init(address)
+    except Exception as error:  # Ray raises bare ones too
         raise UserError(
             f"The Ray cluster at {address} cannot be joined ({first_line(error)}). Check cluster.address, "
             "RAY_ADDRESS and the cluster's token, or unset both addresses to start a private cluster."
@@ -94,8 +96,7 @@ def _private_cluster(store_gb: float | None) -> Iterator[Path]:
             _start_head(folder, store_gb)
             yield folder
     finally:
-        ray.shutdown(wait_for_processes=True)
-        shutil.rmtree(folder, ignore_errors=True)
+        _end_head(folder)
 
 
 def _start_head(folder: Path, store_gb: float | None) -> None:
@@ -106,17 +107,45 @@ def _start_head(folder: Path, store_gb: float | None) -> None:
     actors_environment = {"HOME": str(Path.home()), "TMPDIR": str(folder), KERNEL_CACHE: kernels}
     try:
         with environment(private_home(folder)):
-            ray.init(
+            _init(
                 "local",
                 include_dashboard=False,
                 object_store_memory=int(store_gb * 1e9) if store_gb else None,
-                log_to_driver=False,
-                logging_level=logging.ERROR,
                 runtime_env={"env_vars": actors_environment},
                 _temp_dir=str(folder / "r"),  # Ray opens its own folder to everyone, so it lies inside a private one
             )
     except ValueError as error:
         raise UserError(f"Ray cannot start ({first_line(error)}). Check cluster.store_gb and /dev/shm.") from error
+    except Exception as error:  # a bare one, where it has waited too long
+        raise UserError(
+            f"Ray did not start ({first_line(error).partition('. ')[0].rstrip('.')}). The machine may be too busy, or "
+            f"short of memory or of space in {folder.parent}. Run the same command again."
+        ) from error
+
+
+def _init(address: str, **options: Any) -> None:
+    """Keep SIGTERM, which Ray would take twice: in Python, to exit without a word, and natively, to dump its stack."""
+    ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
+    usual = utils.set_sigterm_handler
+    utils.set_sigterm_handler = lambda sigterm_handler: None
+    try:
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
+    finally:
+        utils.set_sigterm_handler = usual
+
+
+def _end_head(folder: Path) -> None:
+    """Ray's own shutdown knows nothing of a head that is half started, and may leave its raylet's agents behind."""
+    processes = []
+    for child in psutil.Process().children():
+        with suppress(psutil.NoSuchProcess):
+            if any(str(folder) in argument for argument in child.cmdline()):
+                processes += [child, *child.children(recursive=True)]
+    try:
+        ray.shutdown(wait_for_processes=True)
+    finally:
+        kill_trees(processes)
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _reload_authentication() -> None:

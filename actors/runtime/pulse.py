@@ -6,7 +6,7 @@ It goes through Ray's key-value store, which needs neither a free actor nor shar
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -80,11 +80,19 @@ def _store() -> Any:
 
 
 def kill_children() -> list[psutil.Process]:
-    children = psutil.Process().children(recursive=True)
-    for child in children:
+    return kill_trees(psutil.Process().children())
+
+
+def kill_trees(roots: Iterable[psutil.Process]) -> list[psutil.Process]:
+    """Kill these processes and all under them, and return them."""
+    killed = []
+    for process in roots:
         with suppress(psutil.NoSuchProcess):
-            child.kill()
-    return children
+            process.suspend()  # or it could start another meanwhile
+            killed += kill_trees(process.children())
+            process.kill()
+            killed.append(process)
+    return killed
 
 
 def _bytes_moved() -> dict[int, int]:

@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 import ray
 
+from actors.runtime.interrupts import stop_at_once, stop_requested
 from actors.runtime.pulse import kill_children
 
 POLL_SECONDS = 0.5
@@ -65,7 +66,8 @@ def watching(
     def check() -> None:
         loss = find_loss()
         if loss is not None:
-            on_loss(loss)
+            if not stop_requested.is_set():  # a signal to our process group ends Ray's processes too
+                on_loss(loss)
             _end_this_process(scratch)
 
     def watch() -> None:
@@ -91,4 +93,6 @@ def _end_this_process(scratch: Path | None) -> None:
     if scratch is not None:
         psutil.wait_procs(children, timeout=1)
         shutil.rmtree(scratch, ignore_errors=True)
+    if stop_requested.is_set():
+        stop_at_once()
     os._exit(1)

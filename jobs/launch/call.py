@@ -11,7 +11,6 @@ from jobs.launch.cli import main
 
 def answer_call() -> None:
     request = json.loads(sys.stdin.readline())
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a caller in the background hands it down ignored
     threading.Thread(target=_stop_with_the_caller, daemon=True).start()
     flags = [f"--config-dir={request['config_dir']}"] if request["config_dir"] else []
     main(request["command"], flags, request["settings"])

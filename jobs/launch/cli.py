@@ -2,11 +2,12 @@
 
 import io
 import os
-import signal
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import blockdraft
+from actors.runtime.interrupts import STOPPED, interruptible, stop_requested
 from jobs.config.arguments import read_arguments
 from jobs.config.composing import compose
 from jobs.config.merging import Written, merge
@@ -14,12 +15,11 @@ from jobs.config.reference import help_text
 from jobs.config.values import Values, default_values
 from jobs.launch.commands import COMMANDS
 from jobs.launch.quiet import quieten
-from jobs.reporting.console import complain, say
+from jobs.reporting.console import complain, never_silent, say, warn
 from jobs.reporting.outcome import report_failure
-from pipeline.errors import UserError, require
+from pipeline.errors import UserError, first_line, lost_connection, require
 
 HELP = ("-h", "--help")
-STOPPED = 130
 USAGE = "\n".join(
     [
         "Usage: blockdraft COMMAND key=value...\n",
@@ -48,17 +48,19 @@ def main(command: str | None = None, arguments: Sequence[str] | None = None, fro
         command, *arguments = arguments
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the data's text may not fit the terminal's encoding
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        run(command, arguments, from_python)
-    except UserError as error:
-        if os.environ.get("BLOCKDRAFT_TRACEBACK"):
+        with interruptible():
+            run(command, arguments, from_python)
+    except (Exception, KeyboardInterrupt) as error:
+        if isinstance(error, KeyboardInterrupt) or stop_requested.is_set():
+            if isinstance(error, UserError):  # such as why the last checkpoint could not be saved
+                warn(str(error))
+            complain("Stopped.")
+            sys.exit(STOPPED)
+        if not isinstance(error, UserError) or os.environ.get("BLOCKDRAFT_TRACEBACK"):
             raise
         report_failure(str(error))
         sys.exit(1)
-    except KeyboardInterrupt:
-        complain("Stopped.")
-        sys.exit(STOPPED)
 
 
 def run(command: str, arguments: Sequence[str], from_python: Values | None = None) -> None:
@@ -71,11 +73,21 @@ def run(command: str, arguments: Sequence[str], from_python: Values | None = Non
             compose(given, lambda written: _show_help(command, written, every_key="--all" in arguments))
             return
         require("--all" not in arguments, "--all goes with --help, where it lists every setting.")
-        from jobs.launch.running import carry_out  # which brings torch and Ray, and takes seconds
+        with nullcontext() if given.flags.cfg else never_silent():  # the settings may be piped into a file
+            from jobs.launch.running import carry_out  # which brings torch and Ray, and takes seconds
 
-        carry_out(command, given)
-    except OSError as error:
-        raise UserError(f"{error}. Check the path, its permissions and the disk.") from error
+            carry_out(command, given)
+    except UserError:
+        raise
+    except Exception as error:
+        if cause := lost_connection(error):
+            raise UserError(
+                f"A connection failed ({first_line(cause)}). Check the network and the server, and run the same "
+                "command again: it goes on from what it has saved."
+            ) from error
+        if isinstance(error, OSError):
+            raise UserError(f"{error}. Check the path, its permissions and the disk.") from error
+        raise
 
 
 def _show_help(command: str, written: Written, every_key: bool) -> None:

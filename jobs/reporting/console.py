@@ -1,8 +1,11 @@
 """What the user sees in the terminal. Text from files and models is printed as text, never as markup."""
 
 import re
+import threading
 import time
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 
 from rich import box
@@ -16,7 +19,9 @@ from jobs.config.secrets import scrubbed
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 LOG_SECONDS = 10
+SILENT_SECONDS = 20
 LOG_WIDTH = 200
+_last_said = 0.0
 
 
 def printable(text: str) -> str:
@@ -31,7 +36,31 @@ def counted(count: int, noun: str) -> str:
 
 
 def say(message: str | Text) -> None:
+    global _last_said
+    _last_said = time.monotonic()
     console.print(printable(message) if isinstance(message, str) else message)
+
+
+@contextmanager
+def never_silent() -> Iterator[None]:
+    """Add a line to a log that has had none for a while, so that a long phase is not taken for a hang."""
+    began = time.monotonic()
+    done = threading.Event()
+
+    def silence_left() -> float:
+        return max(began, _last_said) + SILENT_SECONDS - time.monotonic()
+
+    def watch() -> None:
+        while not done.wait(silence_left()):
+            if silence_left() <= 0:
+                say(f"Still running, after {timedelta(seconds=round(time.monotonic() - began))}.")
+
+    if not console.is_terminal:
+        threading.Thread(target=watch, name="blockdraft-still-running", daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
 
 
 def show_table(heads: list[str], rows: list[list[str]]) -> None:

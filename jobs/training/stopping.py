@@ -1,10 +1,10 @@
 """Turn Ctrl-C and SIGTERM into a request that the driver answers between two operations."""
 
 import signal
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from actors.runtime.interrupts import handling_signals, stop_requested
 from jobs.reporting.console import warn
 
 
@@ -33,16 +33,13 @@ class Stopper:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        before = {number: signal.signal(number, self._request) for number in signals}
-        try:
+        with handling_signals(self._request):
             yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+        self.check()
 
     def _request(self, number: int, frame: object) -> None:
         if self._requested and number == signal.SIGINT:
             raise KeyboardInterrupt
         self._requested = True
+        stop_requested.set()
         warn("Stopping after a checkpoint. Press Ctrl-C again to stop without one.")
