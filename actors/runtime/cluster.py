@@ -15,6 +15,7 @@ import ray
 from ray._private import ray_constants, utils
 
 from actors.runtime.environment import environment
+from actors.runtime.interrupts import scratch_folders
 from actors.runtime.pulse import kill_trees
 from actors.runtime.watchdog import NodeProbe, dead_process, watching
 from pipeline.errors import UserError, first_line
@@ -59,7 +60,7 @@ def connected(
     if ray.is_initialized():
         yield
     elif address is None:
-        with _private_cluster(store_gb) as folder, watching(dead_process, on_loss, scratch=folder):
+        with _private_cluster(store_gb), watching(dead_process, on_loss):
             yield
     else:
         with _joined_cluster(address), watching(NodeProbe(), on_loss):
@@ -82,19 +83,20 @@ def _joined_cluster(address: str) -> Iterator[None]:
 
 
 @contextmanager
-def _private_cluster(store_gb: float | None) -> Iterator[Path]:
+def _private_cluster(store_gb: float | None) -> Iterator[None]:
     root = Path(tempfile.gettempdir())
     if len(os.fsencode(root)) > LONGEST_ROOT:
         root = Path("/tmp")
     _remove_abandoned(root)
     folder = Path(tempfile.mkdtemp(prefix=f"{FOLDER_PREFIX}{os.getpid()}-", dir=root))
+    scratch_folders.add(folder)
     switches = {**LOOPBACK_ONLY, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     ray_constants.ENABLE_RAY_CLUSTER = False  # the driver's own copy of the switch was read when ray was imported
     try:
         with environment(switches):
             _reload_authentication()
             _start_head(folder, store_gb)
-            yield folder
+            yield
     finally:
         _end_head(folder)
 
@@ -146,6 +148,7 @@ def _end_head(folder: Path) -> None:
     finally:
         kill_trees(processes)
         shutil.rmtree(folder, ignore_errors=True)
+        scratch_folders.discard(folder)
 
 
 def _reload_authentication() -> None:

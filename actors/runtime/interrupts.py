@@ -1,14 +1,18 @@
 """End a command on Ctrl-C or SIGTERM, whatever it is doing: with "Stopped.", status 130 and no process left."""
 
 import os
+import shutil
 import signal
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import FrameType
 from typing import NoReturn
+
+import psutil
 
 from actors.runtime.pulse import kill_children
 
@@ -18,13 +22,21 @@ CLEAN_UP_SECONDS = 10
 RETRY_SECONDS = 0.05
 
 stop_requested = threading.Event()  # from then on, a lost process or an error is an echo of the signal
+scratch_folders: set[Path] = set()
+
+
+def end_this_process(status: int) -> NoReturn:
+    """End with its children and its scratch folders, whatever its threads wait for."""
+    psutil.wait_procs(kill_children(), timeout=1)
+    for folder in list(scratch_folders):
+        shutil.rmtree(folder, ignore_errors=True)
+    os._exit(status)
 
 
 def stop_at_once(*signal_and_frame: object) -> NoReturn:
     with suppress(OSError):
         os.write(2, b"Stopped.\n")
-    kill_children()
-    os._exit(STOPPED)
+    end_this_process(STOPPED)
 
 
 def stop_at_once_on_signals() -> None:

@@ -4,19 +4,14 @@ Without a raylet or a GCS, Ray's calls block or retry for as long as they are al
 written. So a thread watches, and ends the process from outside those calls.
 """
 
-import os
-import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
-import psutil
 import ray
 
-from actors.runtime.interrupts import stop_at_once, stop_requested
-from actors.runtime.pulse import kill_children
+from actors.runtime.interrupts import end_this_process, stop_at_once, stop_requested
 
 POLL_SECONDS = 0.5
 ANSWER_SECONDS = 5
@@ -58,17 +53,17 @@ class NodeProbe:
 
 
 @contextmanager
-def watching(
-    find_loss: Callable[[], str | None], on_loss: Callable[[str], None], scratch: Path | None = None
-) -> Iterator[None]:
+def watching(find_loss: Callable[[], str | None], on_loss: Callable[[str], None]) -> Iterator[None]:
     done = threading.Event()
 
     def check() -> None:
         loss = find_loss()
-        if loss is not None:
-            if not stop_requested.is_set():  # a signal to our process group ends Ray's processes too
-                on_loss(loss)
-            _end_this_process(scratch)
+        if loss is None:
+            return
+        if stop_requested.is_set():  # a signal to our process group ends Ray's processes too
+            stop_at_once()
+        on_loss(loss)
+        end_this_process(1)
 
     def watch() -> None:
         while not done.wait(POLL_SECONDS):
@@ -86,13 +81,3 @@ def watching(
     finally:
         done.set()
         thread.join()
-
-
-def _end_this_process(scratch: Path | None) -> None:
-    children = kill_children()
-    if scratch is not None:
-        psutil.wait_procs(children, timeout=1)
-        shutil.rmtree(scratch, ignore_errors=True)
-    if stop_requested.is_set():
-        stop_at_once()
-    os._exit(1)
