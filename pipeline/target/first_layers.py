@@ -86,7 +86,8 @@ class _WideProducts(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: object, arguments: Any = (), named: Any = None) -> Any:
         if function is F.linear and not named and arguments[1].dtype == torch.bfloat16:
-            return function(*(one if one is None else one.float() for one in arguments)).to(arguments[0].dtype)
+            wide: list[Any] = [one if one is None else one.float() for one in arguments]
+            return F.linear(*wide).to(arguments[0].dtype)
         return function(*arguments, **(named or {}))
 
 
