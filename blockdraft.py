@@ -173,9 +173,16 @@ def _set_up_worker() -> None:
         __import__(name)
 
 
+def _listen_for_signals() -> None:
+    from actors.runtime.interrupts import stop_at_once_on_signals
+
+    stop_at_once_on_signals()
+
+
 def _main() -> None:
     """Run the console script."""
     _use_own_packages()
+    _listen_for_signals()
     from jobs.launch.cli import main
 
     main()
@@ -183,6 +190,7 @@ def _main() -> None:
 
 if __name__ == "__main__":
     _use_own_packages()
+    _listen_for_signals()
     from jobs.launch.call import answer_call
 
     answer_call()

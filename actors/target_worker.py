@@ -159,7 +159,7 @@ class TargetWorker:
         return engine.generate(requests, options), time.perf_counter() - start
 
     def answer(
-        self, questions: list[Question], options: DecodeOptions, seed: int, max_prompt: int
+        self, questions: list[Question], options: DecodeOptions, seed: int, longest: int
     ) -> dict[str, dict[str, Any]]:
         """Go on with these questions, and return the records of some that are done, by their keys.
 
@@ -168,7 +168,7 @@ class TargetWorker:
         engine = self._engine("plain")
         for question in questions:
             if question.key not in self._dialogues:
-                dialogue = self._dialogues[question.key] = Dialogue(question, self._chat, seed, max_prompt)
+                dialogue = self._dialogues[question.key] = Dialogue(question, self._chat, seed, longest)
                 engine.submit(question.key, self._thinking.marked(dialogue.request()), options)
         records: dict[str, dict[str, Any]] = {}
         deadline = time.monotonic() + ROUND_SECONDS

@@ -45,7 +45,7 @@ def run(invocation: Invocation) -> dict[str, Any]:
         save_config(settings, folder, "eval")
         with (
             reserve_places(layout, settings, folder) as places,
-            places.target_pool(target, settings.decode.most_requests) as pool,
+            places.target_pool(target, settings.decode.most_requests, template_options=options) as pool,
         ):
             measured = evaluate(setup, pool, reader, folder)
     show_measurement(measured)

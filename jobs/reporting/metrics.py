@@ -70,6 +70,7 @@ class RunSummary(TimeSpent):
     prompts_trained_on: int | None
     speed: list[SpeedUnderLoad]
     data: DataUse
+    start_up_check: str | None = None  # what it left out, and why
 
 
 Entry = TypeVar("Entry", StepMetrics, Score)

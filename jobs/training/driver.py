@@ -75,7 +75,8 @@ class Driver:
         return measure_export(self._run, self._workers.capturers) if self._run.prompts.sets else None
 
     def report(self, final: Checkpoint, measured: Measurement | None) -> Result:
-        return report_run(self._run, self._log, final.state, measured)
+        unchecked = self._workers.capturers.finding(TargetWorker.check_capture)
+        return report_run(self._run, self._log, final.state, measured, unchecked)
 
     def _start_capturing_and_scoring(self) -> Scorer | None:
         """The target answers the held-out prompts before it begins to capture, and an evaluator loads it after."""

@@ -60,7 +60,7 @@ def measure_export(run: Run, pool: Pool[TargetWorker]) -> Measurement:
     return evaluate(setup, pool, run.reader, run.folder / "eval")
 
 
-def report_run(run: Run, log: RunLog, state: RunState, measured: Measurement | None) -> Result:
+def report_run(run: Run, log: RunLog, state: RunState, measured: Measurement | None, unchecked: str | None) -> Result:
     """Write the model card, summary.json and report.html."""
     settings = run.job.settings
     folder = run.folder
@@ -76,6 +76,7 @@ def report_run(run: Run, log: RunLog, state: RunState, measured: Measurement | N
         prompts_trained_on=measured.prompts_trained_on if measured else None,
         speed=measured.speed if measured else [],
         data=run.record.data.use,
+        start_up_check=unchecked,
     )
     write_json(folder / "summary.json", asdict(summary))
     card = write_model_card(pair, folder / "draft", read_findings(folder, pair, folder / "draft"))

@@ -61,6 +61,7 @@ def _start_capturers(run: Run, places: Places) -> Pool[TargetWorker]:
         drafter=run.job.identity.drafter,
         capture_requests=run.sampler.most_samples(),
         cache=cache,
+        template_options=settings.data.template_options,
     )
 
 

@@ -4,7 +4,7 @@ import multiprocessing
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import chain, islice, repeat
 from typing import Any, Self, TypeVar
@@ -16,6 +16,7 @@ from pipeline.data.chat.rendering import today
 from pipeline.data.chat.template import ChatFormat
 from pipeline.data.conversations.joining import Conversations, Membership
 from pipeline.data.conversations.outline import Outline, as_context, outline_of
+from pipeline.data.processes import Processes
 from pipeline.data.reading.columns import Columns
 from pipeline.data.reading.content import SkipRecord
 from pipeline.data.reading.examples import Conversation, Example, recognise
@@ -134,14 +135,14 @@ class Tokeniser:
         self.rules = rules
         self._target = target
         self._workers = workers
-        self._pool: ProcessPoolExecutor | None = None
+        self._pool: Processes | None = None
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, *error: Any) -> None:
         if self._pool is not None:
-            self._pool.shutdown(cancel_futures=True)
+            self._pool.__exit__(*error)
 
     def join(self, records: Iterable[Record]) -> Conversations:
         return Conversations(self._each(_outline, zip(records, repeat(None))))
@@ -156,7 +157,7 @@ class Tokeniser:
         if self._workers == 1 or len(opening) < SERIAL_BATCHES:
             yield from (task(item, self.chat, self.rules) for batch in chain(opening, batches) for item in batch)
             return
-        self._pool = self._pool or ProcessPoolExecutor(
+        self._pool = self._pool or Processes(
             self._workers, multiprocessing.get_context("spawn"), _start_worker, (self._target, self.rules)
         )
         running: deque[Future[list[Result]]] = deque()

@@ -96,6 +96,7 @@ def test_a_run_leaves_metrics_a_servable_draft_and_its_measurement(full_run):
     assert f"{summary['accept_length']:.2f}" in card
     assert f"--speculative-algorithm DSPARK --speculative-draft-model-path '{folder / 'draft'}'" in card
     spent = runs.summary(folder)
+    assert spent["start_up_check"] is None
     seconds, trainers, capturers = np.sum(runs.metrics(folder, "seconds", "trainer_wait", "capturer_wait"), 0)
     assert 0 <= trainers < seconds  # capture may be ahead all the time
     assert trainers + capturers > 0
