@@ -91,6 +91,11 @@ TEMPLATES = {
 {%- for m in messages %}{{ '<open>' + m.role }}{{ '<muse></muse>' if m.role == 'assistant' }}{{ m.content }}<stop>
 {%- endfor %}
 {%- if add_generation_prompt %}<open>assistant<muse>{% endif %}""",
+    # Writes an empty pair of tags before every finished reply, and leaves them out of the prompt.
+    "empty_pair": """
+{%- for m in messages %}{{ '<open>' + m.role }}{{ '<think></think>' if m.role == 'assistant' }}{{ m.content }}<stop>
+{%- endfor %}
+{%- if add_generation_prompt %}<open>assistant{% endif %}""",
     # Takes reasoning only as a part of the content.
     "parts": """
 {%- for m in messages %}{{ '[INST]' if m.role == 'user' }}

@@ -6,6 +6,10 @@ import json
 import lzma
 import re
 import shutil
+import threading
+from contextlib import suppress
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import fsspec.compression
 import pyarrow as pa
@@ -14,13 +18,15 @@ import pytest
 
 from pipeline.data import tokenise
 from pipeline.data.reading.columns import Columns
+from pipeline.data.reading.examples import recognise
 from pipeline.data.reading.hub_data import HubData
 from pipeline.data.reading.presets import PRESETS
 from pipeline.data.reading.records import MAX_CHARACTERS, Record
+from pipeline.data.reading.remote import shown
 from pipeline.data.reading.sources import find_source
 from pipeline.errors import UserError
 from pipeline.target.spec import read_target
-from tests import runs, tiny
+from tests import logged, runs, tiny
 from tests.templates import save_text_target
 
 PAIRS = [
@@ -31,6 +37,7 @@ PAIRS = [
 ]
 ROWS = [{"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}]} for q, a in PAIRS]
 FLAT = [{"question": q, "answer": a} for q, a in PAIRS]
+GIGABYTE = {unit: gzip.compress(unit * 2**20) * 2**10 for unit in (b"x", b" \n")}
 
 
 def lines(rows, end="\n"):
@@ -97,12 +104,7 @@ FORMS = {
         {"Conversations": [{"From": "Human", "value": q}, {"from": "GPT", "VALUE": a}]} for q, a in PAIRS
     ),
     "parts.jsonl": lines(
-        {
-            "messages": [
-                {**m, "content": [{"type": "text", "text": t} for t in (m["content"][:1], m["content"][1:])]}
-                for m in row["messages"]
-            ]
-        }
+        {"messages": [{**m, "content": [{"type": "text", "text": t} for t in [m["content"]]]} for m in row["messages"]]}
         for row in ROWS
     ),
     "alpaca.json": json.dumps([alpaca(*pair) for pair in PAIRS]),
@@ -143,6 +145,100 @@ def expected(prepare, tmp_path):
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_of_one_corpus_gives_one_fingerprint(name, prepare, expected, tmp_path):
     assert prepare(save(tmp_path / name, FORMS[name])) == expected
+
+
+def as_cells(row):
+    return {name: item if isinstance(item, str) else json.dumps(item) for name, item in row.items() if item is not None}
+
+
+def test_one_conversation_gives_one_fingerprint_however_it_is_logged_and_saved(prepare, tmp_path):
+    logs = list(logged.LOGS.values())
+    for number, row in enumerate(logs):
+        save(tmp_path / "tables" / f"{number}.csv", table([as_cells(row)], delimiter=";").encode("utf-8-sig"))
+        for shape in (row, as_cells(row)):  # Arrow cannot hold a text and a list under one key
+            with suppress(pa.ArrowException):
+                save(tmp_path / "columns" / f"{number}.parquet", columnar(pq.ParquetWriter, [shape]))
+                break
+    saved = [
+        save(tmp_path / "clean.jsonl", lines([logged.CLEAN] * len(logs))),
+        save(tmp_path / "logs.jsonl.gz", gzip.compress(lines(logs, "\r\n").encode("utf-16"))),
+        save(tmp_path / "logs.json", json.dumps({"data": logs}, indent=2)),
+        save(tmp_path / "server.log", "".join(f"[2026-01-02 03:04:05] {lines([row])}" for row in logs)),
+        tmp_path / "tables",
+        tmp_path / "columns",
+    ]
+    target = save_text_target(tmp_path / "target", "faithful")
+    clean, *others = (prepare(path, f"target.path={target}") for path in saved)
+    assert clean["kept"] == len(logs)
+    assert others == [clean] * len(others)
+
+
+def test_text_parts_are_joined_as_the_engine_that_will_serve_joins_them(prepare, tmp_path):
+    def asking(name, content):
+        return save(tmp_path / name, lines([{"messages": [{"role": "user", "content": content}, logged.REPLY]}]))
+
+    parts = asking("parts.jsonl", [{"type": "text", "text": text} for text in "ab"])
+    assert prepare(parts) == prepare(asking("sglang.jsonl", "a b"))
+    assert prepare(parts, "plan.serve_with=vllm") == prepare(asking("vllm.jsonl", "a\nb"))
+
+
+@pytest.mark.parametrize(
+    "given", [[{"id": 7, "owner": None}], [{"id": 7}, {"to": {"a": 1}}, {"to": {"b": [{"c": 1}, {"d": 2}]}}]]
+)
+def test_nulls_are_dropped_only_where_arrow_added_them(given, tmp_path):
+    tools = [[{"type": "function", "function": {"name": "f", "parameters": value}}] for value in given]
+    calls = [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": value}]} for value in given]
+    rows = [{"messages": [logged.HISTORY[1], call], "tools": own} for call, own in zip(calls, tools, strict=True)]
+    for name, content in (("a.jsonl", lines(rows)), ("a.parquet", columnar(pq.ParquetWriter, rows))):
+        records = find_source(str(save(tmp_path / name, content))).records(Columns())
+        chats = [recognise(record, Columns()) for record in records]
+        assert [chat.tools for chat in chats] == tools
+        assert [chat.messages[1]["tool_calls"][0]["function"]["arguments"] for chat in chats] == given
+
+
+def test_a_source_reads_the_bytes_that_its_fingerprint_covers(tmp_path):
+    log = save(tmp_path / "log.jsonl", lines(ROWS[:2]))
+    source = find_source(str(log))
+    before = source.fingerprint()
+    with log.open("a") as file:
+        file.write(lines(ROWS[2:]))
+    assert [record.value for record in source.records(Columns())] == ROWS[:2]
+    assert source.fingerprint() == before != find_source(str(log)).fingerprint()
+    save(log, lines(ROWS[::-1]))
+    with pytest.raises(UserError, match="was rewritten while it was being read"):
+        list(source.records(Columns()))
+
+
+def test_files_folders_and_globs_may_be_urls(prepare, expected, tmp_path):
+    store = fsspec.filesystem("memory")
+    files = {"train/2.jsonl": lines(ROWS[:2]).encode(), "train/10.parquet": columnar(pq.ParquetWriter, ROWS[2:])}
+    for name, content in {**files, "test/0.jsonl": b"{}", "README.md": b"Not data."}.items():
+        store.pipe(f"/{tmp_path.name}/{name}", content)
+    for url in (f"memory://{tmp_path.name}", f"memory://{tmp_path.name}/train/*", f"file://{tmp_path}/reference.jsonl"):
+        assert prepare(f"'{url}'") == expected
+    with pytest.raises(UserError, match=r"nowhere://a/b\.jsonl cannot be read \(Protocol not known"):
+        find_source("nowhere://a/b.jsonl")
+
+
+def test_a_urls_password_and_signature_are_in_no_name_and_no_message(tmp_path):
+    save(tmp_path / "rows.jsonl", lines(ROWS))
+    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        host = f"127.0.0.1:{server.server_port}"
+        source = find_source(f"http://me:hush@{host}/rows.jsonl?signature=hush")
+        records = list(source.records(Columns()))
+        with pytest.raises(UserError, match="404") as refusal:
+            find_source(f"http://me:hush@{host}/absent.jsonl?signature=hush")
+        server.shutdown()
+    assert [record.value for record in records] == ROWS
+    assert (source.name, records[0].where) == ("rows", f"http://{host}/rows.jsonl line 1")
+    assert "hush" not in f"{refusal.value}{source}"
+    assert shown("sftp://me:h/u@sh@host/a.jsonl") == "sftp://host/a.jsonl"
+
+
+def test_a_target_needs_no_weights(prepare, expected, target, tmp_path):
+    bare = shutil.copytree(target, tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
+    assert prepare(tmp_path / "reference.jsonl", f"target.path={bare}") == expected
 
 
 def test_shards_tokens_and_named_columns_give_it_too(prepare, expected, tmp_path):
@@ -249,7 +345,12 @@ def test_every_row_is_kept_or_skipped_with_its_reason_and_line(prepare, tmp_path
         ("quote.csv", 'question,answer\n"a,b\nc,d\n', "line 2 is not valid CSV"),
         ("cut.jsonl.gz", gzip.compress(lines(ROWS).encode())[:-20], "cannot be read"),
         ("cut.jsonl.zst", zstd(lines(ROWS))[:-20], "cannot be read"),
-        ("wide.parquet", columnar(pq.ParquetWriter, [{"text": "x" * MAX_CHARACTERS}]), "row 1 is longer than"),
+        ("wide.parquet", columnar(pq.ParquetWriter, [{"text": "x" * MAX_CHARACTERS}]), "8,388,608 bytes a record"),
+        ("same.parquet", columnar(pq.ParquetWriter, [{"text": "x" * MAX_CHARACTERS}] * 2), "row 1 is longer than"),
+        ("first.jsonl.gz", gzip.compress(b'{"id": "') + GIGABYTE[b"x"], "line 1 is longer than the limit"),
+        ("wrapped.json.gz", gzip.compress(b'{"data": [{}, "') + GIGABYTE[b"x"], "item 2 is longer than the limit"),
+        ("blank.jsonl.gz", GIGABYTE[b" \n"], "limit of 1,048,576 blank characters"),
+        ("blank.json.gz", gzip.compress(b"[") + GIGABYTE[b" \n"], "limit of 1,048,576 blank characters"),
         ("cut.parquet", columnar(pq.ParquetWriter)[:-20], "is damaged"),
         ("deep.jsonl", '{"a":' * 70 + "1" + "}" * 70, "limit of 64 levels"),
         ("deeper.json", "[" * 100_000, "limit of 64 levels"),

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from functools import cache
 from itertools import groupby
 
@@ -105,10 +106,49 @@ def test_reasoning_that_the_prompt_opens_is_trained_on(chat, reply):
     assert texts(chat("r1"), [*turns("one"), {"role": "assistant", **reply}]) == ["hmm\n</think>\n\ntwo<stop>"]
 
 
-def test_a_target_without_a_template_works_on_plain_text(chat):
+def test_a_target_without_a_template_takes_text_and_pairs_but_no_chats(chat):
     ((prompt, reply),) = replies(chat("none"), {"question": "one", "answer": "two"})
     assert (chat("none").tokenizer.decode(prompt), reply) == ("one\n", "two<stop>")
     assert texts(chat("none"), {"text": "all of it"}) == ["all of it"]
+    record, _ = regenerated(chat("none"), {"question": "one"}, ["two<stop>"])
+    assert texts(chat("none"), record) == ["two<stop>"]
+    for row in (turns("one", "two"), {"system": "Rules.", "question": "one", "answer": "two"}, with_call()):
+        with pytest.raises(UserError, match="has no chat template"):
+            samples(chat("none"), row)
+    with pytest.raises(UserError, match="has no chat template"):
+        regenerated(chat("none"), turns("one"), [])
+
+
+@pytest.mark.parametrize(
+    ("template", "separator", "joined"), [("qwen3", " ", "a b"), ("qwen3", "\n", "a\nb"), ("parts", "\n", "ab")]
+)
+def test_text_parts_are_joined_by_the_server_unless_the_template_loops_over_them(tmp_path, template, separator, joined):
+    chat = ChatFormat(replace(read_target(str(save_text_target(tmp_path, template))), part_separator=separator))
+    parts = [{"type": "text", "text": text} for text in "ab"]
+    assert samples(chat, turns(parts, parts)) == samples(chat, turns(joined, "ab"))
+    assert replies(chat, turns("q", parts, "r", "s"))[1] == replies(chat, turns("q", joined, "r", "s"))[1]
+    record, prompts = regenerated(chat, turns(parts), ["c<stop>"])
+    assert replies(chat, record) == [(prompts[0], "c<stop>")] == [(replies(chat, turns(joined, "c"))[0][0], "c<stop>")]
+
+
+@pytest.mark.parametrize("template", ["faithful", "llama3", "gemma"])
+def test_a_prompt_that_has_been_through_the_template_is_taken_as_it_is(chat, template):
+    chat = chat(template)
+    prompt = chat.tokenizer.apply_chat_template(turns("one"), add_generation_prompt=True, tokenize=False)
+    (expected,) = replies(chat, turns("one", "two"))
+    request = {"text": prompt, "sampling_params": {"temperature": 0}}
+    for record in (
+        {"obj": request, "out": {"text": "two", "meta_info": {"finish_reason": {"type": "stop", "matched": 2}}}},
+        {"request": {"prompt": prompt}, "response": {"choices": [{"text": "two", "finish_reason": "stop"}]}},
+        {"prompt": prompt, "completion": "two"},
+    ):
+        assert replies(chat, record) == [expected]
+        answered, prompts = regenerated(chat, record, [expected[1]])
+        assert (prompts, replies(chat, answered)) == ([expected[0]], [expected])
+    for ending in ({"type": "length"}, {"type": "stop", "matched": ", three"}):
+        assert texts(chat, {"obj": request, "out": {"text": "two", "meta_info": {"finish_reason": ending}}}) == ["two"]
+    quoted = replies(chat, turns(f"What is {prompt}", "two"))[0][0]
+    assert chat.tokenizer.decode(quoted).count("<open>user") == 2
 
 
 def test_tools_and_calls_tokenise_alike_as_text_and_as_objects(chat):
@@ -124,7 +164,7 @@ def test_tools_and_calls_tokenise_alike_as_text_and_as_objects(chat):
     qwen3 = chat("qwen3", enable_thinking=False)
     expected = samples(qwen3, row(tools, {"x": [1, 2]}))
     assert samples(qwen3, row(json.dumps(tools), '{"x": [1, 2]}')) == expected
-    assert samples(qwen3, row(tools, {"x": [1, 2], "from_another_row": None})) == expected
+    assert '{"id": 7, "owner": null}' in texts(qwen3, row(tools, {"id": 7, "owner": None}))[0]
     assert samples(qwen3, row(None, {"x": [1, 2]})) != expected
     assert texts(qwen3, row(None, {"x": "1"})) == [
         '<call>{"name": "add", "arguments": {"x": "1"}}</call><stop>',
@@ -201,6 +241,7 @@ def test_a_reply_ends_at_the_one_stop_token_that_the_model_would_write(chat):
         ("only_with_calls", {"thinking": True}, "<a|>idea\nhmm\n<|a>two<stop>"),
         ("only_with_calls", {}, "two<stop>"),
         ("emptied", {}, "hmm</muse>two<stop>"),
+        ("empty_pair", {}, "<think>hmm</think>two<stop>"),
         ("parts", {}, "[MULL]hmm[/MULL]two<stop>"),
     ],
 )
@@ -225,7 +266,6 @@ def test_reasoning_that_the_prompt_opens_is_closed_even_if_there_is_none_but_not
     ("template", "record", "reason"),
     [
         ("two_ends", with_call(), "tool call that the chat template leaves out"),
-        ("none", with_call(), "tool call that the chat template leaves out"),
         ("channels", with_call(tool_calls=CALL["tool_calls"] * 2), "tool call that the chat template leaves out"),
         ("channels", with_call(content="Wait."), "text before a tool call"),
         ("only_with_calls", with_call(content="Wait."), "text before a tool call"),

@@ -10,7 +10,12 @@ from pipeline.data.reading.content import SkipRecord
 from pipeline.data.reading.examples import Tokens, recognise
 from pipeline.data.reading.records import Record
 from pipeline.data.reading.sources import find_source, with_batches_joined
-from tests import tiny
+from pipeline.data.reading.tally import Tally
+from pipeline.data.reading.traces import spans_of
+from pipeline.decoding.requests import Grammar
+from pipeline.errors import UserError
+from tests import logged, tiny
+from tests.logged import chunk, part, sse
 
 SCHEMA = {"type": "object", "properties": {"x": {"type": "integer"}}}
 FUNCTION = {"name": "add", "description": "Adds.", "parameters": SCHEMA}
@@ -29,10 +34,6 @@ REQUEST = {"model": "m", "messages": HISTORY, "tools": TOOLS}
 
 def completion(message=REPLY, reason="stop"):
     return {"object": "chat.completion", "choices": [{"index": 0, "message": message, "finish_reason": reason}]}
-
-
-def part(kind, **fields):
-    return {"type": kind, **fields}
 
 
 ANTHROPIC_REQUEST = {
@@ -105,13 +106,164 @@ FORMS = {
 }
 
 
-def read(value, **columns):
-    return recognise(Record("here", value), Columns(**columns))
+def read(value, need_response=True, **columns):
+    (record,) = spans_of(Record("here", value))
+    return recognise(record, Columns(**columns), need_response)
+
+
+def last(value, **columns):
+    return read(value, **columns).messages[-1]
 
 
 @pytest.mark.parametrize("name", FORMS)
 def test_each_form_reads_as_the_clean_chat(name):
     assert read(FORMS[name]) == read(CLEAN)
+
+
+@pytest.mark.parametrize("name", logged.LOGS)
+def test_each_log_reads_as_the_clean_chat_whether_or_not_its_reply_is_needed(name):
+    assert read(logged.LOGS[name]) == read(logged.LOGS[name], need_response=False) == read(logged.CLEAN)
+    assert read(logged.CLEAN).sampling == {"temperature": 0.5}
+
+
+@pytest.mark.parametrize(
+    ("name", "columns"),
+    [
+        ("LiteLLM's spend log", {"messages": "proxy_server_request.messages", "response": "response"}),
+        ("LiteLLM's spend log", {"messages": "proxy_server_request"}),
+        ("events as text", {"messages": "request.messages", "response": "response"}),
+        ("events as text", {"response": "response"}),
+        ("Langfuse's export", {"messages": "input.messages", "response": "output"}),
+        ("Langfuse's export", {"response": "output.content"}),
+        ("OpenTelemetry", {"messages": "attributes.gen_ai.input.messages"}),
+        ("Bedrock", {"messages": "input.inputbodyjson.messages", "response": "output.outputBodyJson"}),
+    ],
+)
+def test_a_named_column_is_opened_too(name, columns):
+    assert read(logged.LOGS[name], **columns) == read(logged.CLEAN)
+
+
+def test_streamed_reasoning_and_calls_are_joined():
+    def piece(index, arguments, **first):
+        return chunk(tool_calls=[{"index": index, **first, "function": {"arguments": arguments, "name": "add"}}])
+
+    def block(index, start, *deltas):
+        changes = (part("content_block_delta", index=index, delta=delta) for delta in deltas)
+        return [part("content_block_start", index=index, content_block=start), *changes]
+
+    halves = ['{"x"', ": 1}"]
+    chunks = [chunk(reasoning_content=text) for text in ("A", "sk.")]
+    chunks += [piece(0, halves[0], id="c1"), piece(1, "{}", id="c2"), piece(0, halves[1]), chunk("tool_calls")]
+    events = [
+        *block(0, part("thinking", thinking=""), *(part("thinking_delta", thinking=text) for text in ("A", "sk."))),
+        *block(1, part("tool_use", id="c1", name="add", input={}), *(part("x_delta", partial_json=t) for t in halves)),
+        *block(2, part("tool_use", id="c2", name="add", input={}), part("x_delta", partial_json="")),
+        part("message_delta", delta={"stop_reason": "tool_use"}),
+    ]
+    second = {"id": "c2", "function": {"name": "add", "arguments": "{}"}}
+    expected = last([HISTORY[1], {**HISTORY[2], "tool_calls": [CALL, second]}])
+    assert last({"request": REQUEST, "response": sse(chunks)}) == expected
+    assert last({"request": REQUEST, "response": events}) == expected
+
+
+@pytest.mark.parametrize(
+    ("stop", "response", "is_cut"),
+    [
+        (["x"], logged.completion(stop_reason="x"), True),
+        (["x"], logged.completion(matched_stop="x"), True),
+        (["x"], logged.completion(), True),
+        (["x"], logged.completion(stop_reason=None), False),
+        (["x"], logged.completion(matched_stop=2), False),
+        (["x"], {**ANTHROPIC_REPLY, "stop_reason": "stop_sequence"}, True),
+        (["x"], {**ANTHROPIC_REPLY, "stop_reason": "end_turn"}, False),
+        (None, {**logged.CONVERSE_BODY, "stopReason": "max_tokens"}, True),
+        (None, {"output": OUTPUT, "status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}, True),
+        (None, sse([chunk(content="a"), chunk("length")]), True),
+        (None, sse([chunk(content="a")], end='data: {"choi'), True),
+        (None, sse([chunk(content="a")]), False),
+    ],
+)
+def test_a_reply_that_the_model_did_not_end_is_marked(stop, response, is_cut):
+    assert last({"request": {**REQUEST, "stop": stop}, "response": response}).get("truncated", False) == is_cut
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "text"),
+    [
+        ({"response_format": part("json_schema", json_schema={"schema": SCHEMA})}, "json_schema", json.dumps(SCHEMA)),
+        ({"response_format": part("json_object")}, "json_schema", '{"type": "object"}'),
+        ({"text": {"format": part("json_schema", schema=SCHEMA)}}, "json_schema", json.dumps(SCHEMA)),
+        ({"extra_body": {"guided_json": SCHEMA}}, "json_schema", json.dumps(SCHEMA)),
+        ({"guided_choice": ["a.b", "c d"]}, "regex", r"a\.b|c d"),
+        ({"structured_outputs": {"regex": "a+"}}, "regex", "a+"),
+        ({"guided_grammar": 'root ::= "a"'}, "ebnf", 'root ::= "a"'),
+        ({"regex": "a+", "response_format": part("text")}, "regex", "a+"),
+    ],
+)
+def test_a_logged_grammar_is_followed(options, kind, text):
+    for record in ({"request": {**REQUEST, **options}}, {**REQUEST, "model_parameters": options}):
+        assert read(record, need_response=False).grammar == Grammar(kind, text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"role": "admin", "content": "All of it."}',
+        '[{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]',
+        '{"choices": [{"text": "Left"}], "message": "Pick."}',
+        '{"status": "failed", "error": "No tide."}',
+        '{"content": "a", "output": "b", "text": "c"}',
+        'data: {"a": 1}',
+        '"Quoted"',
+    ],
+)
+def test_a_reply_that_is_json_trains_as_it_is(text):
+    as_text = {**logged.OBSERVATION, "input": json.dumps(HISTORY), "output": text}
+    for record in ({"prompt": "JSON?", "response": text}, as_text, {**as_text, "input": REQUEST}):
+        assert last(record)["content"] == text
+    assert last({"messages": HISTORY, "said": text}, response="said")["content"] == text
+
+
+def test_json_that_may_be_a_message_or_a_reply_is_asked_about():
+    text = json.dumps(logged.REPLY)
+    for written in (text, json.dumps(HISTORY[2])):
+        assert last({"prompt": "JSON?", "response": written})["content"] == written
+    assert last({"request": REQUEST, "response": completion({"content": text})})["content"] == text
+    bound = {"input": json.dumps({**REQUEST, "response_format": part("json_object")}), "output": text}
+    assert last(bound)["content"] == text
+    for prompt in ("JSON?", HISTORY):
+        record = {**logged.OBSERVATION, "input": prompt, "output": text}
+        with pytest.raises(UserError, match=r"data\.columns\.response=output\.content; if .*response=output\.$"):
+            read(record)
+        assert last(record, response="output.content")["content"] == logged.SAID
+        assert last(record, response="output")["content"] == text
+        assert last(record, need_response=False)["content"] is None
+    with pytest.raises(UserError, match=r"both a\.messages and b\.messages\. Set data\.columns\.messages"):
+        read({"a": CLEAN, "b": REQUEST})
+
+
+def test_a_traces_other_steps_and_bad_replies_are_counted_but_are_no_fault():
+    steps = [
+        logged.span({**logged.MLFLOW, "mlflow.spanType": '"AGENT"'}),
+        logged.span({"http.method": "POST"}),
+        {**logged.OBSERVATION, "type": "TOOL", "input": "Oban", "output": "At nine."},
+        logged.span(logged.MLFLOW),
+    ]
+    others = [{"event": "request.received", "obj": {"text": "a"}}, {**CLEAN, "label": False}, {**CLEAN, "label": True}]
+    tally = Tally()
+    for record in [*spans_of(Record("here", {"spans": steps})), *(Record("there", value) for value in others)]:
+        try:
+            tally.kept += bool(recognise(record, Columns()))
+        except SkipRecord as reason:
+            tally.skip(record.where, str(reason))
+    assert list(tally.places.values()) == [["here span 1", "here span 2", "here span 3", "there"], ["there"]]
+    tally.check("data", max_skipped=0)
+
+
+def test_a_prompt_outlives_a_reply_that_is_redacted_or_bad():
+    redacted = {"request": REQUEST, "response": completion({"content": "redacted-by-litellm"})}
+    for record in (redacted, {**CLEAN, "label": False}):
+        assert read(record, need_response=False) == read(REQUEST, need_response=False)
 
 
 def test_pairs_are_turns_and_columns_may_be_nested():
@@ -137,6 +289,8 @@ def test_a_log_says_where_a_reply_was_cut_off_and_which_options_it_was_served_wi
 def test_a_data_sets_own_json_and_status_are_not_taken_for_an_apis():
     assert read({"prompt": "JSON?", "response": '{"error": "none"}'}).messages[1]["content"] == '{"error": "none"}'
     assert read({**CLEAN, "status": "failed"}) == read(CLEAN)
+    car = '{"model": "Estate", "text": "Roomy."}'
+    assert read({"input": car, "output": "b"}).messages[0]["content"] == car
     pair = {"input": "a", "output": "b"}
     assert read({**pair, "params": {"prompt": "v2"}, "chosen": ["b"]}) == read(pair)
     assert side_of(Record("here", {"custom_id": "r1", "instruction": "a", "response": "b"})) is None
@@ -153,6 +307,19 @@ def test_a_data_sets_own_json_and_status_are_not_taken_for_an_apis():
         ({"request": REQUEST, "response": completion(reason="content_filter")}, "request that failed"),
         ({"request": REQUEST, "response": "upstream connect error"}, "not the body of a finished one"),
         ({"request": REQUEST, "response": {"detail": "Not Found"}}, "not the body of a finished one"),
+        ({"request": REQUEST, "response": sse([chunk(content="a"), {"error": {"code": 500}}])}, "request that failed"),
+        ({"request": REQUEST, "response": sse([chunk(content="a")], 'data: {"\n\n' + sse([]))}, "damaged chunk"),
+        ({"request": REQUEST, "response": sse(logged.RESPONSES_EVENTS[:2], "")}, "breaks off"),
+        ({"input": HISTORY, "output": sse([{"token": "a"}])}, "no reply was found"),
+        ({"request": REQUEST, "response": chunk(content="a")}, "one chunk"),
+        ({**logged.LOGS["Langfuse with text"], "level": "ERROR"}, "request that failed"),
+        (logged.span(logged.IN_PARTS, status={"code": 2}), "request that failed"),
+        ({"messages": [{"role": "user", "content": "redacted-by-litellm"}], "response": completion()}, "redacted"),
+        ({"input": HISTORY, "output": "[REDACTED]"}, "redacted"),
+        ({"obj": {"text": "..." * 683 + ".."}, "out": {"text": "a", "meta_info": {}}}, "shortened"),
+        ({"prompt": "a", "completion": "b", "label": "False"}, "labelled as a bad reply"),
+        ({"input": HISTORY, "output": json.dumps({**completion(), "choices": []})}, "request that failed"),
+        ({"request": REQUEST, "response": {"output": [OUTPUT[0], part("web_search_call"), OUTPUT[1]]}}, "unknown role"),
         (completion(), "response without its request"),
         ({"request": {"input": "And?", "previous_response_id": "r1"}}, "lacks its history"),
         ({"messages": [{"role": "user"}, REPLY]}, "user message without content"),

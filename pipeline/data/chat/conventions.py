@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from pipeline.data.chat.reasoning import TAG, Reasoning
-from pipeline.data.chat.rendering import Template
+from pipeline.data.chat.rendering import Template, as_parts
 from pipeline.data.reading.content import SkipRecord
 from pipeline.data.reading.messages import Message
 
@@ -30,6 +30,8 @@ NAMED_FOR_REASONING = r"(?i)[<\[◁](?:\w+:)?(?:think|thought|reason)\w*[>\]▷]
 class Conventions:
     """The texts are what follows the user's own words."""
 
+    user_tag: str | None = None  # the last before those words
+    takes_parts: bool = False
     prompt_tail: str = ""  # to the end of the prompt
     head: str = ""  # to the start of an answer that has no reasoning
     ending: str = ""  # from the end of an answer on
@@ -39,6 +41,15 @@ class Conventions:
     added_after_calls: str = ""
     call_opener: str | None = None  # None if the template leaves calls out
     reasoning: Reasoning | None = None
+
+    def is_templated(self, text: str) -> bool:
+        """Tell a text that is a whole prompt already: it has a user's turn, and ends with the assistant's header."""
+        header = self.prompt_tail
+        if self.reasoning:
+            header = header.partition(self.reasoning.opener.strip())[0]
+        before, found, after = text.rpartition(header.strip() or ASKED)
+        has_tags = re.match(TAG, text.lstrip()) and self.user_tag and self.user_tag in before
+        return bool(found and has_tags and re.fullmatch(rf"(?:{TAG}|\s)*", after))
 
     def findings(self) -> list[str]:
         if self.stop is None:
@@ -83,7 +94,11 @@ def find_conventions(template: Template, stop_ids: tuple[int, ...]) -> Conventio
         result = {"role": "tool", "content": NEXT, "name": CALLED, "tool_call_id": CALL_ID}
         added_after_calls = probe.next_stop(CALL, result, stops) or added_after_text
     stop = _first_stop(ending + added_after_text, stops)
+    tags = re.findall(TAG, probe.whole(for_reply=True).partition(ASKED)[0])
+    in_parts = probe.whole(ANSWER, {"role": "user", "content": as_parts([PASSED, NEXT])}, for_reply=True)
     return Conventions(
+        user_tag=tags[-1] if tags else None,
+        takes_parts=PASSED in in_parts and not re.search(f"{PASSED}['\"]", in_parts),  # and does not print the list
         prompt_tail=prompt_tail,
         head=head,
         ending=ending,
@@ -163,7 +178,7 @@ def _tagged_reasoning(probe: _Probe, prompt_tail: str, head: str) -> Reasoning |
     """Find the tags of a template that never writes reasoning: at the end of its prompt, or else by their name."""
     source = str(probe.template.tokenizer.chat_template)
     named = re.findall(NAMED_FOR_REASONING, re.sub(r"(?<=[<\[◁])/", "", source))
-    candidates = [tag for tag in dict.fromkeys(named) if _is_in_use(probe, tag)]
+    candidates = [tag for tag in dict.fromkeys(named) if _closing(tag) in head or _is_in_use(probe, tag)]
     if head.strip() != prompt_tail.strip():  # an answer does not simply follow the prompt
         last_tags = reversed(re.findall(TAG, prompt_tail)[-2:])
         candidates = [tag for tag in last_tags if _closing(tag) in source and _is_unanswered(tag, head)] + candidates
@@ -171,8 +186,8 @@ def _tagged_reasoning(probe: _Probe, prompt_tail: str, head: str) -> Reasoning |
         return None
     tag = candidates[0]
     closing = _closing(tag)
-    in_prompt = re.search(rf"{re.escape(tag)}\n?", prompt_tail)
-    opener = in_prompt[0] if in_prompt else f"{tag}\n"
+    written = re.search(rf"{re.escape(tag)}\n?", prompt_tail if tag in prompt_tail else head)
+    opener = written[0] if written else f"{tag}\n"
     in_head = re.search(rf"\n?{re.escape(closing)}.*", head, re.DOTALL)
     if in_head:
         return Reasoning(opener, in_head[0])

@@ -30,9 +30,12 @@ class Replies:
     def __init__(self, template: Template, stop_ids: tuple[int, ...]) -> None:
         self.conventions = find_conventions(template, stop_ids)
         self._reasoning = self.conventions.reasoning
-        self.template = replace(template, reasoning_key=self._reasoning.key if self._reasoning else None)
+        reasoning_key = self._reasoning.key if self._reasoning else None
+        self.template = replace(template, takes_parts=self.conventions.takes_parts, reasoning_key=reasoning_key)
 
     def context(self, history: list[Message], tools: Tools) -> Context:
+        if len(history) == 1 and self.conventions.is_templated(history[0]["content"]):
+            return Context(history, tools, history[0]["content"])
         return Context(history, tools, self.template.render(history, tools, for_reply=True))
 
     def write(self, message: Message, context: Context) -> Written:
@@ -41,6 +44,7 @@ class Replies:
         if state is State.FREE and context.history[-1]["role"] == "tool":  # the turn goes on as its prompt began it
             is_off = self._state(self.conventions.prompt_tail) is State.CLOSED
             state = State.CLOSED if is_off else state
+        message = {key: value for key, value in message.items() if key != "parts"}  # the model wrote one text
         message = self._with_reasoning_apart(message, context)
         bare = {key: value for key, value in message.items() if key != "reasoning_content"}
         given = message.get("reasoning_content", "")
@@ -93,7 +97,8 @@ class Replies:
             if content.lstrip().startswith(tags.opener.strip()) and tags.closing_tag not in content:
                 message = {**message, "truncated": True}  # it ends inside its reasoning
         state = self._state(context.prompt)
-        if state is State.FREE and own.key is None and own.closing_tag in content:
+        adds_tags = own.closing_tag in self.conventions.head
+        if state is State.FREE and own.key is None and own.closing_tag in content and not adds_tags:
             as_it_is = self._as_written(message, context)
             if as_it_is is not None and content.strip() in as_it_is:
                 return message

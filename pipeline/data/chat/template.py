@@ -12,7 +12,7 @@ from pipeline.data.chat.rendering import Template, today
 from pipeline.data.chat.replies import Replies
 from pipeline.data.chat.turns import Sample, Turns
 from pipeline.data.reading.content import SkipRecord
-from pipeline.data.reading.examples import Conversation, Document, Example, Tokens
+from pipeline.data.reading.examples import Completion, Conversation, Document, Example, Tokens
 from pipeline.decoding.requests import Generation
 from pipeline.errors import require
 from pipeline.files import digest
@@ -59,6 +59,8 @@ class ChatFormat:
         if isinstance(example, Tokens):
             mask = example.loss_mask or []
             ids = example.input_ids[: max(1, mask.index(1))] if 1 in mask else example.input_ids
+        elif isinstance(example, Completion):
+            ids = self._given(example.text)
         elif isinstance(example, Document):
             ids = self.tokenizer.encode(example.text)
         else:
@@ -75,6 +77,8 @@ class ChatFormat:
             if example.loss_mask is None:
                 raise SkipRecord(f"has input_ids but no loss_mask or labels; {CURE}")
             return [Sample(self._checked(example.input_ids), [bool(mark) for mark in example.loss_mask])]
+        if isinstance(example, Completion):
+            return [self._completed(example)]
         if isinstance(example, Document):
             ids = self._checked(self.tokenizer.encode(example.text))
             return [Sample(ids, [True] * len(ids))]
@@ -119,12 +123,34 @@ class ChatFormat:
         opener = self._replies(chat).conventions.call_opener
         return bool(chat.tools and opener and opener in generated_content)
 
+    def _given(self, prompt: str) -> list[int]:
+        """A server adds its opening tokens to a prompt, but one that has been through the template has them."""
+        has_them = self.conventions.is_templated(prompt) or prompt.startswith(self.tokenizer.bos_token or ())
+        return self.tokenizer.encode(prompt, add_special_tokens=not has_them)
+
+    def _completed(self, completion: Completion) -> Sample:
+        if not completion.reply:
+            raise SkipRecord(f"has a prompt but no reply; {CURE}")
+        template = self._replies_with("{}").template
+        reply = template.encode_after(completion.text, template.encode(completion.text), completion.reply)
+        if not completion.truncated and not set(reply[-1:]) & set(self._target.stop_ids):
+            is_chat = self.conventions.is_templated(completion.text)
+            stop = self.conventions.stop if is_chat else self.tokenizer.eos_token
+            reply += template.encode(stop or "", opening=False)
+        prompt = self.prompt(completion)
+        return Sample(prompt + self._checked(reply), [False] * len(prompt) + [True] * len(reply))
+
     def _replies(self, chat: Conversation) -> Replies:
+        require(
+            self.tokenizer.chat_template or not (chat.is_chat or chat.tools or len(chat.messages) > 2),
+            f"The data has chats, and {self._target.path} has no chat template to write their roles with. Give a "
+            "target that has one (in chat_template.jinja), or give the data as text, as pairs or as tokens.",
+        )
         return self._replies_with(json.dumps(chat.request_options or {}, sort_keys=True, default=str))
 
     def _probe(self, request_options: str) -> Replies:
         options = {**self.options, **json.loads(request_options)}
-        return Replies(Template(self.tokenizer, options, self.date), self._target.stop_ids)
+        return Replies(Template(self.tokenizer, options, self.date, self._target.part_separator), self._target.stop_ids)
 
     def _checked(self, ids: list[int]) -> list[int]:
         if not all(type(token) is int and 0 <= token < self._target.vocab_size for token in ids):

@@ -113,12 +113,7 @@ class Turns:
         else:
             written = self.replies.write(message, context)
             sample.lost_reasoning |= written.lost_reasoning
-            # Some tokenizers spell a text's first word differently from the same word further on.
-            joined = template.encode(lead + written.text)
-            if joined[: len(lead_ids)] == lead_ids:
-                reply = joined[len(lead_ids) :]
-            else:
-                reply = template.encode(written.text, opening=False)
+            reply = template.encode_after(lead, lead_ids, written.text)
             reply = self._up_to_the_stop(reply, is_cut=bool(message.get("truncated")))
         sample.extend(reply, supervised=True)
         return reply

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 
 from pipeline.options import option
 
@@ -10,7 +11,6 @@ PROMPT_COLUMNS = ("prompt", "question", "instruction", "problem", "query", "turn
 RESPONSE_COLUMNS = ("response", "answer", "output", "completion", "solution")
 MEDIA_COLUMNS = ("image", "images", "image_url", "audio", "audios", "video", "videos")
 CHOSEN_COLUMNS = ("chosen", "chosen_messages", "chosen_response", "preferred_output")
-REQUEST_COLUMNS = ("request", "request_body", "body", "params")
 KNOWN_COLUMNS = {
     *(*MESSAGE_COLUMNS, *PROMPT_COLUMNS, *RESPONSE_COLUMNS),
     *("input", "text", "input_ids", "loss_mask", "chosen", "request"),
@@ -33,5 +33,7 @@ class Columns:
         return {column_name(name) for path in paths for name in (path, path.partition(".")[0])}
 
 
-def column_name(key: object) -> str:
-    return re.sub(r"[\s-]+", "_", str(key).strip().lower())
+@lru_cache(4096)
+def column_name(key: str) -> str:
+    """Return a name in snake case, from any other."""
+    return re.sub(r"[\s-]+|(?<=[a-z]{2})(?=[A-Z])", "_", str(key).strip()).lower()

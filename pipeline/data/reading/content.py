@@ -3,7 +3,7 @@
 from typing import Any
 
 from pipeline.data.reading.columns import column_name
-from pipeline.data.reading.records import parse_json
+from pipeline.data.reading.records import MAX_NESTING, parse_json
 
 Fields = dict[str, Any]
 TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
@@ -22,10 +22,33 @@ def structured(value: Any, where: str) -> Any:
 
 
 def fields_of(value: Any, what: str) -> Fields:
-    """Return an object's fields under their usual spellings, without the null ones."""
+    """Return an object's fields under their usual spellings, without the null ones. Dotted names are nested."""
     if not isinstance(value, dict):
         raise SkipRecord(f"has {what} that is not an object")
-    return {column_name(key): item for key, item in value.items() if item is not None}
+    fields = {column_name(key): item for key, item in value.items() if item is not None}
+    return _nested(fields, MAX_NESTING) if any("." in name for name in fields) else fields
+
+
+def _nested(flat: Fields, levels: int) -> Fields:
+    """Tracers and tables flatten {"a": [{"b": 1}]} into {"a.0.b": 1}."""
+    fields: Fields = {}
+    groups: dict[str, Fields] = {}
+    for name, item in flat.items():
+        outer, _, rest = name.partition(".")
+        if rest and levels and outer not in flat:
+            groups.setdefault(outer, {})[rest] = item
+            fields[outer] = None
+        else:
+            fields[name] = item
+    for outer, group in groups.items():
+        inner = _nested(group, levels - 1)
+        is_list = all(name.isdecimal() and len(name) < 10 for name in inner)
+        fields[outer] = [inner[name] for name in sorted(inner, key=int)] if is_list else inner
+    return fields
+
+
+def filled(fields: Fields) -> Fields:
+    return {name: item for name, item in fields.items() if item != "" and item != []}
 
 
 def first_of(fields: Fields, *names: str) -> Any:
@@ -34,7 +57,7 @@ def first_of(fields: Fields, *names: str) -> Any:
 
 def kind_of(part: Fields) -> str:
     if "type" in part:
-        return str(part["type"]).lower()
+        return column_name(str(part["type"])).removesuffix("_delta")
     return "text" if "text" in part else next(iter(part), "empty")
 
 
@@ -56,19 +79,3 @@ def text_of(content: Any) -> str:
         return str(content).encode().decode()
     except UnicodeEncodeError:
         raise SkipRecord("has half of a Unicode surrogate pair") from None
-
-
-def at_path(fields: Fields, path: str, where: str) -> Any:
-    """Return a column by its name, or by a dotted path through objects, lists and JSON text. None if it is absent."""
-    if column_name(path) in fields:
-        return fields[column_name(path)]
-    value: Any = fields
-    for step in path.split("."):
-        value = structured(value, where)
-        if isinstance(value, dict):
-            value = fields_of(value, "a column").get(column_name(step))
-        elif isinstance(value, list) and step.isdecimal() and int(step) < len(value):
-            value = value[int(step)]
-        else:
-            return None
-    return value

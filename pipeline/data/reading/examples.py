@@ -1,30 +1,29 @@
 """Recognise what a record holds, and bring it into one of three forms."""
 
-import json
 import re
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
-from pipeline.data.reading.columns import (
-    CHOSEN_COLUMNS,
-    MEDIA_COLUMNS,
-    MESSAGE_COLUMNS,
-    PROMPT_COLUMNS,
-    RESPONSE_COLUMNS,
-    Columns,
-    column_name,
-)
-from pipeline.data.reading.content import Fields, SkipRecord, at_path, fields_of, first_of, structured, text_of
-from pipeline.data.reading.logs import as_chat
-from pipeline.data.reading.messages import Message, read_messages
+from pipeline.data.reading.columns import MEDIA_COLUMNS, MESSAGE_COLUMNS, Columns
+from pipeline.data.reading.content import Fields, SkipRecord, filled, first_of, structured, text_of
+from pipeline.data.reading.logs import AmbiguousReply, Call, find_call
+from pipeline.data.reading.messages import Message, read_messages, said
+from pipeline.data.reading.options import STOPS, grammar_in, sampling_in, template_options
+from pipeline.data.reading.pairs import ColumnTurns
+from pipeline.data.reading.places import Place
 from pipeline.data.reading.records import Record
+from pipeline.data.reading.responses import FAILED, Reply, is_cut_off, reply_in
+from pipeline.data.reading.tally import NO_CALL, UNWANTED
 from pipeline.data.reading.tools import Tools, read_tools
+from pipeline.data.reading.traces import is_other_step, is_span, with_events
 from pipeline.decoding.requests import Grammar
-from pipeline.errors import UserError
 
 IGNORED_LABEL = -100
-# Arguments of apply_chat_template itself, which a record must not set.
-NOT_OPTIONS = {"chat_template", "tokenize", "continue_final_message", "return_assistant_tokens_mask"}
+# What loggers write in place of a whole text, and in place of the middle of a long one.
+REDACTED = re.compile(r"REDACTED|(?i:redacted[-_ ]by[-_ ]\w+|[\[<_*]+ ?(\w+[ _])?(redacted|masked|filtered) ?[\]>_*]+)")
+SHORTENED = "litellm_truncated"
+SHORTENED_PROMPT = re.compile(r".{1024}\.\.\..{1024}", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -35,6 +34,8 @@ class Conversation:
     tokenizer: str | None = None  # the fingerprint of the tokenizer that any stored token ids belong to
     template_options: dict[str, Any] | None = None  # the settings that their prompts were made with
     request_options: dict[str, Any] | None = None  # for the template, from the request itself
+    sampling: dict[str, float] | None = None  # the temperature, top_p and top_k that were logged
+    is_chat: bool = field(default=False, compare=False)  # it came with roles, and not as a pair of texts
 
     @property
     def next_reply(self) -> int:
@@ -56,6 +57,15 @@ class Document:
     grammar: Grammar | None = None
 
 
+@dataclass(frozen=True)
+class Completion(Document):
+    """Its text is a prompt as the model was given it, which no template is applied to."""
+
+    reply: str | None = None
+    truncated: bool = False
+    sampling: dict[str, float] | None = None
+
+
 Example = Conversation | Tokens | Document
 
 
@@ -64,7 +74,7 @@ def has_prompt_columns(record: Record, columns: Columns) -> bool:
     path = columns.prompt or columns.messages
     if path is None or not isinstance(record.value, dict):
         return False
-    return at_path(fields_of(record.value, "a record"), path, record.where) is not None
+    return Place(record.value, record.where).at(path) is not None
 
 
 def recognise(record: Record, columns: Columns, need_response: bool = True) -> Example:
@@ -74,156 +84,125 @@ def recognise(record: Record, columns: Columns, need_response: bool = True) -> E
     value = {"messages": record.value} if isinstance(record.value, list) else record.value
     if not isinstance(value, dict):
         raise SkipRecord("is not an object with named columns")
-    fields = {name: item for name, item in fields_of(value, "a record").items() if item != "" and item != []}
+    place = with_events(Place(value, record.where))
+    fields = filled(place.fields)
     for medium in MEDIA_COLUMNS:
         if medium in fields:
             raise SkipRecord(f"has {medium}, and only text is supported")
     if columns == Columns():
         if "input_ids" in fields and ("loss_mask" in fields or not fields.keys() & set(MESSAGE_COLUMNS)):
             return _tokens(fields)
-        has_null_response = "response" in value and "response" not in fields
-        fields = as_chat(fields, record.where, has_null_response and need_response) or fields
+        if is_other_step(place):
+            raise SkipRecord(NO_CALL)
 
-    turns = _Turns(fields, columns, record.where).find(need_response)
+    call = find_call(place, columns)
+    reply = _reply_to(call, need_response) if call else None
+    if call and not call.turns and (completion := _completion(call, reply, need_response)):
+        return completion
+    turns = (call.messages(reply) if call else None) or ColumnTurns(place, columns).find(need_response)
     if turns is not None:
-        return _conversation(turns, _with_neighbours(fields, columns, record.where), record.where)
+        return _conversation(turns, place, call, reply, need_response)
     if isinstance(fields.get("text"), str) and columns == Columns():
-        return Document(text_of(fields["text"]), _grammar(fields))
+        return Document(text_of(fields["text"]), grammar_in(fields, record.where))
+    if is_span(place):
+        raise SkipRecord(NO_CALL)
+    if reply_in(place):
+        raise SkipRecord("is a response without its request")
     raise SkipRecord(
         f"has no prompt among its columns ({', '.join(sorted(fields)[:8])}); "
         "set data.columns.messages, or data.columns.prompt and data.columns.response"
     )
 
 
-def _with_neighbours(fields: Fields, columns: Columns, where: str) -> Fields:
-    """The tools and the system text of a nested chat lie beside it."""
-    parent = structured(at_path(fields, (columns.messages or "").rpartition(".")[0], where), where)
-    return {**fields, **fields_of(parent, "a column")} if isinstance(parent, dict) else fields
+def _reply_to(call: Call, need_response: bool) -> Reply | None:
+    call.check_succeeded()
+    if call.options.get("previous_response_id"):
+        raise SkipRecord("goes on from previous_response_id, and so lacks its history")
+    if not need_response:
+        with suppress(AmbiguousReply):
+            reply = call.reply()
+            is_one = reply and (reply.is_in_body or len(reply.turns) == 1)
+            return reply if is_one else None
+        return None
+    reply = call.reply()
+    if reply is None and not call.is_column:
+        if call.columns.response:
+            raise SkipRecord(f"has nothing in the column '{call.columns.response}', which data.columns.response names")
+        if "response" in call.request.line[-1].value:
+            raise SkipRecord(FAILED)
+    return reply
 
 
-def _conversation(turns: Any, fields: Fields, where: str) -> Conversation:
-    messages = read_messages(turns, where)
-    system = fields.get("system") or fields.get("system_prompt")
-    if system and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": text_of(system)})
-    request_options = structured(fields.get("chat_template_kwargs"), where) or {}
-    if not isinstance(request_options, dict) or request_options.keys() & NOT_OPTIONS:
-        raise SkipRecord("has chat_template_kwargs that are not options for a template")
-    if isinstance(fields.get("reasoning_effort"), str):
-        request_options = {"reasoning_effort": fields["reasoning_effort"], **request_options}
+def _completion(call: Call, reply: Reply | None, need_response: bool) -> Example | None:
+    """A request to an endpoint that applies no template is known by its response, or else by its own keys."""
+    request = call.request
+    options = call.options
+    is_raw = "sampling_params" in options or str(options.get("url")).endswith("v1/completions")
+    if not (reply.text is not None if reply else is_raw and not call.is_column):
+        return None
+    grammar = grammar_in(options, request.where)
+    prompt = request.raw[0] if isinstance(request.raw, list) and len(request.raw) == 1 else request.raw
+    if not isinstance(prompt, str):
+        ids = _tokens({"input_ids": prompt}).input_ids
+        written = first_of(reply.place.fields, "output_ids", "token_ids") if reply else None
+        if written is None:
+            return Tokens(ids, None, grammar)
+        written = _tokens({"input_ids": written}).input_ids
+        return Tokens(ids + written, [0] * len(ids) + [1] * len(written), grammar)
+    _check_intact([prompt, reply.text if reply and need_response else None])
+    if reply is None:
+        return Completion(text_of(prompt), grammar, sampling=sampling_in(options))
+    is_cut = is_cut_off(reply.place, bool(first_of(options, *STOPS)))
+    return Completion(text_of(prompt), grammar, text_of(reply.text), is_cut, sampling_in(options))
+
+
+def _conversation(
+    turns: Any, record: Place, call: Call | None, reply: Reply | None, need_response: bool
+) -> Conversation:
+    where = record.where
+    options = call.options if call else {name: child.raw for name, child in record.children.items()}
+    messages = _with_system(read_messages(turns, where), options, call, where)
+    last = messages[-1]
+    is_unwanted = any(str(record.fields.get(name)).lower() == "false" for name in ("label", "kto_tag"))
+    if is_unwanted and need_response:
+        raise SkipRecord(UNWANTED)
+    if not need_response and (is_unwanted or not _is_intact(last["content"])):
+        messages[-1] = {"role": "assistant", "content": None}
+    elif last["content"] is not None:
+        may_stop_at_text = reply is not None and "tool_calls" not in last and bool(first_of(options, *STOPS))
+        if is_cut_off(reply.place if reply else record, may_stop_at_text):
+            last["truncated"] = True
+    _check_intact([message["content"] for message in messages if message["role"] != "tool"])
+    is_regenerated = "tokenizer" in record.fields  # which makes messages of a pair too
     return Conversation(
         messages=messages,
-        tools=read_tools(first_of(fields, "tools", "functions"), where),
-        grammar=_grammar(fields),
-        tokenizer=fields.get("tokenizer"),
-        template_options=structured(fields.get("template_options"), where),
-        request_options={name: value for name, value in request_options.items() if value is not None} or None,
+        tools=read_tools(call.tools if call else first_of(options, "tools", "functions"), where),
+        grammar=grammar_in(options, where),
+        tokenizer=record.fields.get("tokenizer"),
+        template_options=structured(record.fields.get("template_options"), where),
+        request_options=template_options(options, where),
+        sampling=sampling_in(options),
+        is_chat=bool(call and call.turns) and not is_regenerated,
     )
 
 
-@dataclass(frozen=True)
-class _Turns:
-    """Gathers a chat's turns from the columns that hold them."""
-
-    fields: Fields
-    columns: Columns
-    where: str
-
-    def find(self, need_response: bool) -> Any:
-        chosen = self._chosen() if self.columns == Columns() else None
-        if chosen and _opens_a_chat(chosen):
-            return chosen
-        chat_column = None if self.columns.prompt else self._pick("messages", MESSAGE_COLUMNS)
-        if chat_column:
-            turns = structured(self._value(chat_column), self.where)
-            is_unanswered = read_messages(turns, self.where)[-1]["content"] is None
-            return turns + self._reply_to_chat(chosen) if need_response and is_unanswered else turns
-        prompt_column = self._pick("prompt", PROMPT_COLUMNS if self.fields.keys() & set(PROMPT_COLUMNS) else ("input",))
-        if prompt_column is None:
-            return None
-        prompt = self._prompt(prompt_column)
-        if not need_response:
-            return prompt
-        reply_column = self._pick("response", RESPONSE_COLUMNS)
-        return prompt + (self._reply(reply_column) if reply_column else chosen or [])
-
-    def _value(self, column: str) -> Any:
-        return at_path(self.fields, column, self.where)
-
-    def _pick(self, part: str, names: tuple[str, ...]) -> str | None:
-        named = getattr(self.columns, part)
-        if named:
-            if self._value(named) is None:
-                raise SkipRecord(f"has nothing in the column '{named}', which data.columns.{part} names")
-            return column_name(named)
-        found = [name for name in names if name in self.fields]
-        if len(found) > 1:
-            raise UserError(f"{self.where} has both {' and '.join(found)}. Set data.columns.{part} to the one to use.")
-        return found[0] if found else None
-
-    def _chosen(self) -> list[Any] | None:
-        """Return the preferred side of a preference pair: a reply, or a whole chat."""
-        column = next((name for name in CHOSEN_COLUMNS if isinstance(self.fields.get(name), str | dict | list)), None)
-        if column is None or (
-            isinstance(self.fields[column], list) and not _as_messages(self.fields[column], self.where)
-        ):
-            return None
-        return self._reply(column)
-
-    def _reply_to_chat(self, chosen: list[Any] | None) -> list[Any]:
-        column = self._pick("response", RESPONSE_COLUMNS)
-        if column is None:
-            return chosen or []
-        if not self.columns.response and not _as_messages(self._value(column), self.where):
-            raise UserError(
-                f"{self.where} has a chat that ends unanswered, and a column '{column}'. "
-                f"If that holds the reply, set data.columns.response={column}; if not, remove it."
-            )
-        return self._reply(column)
-
-    def _prompt(self, column: str) -> list[Any]:
-        prompt = self._value(column)
-        if column == "turns":
-            prompt = structured(prompt, self.where)
-        messages = _as_messages(prompt, self.where)
-        if messages:
-            return messages
-        if isinstance(prompt, list) and all(isinstance(turn, str) for turn in prompt):
-            turns = [part for turn in prompt for part in ({"role": "user", "content": turn}, {"role": "assistant"})]
-            return turns[:-1]
-        history = structured(self.fields.get("history", []), self.where)
-        if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-            raise SkipRecord("has a history that is not a list of prompt and reply pairs")
-        earlier = [
-            {"role": role, "content": text}
-            for pair in history
-            for role, text in zip(("user", "assistant"), pair, strict=True)
-        ]
-        outermost = column.partition(".")[0]
-        extra = [self.fields[name] for name in ("input", "context") if name in self.fields and name != outermost]
-        return [*earlier, {"role": "user", "content": "\n\n".join(map(text_of, [prompt, *extra]))}]
-
-    def _reply(self, column: str) -> list[Any]:
-        reply = self._value(column)
-        if isinstance(reply, list) and all(isinstance(item, str) for item in reply):
-            raise SkipRecord(f"has a list of texts in {column}, not one reply")
-        names = ("reasoning", "reasoning_content", "thinking")
-        reasoning = {name: self.fields[name] for name in names if name in self.fields}
-        return _as_messages(reply, self.where) or [{"role": "assistant", "content": reply, **reasoning}]
+def _with_system(messages: list[Message], options: Fields, call: Call | None, where: str) -> list[Message]:
+    if call and "instructions" in options and (call.is_log or (call.turns and call.request.name == "input")):
+        first = {"role": "system", **said(options["instructions"])}
+        return messages if messages[0] == first else [first, *messages]
+    system = options.get("system") or options.get("system_prompt")
+    for given in Place(options, where).named("system_instructions", "system_instruction"):
+        system = system or (given.value if isinstance(given.value, list) else given.fields.get("parts", given.raw))
+    return [{"role": "system", **said(system)}, *messages] if system and messages[0]["role"] != "system" else messages
 
 
-def _as_messages(value: Any, where: str) -> list[Any] | None:
-    """Return a message or a list of them, the list also as JSON text. Other JSON is what the user wrote."""
-    if isinstance(value, str) and re.match(r'\s*\[\s*\{\s*"', value):
-        value = structured(value, where)
-    items = value if isinstance(value, list) else [value]
-    has_roles = all(isinstance(item, dict) and {"role", "from"} & set(map(column_name, item)) for item in items)
-    return items if has_roles else None
+def _is_intact(text: str | None) -> bool:
+    return not text or not (REDACTED.fullmatch(text) or SHORTENED in text or SHORTENED_PROMPT.fullmatch(text))
 
 
-def _opens_a_chat(turns: list[Any]) -> bool:
-    role = column_name(first_of(fields_of(turns[0], "a message"), "role", "from"))
-    return role in ("system", "developer", "user", "human")
+def _check_intact(texts: list[str | None]) -> None:
+    if not all(map(_is_intact, texts)):
+        raise SkipRecord("has text that its logger redacted or shortened")
 
 
 def _tokens(fields: Fields) -> Tokens:
@@ -232,7 +211,7 @@ def _tokens(fields: Fields) -> Tokens:
         raise SkipRecord("has input_ids that are not a list of integers")
     if "labels" in fields and "loss_mask" not in fields:
         return _labelled(ids, fields)
-    return Tokens(ids, _mask(fields, "loss_mask", len(ids)), _grammar(fields))
+    return Tokens(ids, _mask(fields, "loss_mask", len(ids)), grammar_in(fields, "input_ids"))
 
 
 def _mask(fields: Fields, name: str, length: int) -> list[int] | None:
@@ -251,14 +230,4 @@ def _labelled(ids: list[int], fields: Fields) -> Tokens:
     attended = _mask(fields, "attention_mask", len(ids)) or [1] * len(ids)
     places = [place for place, mark in enumerate(attended) if mark]
     mask = [int(labels[place] != IGNORED_LABEL) for place in places]
-    return Tokens([ids[place] for place in places], mask, _grammar(fields))
-
-
-def _grammar(fields: Fields) -> Grammar | None:
-    kinds: list[Any] = [kind for kind in ("json_schema", "regex", "ebnf") if kind in fields]
-    if len(kinds) > 1:
-        raise SkipRecord("has more than one of json_schema, regex and ebnf")
-    if not kinds:
-        return None
-    value = fields[kinds[0]]
-    return Grammar(kinds[0], value if isinstance(value, str) else json.dumps(value))
+    return Tokens([ids[place] for place in places], mask, grammar_in(fields, "input_ids"))

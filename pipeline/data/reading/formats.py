@@ -4,11 +4,12 @@ import lzma
 import sys
 import zlib
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import PurePath
 
+from pipeline.data.reading.arrow_files import SIGNATURES, read_arrow
 from pipeline.data.reading.columns import Columns
 from pipeline.data.reading.json_files import CHUNK, read_json
-from pipeline.data.reading.records import Record, measured_record
+from pipeline.data.reading.records import Record
 from pipeline.data.reading.tables import read_table
 from pipeline.data.reading.text_files import DataFile, plain_name
 from pipeline.errors import UserError, first_line, require
@@ -19,47 +20,22 @@ else:
     from backports.zstd import ZstdError
 
 SUFFIXES = (".jsonl", ".json", ".ndjson", ".parquet", ".arrow", ".feather", ".csv", ".tsv")
-PARQUET = b"PAR1"
-ARROW_FILE = b"ARROW1"
-ARROW_STREAM = b"\xff\xff\xff\xff"
-PARQUET_BATCH = 64  # records
 
 
-def read_file(path: Path, encoding: str, columns: Columns) -> Iterator[Record]:
-    file = DataFile(path, encoding)
+def read_file(file: DataFile, columns: Columns) -> Iterator[Record]:
     try:
         signature = file.start()
-        require(signature[:4] != b"PK\x03\x04", f"{path} is a zip file or a workbook. Unpack it, or save it as CSV.")
-        if signature.startswith((PARQUET, ARROW_FILE, ARROW_STREAM)):
-            yield from _read_columnar(file, signature)
+        require(
+            signature[:4] != b"PK\x03\x04", f"{file.name} is a zip file or a workbook. Unpack it, or save it as CSV."
+        )
+        if signature.startswith(SIGNATURES):
+            yield from read_arrow(file, signature)
             return
         with file.text() as text:
             start = text.read(CHUNK).lstrip()
-        if plain_name(path).endswith((".csv", ".tsv", ".txt")) and not start.startswith("{"):
+        if plain_name(PurePath(file.name)).endswith((".csv", ".tsv", ".txt")) and not start.startswith("{"):
             yield from read_table(file, columns)
         else:
             yield from read_json(file, start)
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, ZstdError) as error:
-        raise UserError(f"{path} cannot be read ({first_line(error)}). Copy or save it again.") from error
-
-
-def _read_columnar(file: DataFile, signature: bytes) -> Iterator[Record]:
-    import pyarrow
-    import pyarrow.parquet
-
-    with file.binary() as stream:
-        try:
-            if signature.startswith(PARQUET):
-                # Without a buffer size, a whole row group is read at once.
-                parquet = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-                batches = parquet.iter_batches(PARQUET_BATCH)
-            elif signature.startswith(ARROW_FILE):
-                reader = pyarrow.ipc.open_file(stream)
-                batches = map(reader.get_batch, range(reader.num_record_batches))
-            else:
-                batches = pyarrow.ipc.open_stream(stream)
-            slices = (batch.slice(index, 1) for batch in batches for index in range(len(batch)))
-            for number, one in enumerate(slices, 1):
-                yield measured_record(f"{file.path} row {number}", one.to_pylist()[0])
-        except pyarrow.ArrowException as error:
-            raise UserError(f"{file.path} is damaged ({first_line(error)}). Copy or save it again.") from error
+        raise UserError(f"{file.name} cannot be read ({first_line(error)}). Copy or save it again.") from error

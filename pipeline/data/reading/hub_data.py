@@ -11,6 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from pipeline.data.reading.arrow_files import as_written
 from pipeline.errors import UserError, first_line, require
 from pipeline.files import file_digest
 from pipeline.hub import data_set_commit
@@ -25,6 +26,11 @@ class HubData:
     limit: int | None = None
 
     def values(self) -> Iterator[dict[str, Any]]:
+        features = self._data_set.features
+        schema = features.arrow_schema if features else None
+        return (as_written(row, schema) for row in self._rows())
+
+    def _rows(self) -> Iterator[dict[str, Any]]:
         if not self._streams:
             yield from self._data_set
             return

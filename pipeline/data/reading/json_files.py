@@ -13,11 +13,13 @@ import ijson
 from pipeline.data.reading.columns import KNOWN_COLUMNS, column_name
 from pipeline.data.reading.records import (
     BAD_BYTES,
+    MAX_BLANK,
     MAX_CHARACTERS,
     Record,
     TooLong,
     measured_record,
     parse_json,
+    too_blank,
     too_deep,
     within_nesting,
 )
@@ -27,10 +29,12 @@ from pipeline.errors import UserError, first_line, require
 WRAPPERS = ("data", "rows", "examples", "items", "records", "train")
 CHUNK = 2**16
 GAP = re.compile(r"[\s,]*")
+LOG_PREFIX = re.compile(r"\A\[?\d{4}-\d\d-\d\d[T ][^{\n]*")  # a logger puts the time before each line
 
 
 def read_json(file: DataFile, start: str) -> Iterator[Record]:
     """`start` is the beginning of the text, without white space."""
+    start = LOG_PREFIX.sub("", start)
     first, _, rest = start.partition("\n")
     lines_of_lists = first.rstrip().endswith("]") and rest.lstrip().startswith("[")
     laid_out = first.strip() == "{" or (start.startswith("{") and first.rstrip().endswith("["))
@@ -63,27 +67,37 @@ def _wrapped(value: Any) -> list[Any] | None:
 def _read_lines(file: DataFile) -> Iterator[Record]:
     for number, line in enumerate(file.lines(), 1):
         if line.strip():
-            where = f"{file.path} line {number}"
+            where = f"{file.name} line {number}"
             try:
-                yield from _records_in(where, parse_json(line, where), line)
+                yield from _records_in(where, parse_json(LOG_PREFIX.sub("", line) or line, where), line)
             except ValueError:
                 yield Record(where, problem="is not valid JSON")
 
 
 def _read_large_document(file: DataFile, too_long: TooLong) -> Iterator[Record]:
     """Stream the array that the document wraps, or raise `too_long` if it wraps none."""
+    since_an_item = 0
+
+    def read(size: int) -> bytes:
+        nonlocal since_an_item
+        since_an_item += size
+        if since_an_item > MAX_CHARACTERS + 2 * size:
+            raise too_long
+        return text.read(size).encode()
+
     with file.text() as text:
-        as_utf8 = SimpleNamespace(read=lambda size: text.read(size).encode())
-        events = ijson.parse(as_utf8, use_float=True)
+        events = ijson.parse(SimpleNamespace(read=read), use_float=True)
         key = _wrapper_key(events)
         if key is None:
             raise too_long
         try:
             for number, item in enumerate(ijson.items(events, f"{key}.item"), 1):
-                yield measured_record(f"{file.path} item {number}", item)
+                yield measured_record(f"{file.name} item {number}", item)
+                since_an_item = 0
+                too_long = TooLong(f"{file.name} item {number + 1}")
         except ijson.JSONError as error:
             raise UserError(
-                f"{file.path} is not valid JSON ({first_line(error)}). Mend it, or save it as JSON Lines."
+                f"{file.name} is not valid JSON ({first_line(error)}). Mend it, or save it as JSON Lines."
             ) from error
 
 
@@ -106,6 +120,7 @@ def _read_values(file: DataFile) -> Iterator[Record]:
     buffer = ""
     at = 0
     line = 1
+    blank = 0
     in_array = False
     may_open = True
     with file.text() as text:
@@ -114,7 +129,10 @@ def _read_values(file: DataFile) -> Iterator[Record]:
             assert gap is not None
             line += gap[0].count("\n")
             at = gap.end()
-            where = f"{file.path} line {line}"
+            where = f"{file.name} line {line}"
+            blank += len(gap[0])
+            if blank > MAX_BLANK:
+                raise too_blank(where)
             if (in_array and buffer.startswith("]", at)) or (may_open and buffer.startswith("[", at)):
                 at += 1
                 in_array = not in_array
@@ -140,4 +158,5 @@ def _read_values(file: DataFile) -> Iterator[Record]:
             yield from _records_in(where, within_nesting(value, item, where), item)
             line += item.count("\n")
             at = end
+            blank = 0
             may_open = False

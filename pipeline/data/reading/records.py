@@ -9,6 +9,7 @@ from pipeline.errors import UserError
 
 MAX_CHARACTERS = 8 * 2**20
 MAX_NESTING = 64
+MAX_BLANK = 2**20  # characters between two records
 BAD_BYTES = "is not valid UTF-8 (set data.encoding)"
 
 
@@ -26,6 +27,10 @@ class TooLong(UserError):
             f"{where} is longer than the limit of {MAX_CHARACTERS:,} characters a record. "
             "Save one shorter record a line."
         )
+
+
+def too_blank(where: str) -> UserError:
+    return UserError(f"{where} follows more than the limit of {MAX_BLANK:,} blank characters. Remove the blank lines.")
 
 
 def too_deep(where: str) -> UserError:

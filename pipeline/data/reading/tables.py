@@ -13,6 +13,7 @@ from pipeline.data.reading.text_files import UNDECODED, DataFile
 from pipeline.errors import UserError, require
 
 TITLE_LINES = 20  # the header is looked for in as many
+FLATTENED = re.compile(r"(attributes|request|response|inputs?|outputs?)\.[\w.]+")  # a column of a log
 
 
 class _Header(NamedTuple):
@@ -32,7 +33,7 @@ def _find_header(lines: list[str], known: set[str]) -> tuple[int, str]:
         line = 0
         for record in reader:
             cells = [cell for cell in record if cell.strip()]
-            names = sum(column_name(cell) in known for cell in cells)
+            names = sum(column_name(cell) in known or bool(FLATTENED.fullmatch(cell)) for cell in cells)
             looks_like_names = len(cells) > 1 and all(re.fullmatch(r"[^\W\d][\w -]{0,40}", cell) for cell in cells)
             likeness = 2 if names else int(looks_like_names)
             candidates.setdefault(_Header(likeness, -line, names, len(cells)), delimiter)
@@ -61,7 +62,7 @@ def read_table(file: DataFile, columns: Columns) -> Iterator[Record]:
     try:
         skipped, delimiter = _find_header(opening, KNOWN_COLUMNS | columns.names())
     except csv.Error as error:
-        raise _not_csv(file.path, error) from error
+        raise _not_csv(file.name, error) from error
     # Much TSV is written with no regard for quotes.
     unquoted = delimiter == "\t" and not _quotes_are_in_order(islice(file.lines(), skipped, None), delimiter)
     reader = csv.reader(
@@ -73,7 +74,7 @@ def read_table(file: DataFile, columns: Columns) -> Iterator[Record]:
     )
     header: list[str] = []
     while True:
-        where = f"{file.path} line {skipped + reader.line_num + 1}"
+        where = f"{file.name} line {skipped + reader.line_num + 1}"
         try:
             cells = next(reader, None)
         except csv.Error as error:

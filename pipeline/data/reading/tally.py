@@ -8,6 +8,9 @@ from pipeline.errors import require
 EXAMPLES = 10  # places kept for each reason
 SHOWN = 3
 REASONS = 50  # reasons quote the data, so they could be as many as the records
+# Sound data has many records of these kinds, so they do not count towards data.max_skipped.
+NO_CALL = "is a step of a trace or a log that holds no finished call to a model"
+UNWANTED = "is labelled as a bad reply"
 
 
 @dataclass
@@ -38,8 +41,9 @@ class Tally:
         reasons = "".join(f"\n  {line}" for line in self.lines()[:5])
         require(self.kept or self.skipped, f"{name} has no records. Give data that is not empty.")
         require(self.kept, f"No record of {name} can be used. Mend the records, or the settings named here:{reasons}")
+        faulty = self.skipped - self.counts.get(NO_CALL, 0) - self.counts.get(UNWANTED, 0)
         require(
-            self.skipped <= max_skipped * (self.kept + self.skipped),
-            f"{self.skipped} of the {self.kept + self.skipped} records of {name} cannot be used, more than "
+            faulty <= max_skipped * (self.kept + faulty),
+            f"{faulty} of the {self.kept + faulty} records of {name} cannot be used, more than "
             f"data.max_skipped={max_skipped} allows. Mend them, or raise that limit:{reasons}",
         )

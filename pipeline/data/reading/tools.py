@@ -2,38 +2,45 @@
 
 from typing import Any
 
+from pipeline.data.reading.columns import column_name
 from pipeline.data.reading.content import SkipRecord, fields_of, first_of, structured
+from pipeline.data.reading.places import Place, opened
 
 Tools = list[dict[str, Any]] | None
-
-
-def _without_nulls(value: Any) -> Any:
-    """Parquet and Arrow give every object the keys of all the others, as nulls."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+SCHEMA_KEYS = ("parameters", "input_schema", "parameters_json_schema")
 
 
 def _listed(value: Any, where: str) -> list[Any]:
-    value = structured(value, where) or []
-    return [structured(item, where) for item in (value if isinstance(value, list) else [value])]
+    value = opened(value, where) or []
+    return [opened(item, where) for item in (value if isinstance(value, list) else [value])]
 
 
 def read_tools(value: Any, where: str) -> Tools:
-    tools = _listed(value, where)
+    tools = [tool for item in _listed(value, where) for tool in _definitions(Place(item, where))]
     if not all(isinstance(tool, dict) for tool in tools):
         raise SkipRecord("has tools that are not a list of objects")
-    return [_wrapped(_without_nulls(tool)) for tool in tools] or None
+    return [_wrapped(tool, where) for tool in tools] or None
 
 
-def _wrapped(tool: dict[str, Any]) -> dict[str, Any]:
+def _definitions(place: Place) -> list[Any]:
+    inner = place.at("tool.json_schema") or next(place.named("tool_spec", "function_declarations"), None)
+    return _listed(inner.value, place.where) if inner else [place.value]
+
+
+def _wrapped(tool: dict[str, Any], where: str) -> dict[str, Any]:
+    """A null in a schema is kept, as in a server. One in place of a description or a flag leaves that unset."""
+    tool = {key: value for key, value in tool.items() if value is not None}
+    if isinstance(tool.get("function"), dict):
+        return {**tool, "function": {key: value for key, value in tool["function"].items() if value is not None}}
     if "function" in tool or "name" not in tool:
         return tool
-    function = {
-        "parameters" if key == "input_schema" else key: value
-        for key, value in tool.items()
-        if key not in ("type", "cache_control")
-    }
+    function = {}
+    for key, value in tool.items():
+        if column_name(key) in SCHEMA_KEYS:
+            schema = opened(value, where)
+            function["parameters"] = schema["json"] if isinstance(schema, dict) and "json" in schema else schema
+        elif key not in ("type", "cache_control"):
+            function[key] = value
     return {"type": "function", "function": function}
 
 
@@ -43,11 +50,12 @@ def read_calls(value: Any, where: str) -> list[dict[str, Any]]:
 
 def _call(value: Any, where: str) -> dict[str, Any]:
     call = fields_of(value, "a tool call")
+    call = fields_of(call.get("tool_call", call), "a tool call")
     function = fields_of(structured(call.get("function", call), where), "a tool call")
-    if "name" not in function:
+    name = first_of(function, "name", "tool_name")
+    if name is None:
         raise SkipRecord("has a tool call without a name")
-    given = first_of(function, "arguments", "input", "parameters") or {}
-    arguments = structured(given, where) if isinstance(given, str) else _without_nulls(given)
-    written = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
-    identity = first_of(call, "call_id", "id")
+    arguments = structured(first_of(function, "arguments", "args", "input", "parameters") or {}, where)
+    written = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    identity = first_of(call, "call_id", "tool_use_id", "tool_call_id", "id")
     return written if identity is None else {"id": identity, **written}

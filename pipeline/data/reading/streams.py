@@ -1,0 +1,106 @@
+"""Join the chunks of a streamed response into the body that it would have had."""
+
+import re
+from typing import Any
+
+from pipeline.data.reading.content import Fields, SkipRecord, fields_of, first_of, structured
+
+GROWING = ("content", "text", "reasoning", "reasoning_content", "thinking", "refusal", "arguments", "input")
+ALTERNATIVES = ("choices", "candidates")
+ENDINGS = ("finish_reason", "stop_reason", "done_reason")
+EVENTS = re.compile(r"\s*(?::.*\n\s*)*(?:data|event|id|retry):")
+DONE = "[DONE]"
+
+
+def joined_stream(value: Any, where: str) -> Fields | None:
+    """Return None unless this is a stream: server-sent events, lines of JSON, or a list of chunks."""
+    pieces = [piece for item in (value if isinstance(value, list) else [value]) for piece in _pieces(item, where)]
+    chunks = [fields_of(piece, "a chunk") for piece in pieces if isinstance(piece, dict)]
+    if isinstance(value, dict) or not any(map(_is_chunk, chunks)):
+        if chunks and DONE in pieces:
+            raise SkipRecord("has a streamed response in which no reply was found")
+        return None
+    if not all(isinstance(piece, dict) or piece == DONE for piece in pieces[:-1]):
+        raise SkipRecord("has a streamed response with a damaged chunk")
+    if isinstance(chunks[-1].get("response"), dict):  # the last event repeats the whole
+        return chunks[-1]["response"]
+    if str(chunks[0].get("type")).startswith("response."):
+        raise SkipRecord("has a streamed response that breaks off")
+
+    body: Fields = {}
+    for chunk in chunks:
+        _add(body, _as_addition(chunk))
+    choice = next((body[name][0] for name in ALTERNATIVES if isinstance(body.get(name), list) and body[name]), body)
+    if not isinstance(choice, dict):
+        return None
+    if "delta" in choice:
+        choice["message"] = choice.pop("delta")
+    has_ended = DONE in pieces or body.get("done") or first_of(fields_of(choice, "a choice"), *ENDINGS)
+    return body if has_ended else {**body, "finish_reason": "abort"}
+
+
+def _pieces(item: Any, where: str) -> list[Any]:
+    if not isinstance(item, str):
+        return [item]
+    if EVENTS.match(item):
+        texts = re.findall(r"(?m)^[ \t]*data:(.*)", item)
+    else:
+        texts = item.split("\n") if item.startswith(("{", DONE)) else []
+    return [structured(text.strip(), where) for text in texts if text.strip()]
+
+
+def _is_chunk(chunk: Fields) -> bool:
+    choices = first_of(chunk, *ALTERNATIVES)
+    choice = choices[0] if isinstance(choices, list) and choices and isinstance(choices[0], dict) else {}
+    return (
+        any(isinstance(choice.get(name), dict) for name in ("delta", "content"))
+        or choice.keys() >= {"text", "index"}
+        or choice.keys() >= {"text", "finish_reason"}
+        or str(chunk.get("type")).startswith(("content_block_", "response."))
+        or "content_block_delta" in chunk
+        or ("done" in chunk and isinstance(chunk.get("message"), dict))
+    )
+
+
+def _as_addition(chunk: Fields) -> Fields:
+    """Most chunks have the form of the whole. An event about one block of a message is given that form."""
+    for name in ("content_block_start", "content_block_delta", "message_stop"):
+        chunk = fields_of(chunk[name], "a chunk") if name in chunk else chunk
+    index = first_of(chunk, "index", "content_block_index")
+    change = first_of(chunk, "content_block", "start", "delta")
+    if not isinstance(change, dict):
+        return {name: item for name, item in chunk.items() if name != "type"}
+    if index is None:
+        return change
+    block = {"arguments" if name == "partial_json" else name: item for name, item in change.items()}
+    return {"message": {"role": "assistant", "content": [{**block, "index": index}]}}
+
+
+def _add(whole: Fields, addition: Fields) -> None:
+    """Texts grow, and a list's items are matched by their index. Of anything else, the first that is given stays."""
+    for name, new in addition.items():
+        old = whole.get(name)
+        if isinstance(new, dict) and name != "logprobs":
+            whole[name] = old if isinstance(old, dict) else {}
+            _add(whole[name], new)
+        elif isinstance(new, list):
+            whole[name] = old if isinstance(old, list) else []
+            for item in new:
+                _add_item(whole[name], item, 0 if name in ALTERNATIVES else None)
+            if name in ALTERNATIVES:
+                whole[name].sort(key=lambda item: not isinstance(item, dict) or bool(item.get("index")))
+        elif name in GROWING and isinstance(old, str) and isinstance(new, str):
+            whole[name] += new
+        else:
+            whole[name] = old or new
+
+
+def _add_item(items: list[Any], item: Any, usual_index: int | None) -> None:
+    index = item.get("index", usual_index) if isinstance(item, dict) else None
+    if not isinstance(index, int):
+        items.append(item)
+        return
+    same = next((old for old in reversed(items) if isinstance(old, dict) and old.get("index") == index), None)
+    if same is None or (item.get("id") and same.get("id") and item["id"] != same["id"]):
+        items.append(same := {"index": index})
+    _add(same, item)
