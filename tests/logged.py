@@ -61,7 +61,7 @@ def serialised(kind, **fields):
 
 CHUNKS = [
     chunk(role="assistant", content=""),
-    chunk(index=1, content="Another."),
+    chunk(index=1.0, content="Another."),
     *(chunk(content=word) for word in WORDS),
     chunk("stop"),
     {"choices": [], "usage": {"total_tokens": 9}},

@@ -24,14 +24,15 @@ PARAMETERS = {"type": "object", "properties": {"text": {"type": "string", "descr
 TOOLS = [{"type": "function", "function": {"name": CALLED, "description": "A tool.", "parameters": PARAMETERS}}]
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
 NAMED_FOR_REASONING = r"(?i)[<\[◁](?:\w+:)?(?:think|thought|reason)\w*[>\]▷]"
+MARK_LENGTH = 5  # characters at either end of an opening that do not change with the system text
 
 
 @dataclass(frozen=True)
 class Conventions:
     """The texts are what follows the user's own words."""
 
-    user_tag: str | None = None  # the last before those words
-    takes_parts: bool = False
+    opening: str = ""  # but for this one, which is all that comes before them
+    takes_parts: bool = False  # the template loops over a message's text parts
     prompt_tail: str = ""  # to the end of the prompt
     head: str = ""  # to the start of an answer that has no reasoning
     ending: str = ""  # from the end of an answer on
@@ -48,8 +49,10 @@ class Conventions:
         if self.reasoning:
             header = header.partition(self.reasoning.opener.strip())[0]
         before, found, after = text.rpartition(header.strip() or ASKED)
-        has_tags = re.match(TAG, text.lstrip()) and self.user_tag and self.user_tag in before
-        return bool(found and has_tags and re.fullmatch(rf"(?:{TAG}|\s)*", after))
+        opening = self.opening.strip()
+        begins_so = re.match(TAG, text.lstrip()) or text.startswith(opening[:MARK_LENGTH])
+        ends_so = text.endswith(self.prompt_tail) or re.fullmatch(rf"(?:{TAG}|\s)*", after)
+        return bool(found and opening and begins_so and ends_so and opening[-MARK_LENGTH:] in before)
 
     def findings(self) -> list[str]:
         if self.stop is None:
@@ -94,11 +97,9 @@ def find_conventions(template: Template, stop_ids: tuple[int, ...]) -> Conventio
         result = {"role": "tool", "content": NEXT, "name": CALLED, "tool_call_id": CALL_ID}
         added_after_calls = probe.next_stop(CALL, result, stops) or added_after_text
     stop = _first_stop(ending + added_after_text, stops)
-    tags = re.findall(TAG, probe.whole(for_reply=True).partition(ASKED)[0])
-    in_parts = probe.whole(ANSWER, {"role": "user", "content": as_parts([PASSED, NEXT])}, for_reply=True)
     return Conventions(
-        user_tag=tags[-1] if tags else None,
-        takes_parts=PASSED in in_parts and not re.search(f"{PASSED}['\"]", in_parts),  # and does not print the list
+        opening=probe.whole(for_reply=True).partition(ASKED)[0],
+        takes_parts=_takes_parts(probe),
         prompt_tail=prompt_tail,
         head=head,
         ending=ending,
@@ -136,6 +137,13 @@ class _Probe:
         header = both[len(alone) :].partition(NEXT)[0]
         stop = _first_stop(header, stops)
         return header[: stop.end()] if stop else None
+
+
+def _takes_parts(probe: _Probe) -> bool:
+    """Servers look for a loop over the content. It has to write the parts' texts, and not the list as it is."""
+    written = probe.whole(ANSWER, {"role": "user", "content": as_parts([PASSED, NEXT])}, for_reply=True)
+    has_loop = re.search(r"%-? *for [^%]*content", str(probe.template.tokenizer.chat_template))
+    return bool(has_loop) and PASSED in written and not re.search(f"{PASSED}['\"]", written)
 
 
 def _first_stop(text: str, stops: list[str]) -> re.Match[str] | None:

@@ -11,7 +11,7 @@ PARQUET = b"PAR1"
 ARROW_FILE = b"ARROW1"
 ARROW_STREAM = b"\xff\xff\xff\xff"
 SIGNATURES = (PARQUET, ARROW_FILE, ARROW_STREAM)
-PARQUET_BATCH = 8  # records, of which each may turn out to be too long
+PARQUET_BATCH = 2  # records, of which each may turn out to be too long
 
 
 def read_arrow(file: DataFile, signature: bytes) -> Iterator[Record]:

@@ -31,8 +31,6 @@ def joined_stream(value: Any, where: str) -> Fields | None:
     for chunk in chunks:
         _add(body, _as_addition(chunk))
     choice = next((body[name][0] for name in ALTERNATIVES if isinstance(body.get(name), list) and body[name]), body)
-    if not isinstance(choice, dict):
-        return None
     if "delta" in choice:
         choice["message"] = choice.pop("delta")
     has_ended = DONE in pieces or body.get("done") or first_of(fields_of(choice, "a choice"), *ENDINGS)
@@ -86,21 +84,26 @@ def _add(whole: Fields, addition: Fields) -> None:
         elif isinstance(new, list):
             whole[name] = old if isinstance(old, list) else []
             for item in new:
-                _add_item(whole[name], item, 0 if name in ALTERNATIVES else None)
-            if name in ALTERNATIVES:
-                whole[name].sort(key=lambda item: not isinstance(item, dict) or bool(item.get("index")))
+                if name not in ALTERNATIVES:
+                    _add_item(whole[name], item, _index(item))
+                elif isinstance(item, dict) and _index(item) in (None, "0"):  # only the first choice is used
+                    _add_item(whole[name], item, "0")
         elif name in GROWING and isinstance(old, str) and isinstance(new, str):
             whole[name] += new
         else:
             whole[name] = old or new
 
 
-def _add_item(items: list[Any], item: Any, usual_index: int | None) -> None:
-    index = item.get("index", usual_index) if isinstance(item, dict) else None
-    if not isinstance(index, int):
+def _index(item: Any) -> str | None:
+    index = item.get("index") if isinstance(item, dict) else None
+    return None if index is None else str(index).removesuffix(".0")
+
+
+def _add_item(items: list[Any], item: Any, index: str | None) -> None:
+    if index is None:
         items.append(item)
         return
-    same = next((old for old in reversed(items) if isinstance(old, dict) and old.get("index") == index), None)
+    same = next((old for old in reversed(items) if _index(old) == index), None)
     if same is None or (item.get("id") and same.get("id") and item["id"] != same["id"]):
         items.append(same := {"index": index})
     _add(same, item)

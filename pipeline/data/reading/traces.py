@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pipeline.data.reading.columns import MESSAGE_COLUMNS, PROMPT_COLUMNS, column_name
-from pipeline.data.reading.content import Fields, first_of
+from pipeline.data.reading.content import Fields
 from pipeline.data.reading.places import Place
 from pipeline.data.reading.records import Record, measured_record
 
@@ -75,8 +75,8 @@ def _add_event(span: Fields, event: Place) -> None:
         message = {"role": role[1], "tool_call_id": fields.get("id") if role[1] == "tool" else None, **fields}
         span.setdefault("input_messages", []).append(message)
     elif name == "gen_ai.choice":
-        message = body.children.get("message", body)
-        given = message.value if isinstance(message.value, dict) else {"content": first_of(fields, "message")}
+        said = body.children.get("message", body).value
+        given = said if isinstance(said, dict) else {"content": said}
         span.setdefault("choices", []).append({**fields, "message": given})
     elif name.startswith("gen_ai.") and isinstance(holder.value, dict):
         span.update(holder.value)
