@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from pipeline.data.chat.reasoning import TAG, Reasoning
-from pipeline.data.chat.rendering import Template
+from pipeline.data.chat.rendering import Template, as_parts
 from pipeline.data.reading.content import SkipRecord
 from pipeline.data.reading.messages import Message
 
@@ -24,12 +24,15 @@ PARAMETERS = {"type": "object", "properties": {"text": {"type": "string", "descr
 TOOLS = [{"type": "function", "function": {"name": CALLED, "description": "A tool.", "parameters": PARAMETERS}}]
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
 NAMED_FOR_REASONING = r"(?i)[<\[◁](?:\w+:)?(?:think|thought|reason)\w*[>\]▷]"
+MARK_LENGTH = 5  # characters at either end of an opening that do not change with the system text
 
 
 @dataclass(frozen=True)
 class Conventions:
     """The texts are what follows the user's own words."""
 
+    opening: str = ""  # but for this one, which is all that comes before them
+    takes_parts: bool = False  # the template loops over a message's text parts
     prompt_tail: str = ""  # to the end of the prompt
     head: str = ""  # to the start of an answer that has no reasoning
     ending: str = ""  # from the end of an answer on
@@ -39,6 +42,17 @@ class Conventions:
     added_after_calls: str = ""
     call_opener: str | None = None  # None if the template leaves calls out
     reasoning: Reasoning | None = None
+
+    def is_templated(self, text: str) -> bool:
+        """Tell a text that is a whole prompt already: it has a user's turn, and ends with the assistant's header."""
+        header = self.prompt_tail
+        if self.reasoning:
+            header = header.partition(self.reasoning.opener.strip())[0]
+        before, found, after = text.rpartition(header.strip() or ASKED)
+        opening = self.opening.strip()
+        begins_so = re.match(TAG, text.lstrip()) or text.startswith(opening[:MARK_LENGTH])
+        ends_so = text.endswith(self.prompt_tail) or re.fullmatch(rf"(?:{TAG}|\s)*", after)
+        return bool(found and opening and begins_so and ends_so and opening[-MARK_LENGTH:] in before)
 
     def findings(self) -> list[str]:
         if self.stop is None:
@@ -84,6 +98,8 @@ def find_conventions(template: Template, stop_ids: tuple[int, ...]) -> Conventio
         added_after_calls = probe.next_stop(CALL, result, stops) or added_after_text
     stop = _first_stop(ending + added_after_text, stops)
     return Conventions(
+        opening=probe.whole(for_reply=True).partition(ASKED)[0],
+        takes_parts=_takes_parts(probe),
         prompt_tail=prompt_tail,
         head=head,
         ending=ending,
@@ -121,6 +137,13 @@ class _Probe:
         header = both[len(alone) :].partition(NEXT)[0]
         stop = _first_stop(header, stops)
         return header[: stop.end()] if stop else None
+
+
+def _takes_parts(probe: _Probe) -> bool:
+    """Servers look for a loop over the content. It has to write the parts' texts, and not the list as it is."""
+    written = probe.whole(ANSWER, {"role": "user", "content": as_parts([PASSED, NEXT])}, for_reply=True)
+    has_loop = re.search(r"%-? *for [^%]*content", str(probe.template.tokenizer.chat_template))
+    return bool(has_loop) and PASSED in written and not re.search(f"{PASSED}['\"]", written)
 
 
 def _first_stop(text: str, stops: list[str]) -> re.Match[str] | None:
@@ -163,7 +186,7 @@ def _tagged_reasoning(probe: _Probe, prompt_tail: str, head: str) -> Reasoning |
     """Find the tags of a template that never writes reasoning: at the end of its prompt, or else by their name."""
     source = str(probe.template.tokenizer.chat_template)
     named = re.findall(NAMED_FOR_REASONING, re.sub(r"(?<=[<\[◁])/", "", source))
-    candidates = [tag for tag in dict.fromkeys(named) if _is_in_use(probe, tag)]
+    candidates = [tag for tag in dict.fromkeys(named) if _closing(tag) in head or _is_in_use(probe, tag)]
     if head.strip() != prompt_tail.strip():  # an answer does not simply follow the prompt
         last_tags = reversed(re.findall(TAG, prompt_tail)[-2:])
         candidates = [tag for tag in last_tags if _closing(tag) in source and _is_unanswered(tag, head)] + candidates
@@ -171,8 +194,8 @@ def _tagged_reasoning(probe: _Probe, prompt_tail: str, head: str) -> Reasoning |
         return None
     tag = candidates[0]
     closing = _closing(tag)
-    in_prompt = re.search(rf"{re.escape(tag)}\n?", prompt_tail)
-    opener = in_prompt[0] if in_prompt else f"{tag}\n"
+    written = re.search(rf"{re.escape(tag)}\n?", prompt_tail if tag in prompt_tail else head)
+    opener = written[0] if written else f"{tag}\n"
     in_head = re.search(rf"\n?{re.escape(closing)}.*", head, re.DOTALL)
     if in_head:
         return Reasoning(opener, in_head[0])
