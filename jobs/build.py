@@ -18,7 +18,7 @@ from jobs.exporting.hub import check_push
 from jobs.folders.outputs import ANSWERS, has_begun
 from jobs.folders.ownership import check_free, owned
 from jobs.inputs.sources import data_sources, outputs_but_answers
-from jobs.inputs.target import open_target
+from jobs.inputs.target import as_served, open_target
 from jobs.launch.cli import main
 from jobs.migrations.checkpoints import reads_prompts_as_today
 from jobs.planning.account import duration, read_account, write_plan
@@ -112,7 +112,7 @@ def _as_answers(data: DataSettings, folder: Path) -> DataSettings:
 
 def _check_later_phases(settings: Settings, gpus: int) -> None:
     """Find now what would otherwise stop the job only after all the answers are written."""
-    target = open_target(settings.target)
+    target = as_served(open_target(settings.target), settings.plan)
     drafter = choose_drafter(settings, target)
     first_weights(settings, target, drafter)
     check_training(settings, target, drafter, gpus)

@@ -15,7 +15,7 @@ from jobs.folders.paths import existing_path
 from jobs.inputs.origin import origin_of, trained_options
 from jobs.inputs.prompts import PromptReader
 from jobs.inputs.sources import data_sources, outputs_but_answers
-from jobs.inputs.target import target_of_drafter
+from jobs.inputs.target import as_served, target_of_drafter
 from jobs.launch.cli import main
 from jobs.reporting.closing import show_measurement
 from jobs.reporting.console import say
@@ -58,7 +58,7 @@ def _prepared(
 ) -> tuple[TargetSpec, PromptReader, MeasurementSetup]:
     sources = data_sources(settings.data, "held-out.jsonl", outputs_but_answers())
     draft = Draft(files.name, settings.drafter.proposals, files.commit)
-    target = target_of_drafter(settings.target, origin, files.fetch([]))
+    target = as_served(target_of_drafter(settings.target, origin, files.fetch([])), settings.plan)
     drafter = read_drafter(draft.path, target, proposals=draft.proposals)
     config = drafter.config
     pair = Pair.of_target(config, target, drafter.draft_vocabulary)

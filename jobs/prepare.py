@@ -14,7 +14,7 @@ from rich.text import Text
 from jobs.config.loading import Invocation
 from jobs.config.saving import save_config
 from jobs.inputs.sources import data_sources, outputs_but_answers, prepare_sources, skipped_by_reason
-from jobs.inputs.target import open_target
+from jobs.inputs.target import as_served, open_target
 from jobs.launch.cli import main
 from jobs.reporting.console import console, printable, say
 from pipeline.data.chat.template import ChatFormat
@@ -32,7 +32,7 @@ def run(invocation: Invocation) -> dict[str, Any]:
     settings = invocation.settings
     folder = invocation.folder
     sources = data_sources(settings.data, "answers.jsonl", outputs_but_answers())
-    target = open_target(settings.target, with_weights=False)
+    target = as_served(open_target(settings.target, with_weights=False), settings.plan)
     chat = ChatFormat(target, settings.data.template_options)
     _show_template(chat)
     parts = prepare_sources(settings.data, target, sources, chat.date)
@@ -53,7 +53,7 @@ def run(invocation: Invocation) -> dict[str, Any]:
 
 def _show_template(chat: ChatFormat) -> None:
     if not chat.tokenizer.chat_template:
-        say("The target has no chat template, so turns are written as lines of plain text.")
+        say("The target has no chat template, so a reply follows its prompt on the next line.")
         return
     say("The target's chat template:")
     for finding in chat.conventions.findings():

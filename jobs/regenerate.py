@@ -1,6 +1,7 @@
 """`blockdraft regenerate`: have the target write the replies, which are what the drafter has to predict."""
 
 import json
+from collections import Counter
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from jobs.folders.outputs import ANSWERS, JOURNAL, has_begun
 from jobs.inputs.prompts import PromptReader, decode_options
 from jobs.inputs.questions import CHANGED, Questions
 from jobs.inputs.sources import data_sources, longest_sample, outputs_but_answers, refuse_test_sets, skipped_by_reason
-from jobs.inputs.target import open_target
+from jobs.inputs.target import as_served, open_target
 from jobs.launch.cli import main
 from jobs.migrations.journals import upgrade_journal
 from jobs.reporting.console import Bar, counted, say, warn
@@ -56,7 +57,7 @@ class Answering:
         self._sources = data_sources(settings.data, "prompts.jsonl", outputs_but_answers(folder))
         if not has_begun(folder):
             refuse_test_sets(self._sources)
-        target = self._target = open_target(settings.target)
+        target = self._target = as_served(open_target(settings.target), settings.plan)
         ENGINES[settings.target.engine].check_target(target, None)
         reader = self._reader = PromptReader(settings.data, settings.decode, target, settings.seed)
         upgrade_journal(folder / JOURNAL, target, reader.chat)
@@ -86,6 +87,14 @@ class Answering:
             warn(f"{journal.path} has {damaged}. Their records are answered again.")
         if self._questions.repeats:
             say(f"The logs hold {counted(self._questions.repeats, 'repeat')} of a request with its reply.")
+        for name, logged in self._questions.sampling.items():
+            ours = getattr(self._settings.decode, name)
+            if others := Counter({value: count for value, count in logged.items() if value != ours}):
+                (usual, _), *_ = others.most_common()
+                say(
+                    f"The answers are written with decode.{name}={ours:g}, and {counted(others.total(), 'request')} "
+                    f"in the logs had another, mostly {usual:g}. Set that to follow them."
+                )
         if self._unanswered < records:
             say(f"Resuming: {records - self._unanswered} of {records} records are answered already.")
         if self._unanswered:

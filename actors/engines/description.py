@@ -39,6 +39,7 @@ class Description:
     config_key = ""  # the attribute by which a drafter outside that table names its method
     best_drafter: str
     reads_smaller_vocabulary = False
+    part_separator = "\n"  # between a message's text parts, unless the chat template loops over them
 
     # How it runs the target for us, if it does.
     runner: str | None = None  # its `Engine`, as module:class

@@ -120,7 +120,8 @@ class PromptReader:
 
     def as_measured(self, sets: dict[str, list[Prompt]]) -> list[Measured]:
         def labels(example: Example) -> Collection[int]:
-            return outline_of(example, self.chat).labels if isinstance(example, Conversation) else ()
+            outline = outline_of(example, self.chat)
+            return outline.labels if outline else ()
 
         return [Measured(one.input_ids, labels(one.example)) for prompts in sets.values() for one in prompts]
 

@@ -1,12 +1,13 @@
 """What `regenerate` asks: each reply of each conversation once, under the key that its answer has in the journal."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from jobs.config.schema import DataSettings
 from jobs.inputs.prompts import PromptReader
+from jobs.migrations.journals import as_released
 from pipeline.data.chat.answering import SHORTEST_ANSWER, Question, content_key, without_replies
 from pipeline.data.conversations.joining import Conversations, Membership
 from pipeline.data.conversations.outline import JOINED_TO, Outline, outline_of, reply_places
@@ -45,6 +46,7 @@ class Questions:
         """`longest` is the most tokens that a prompt and its answer may have."""
         self.tallies = [Tally() for _ in sources]
         self.repeats = 0  # records that are logged again, with the same reply
+        self.sampling: dict[str, Counter[float]] = defaultdict(Counter)  # what was logged, by decode's keys
         self.entries: dict[int, Entry] = {}  # by the record's number
         self._sources = sources
         self._data = data
@@ -82,36 +84,41 @@ class Questions:
 
     def _outline(self, record: Record) -> Outline | None:
         try:
-            example = self._reader.example_in(record)
+            return outline_of(self._reader.example_in(record), self._reader.chat, record)
         except SkipRecord:
             return None
-        return outline_of(example, self._reader.chat, record) if isinstance(example, Conversation) else None
 
     def _entry(self, record: Record, member: Membership | None) -> Entry:
         example = self._reader.example_in(record)
+        for name, value in (getattr(example, "sampling", None) or {}).items():
+            self.sampling[name][value] += 1
         if member is None or not isinstance(example, Conversation):
-            return Entry(self._key(example, [], record.where))
+            return Entry(self._key(example, [], record.where), joined_to=member.conversation if member else None)
         places = reply_places(example)
         others = range(len(places) - 1) if self._data.last_turn_only else member.others_turns
         turns = [turn for turn in others if example.messages[places[turn]]["content"] is not None]
-        is_evident = member.conversation in outline_of(example, self._reader.chat).labels
-        key = self._key(example, turns, record.where)
-        return Entry(key, turns, [places[turn] for turn in turns], None if is_evident else member.conversation)
+        outline = outline_of(example, self._reader.chat)
+        joined_to = None if outline and member.conversation in outline.labels else member.conversation
+        return Entry(self._key(example, turns, record.where), turns, [places[turn] for turn in turns], joined_to)
 
     def _key(self, example: Example, kept_turns: list[int], where: str) -> str:
-        asked, wholly = (without_replies(example, turns) for turns in (kept_turns, ()))
+        asked = without_replies(example, kept_turns)
         key = self._numbered(asked)
-        earlier = key if wholly == asked else self._numbered(wholly)
+        earlier = self._answered_whole(example, asked) if isinstance(example, Conversation) else None
         if key in self._journal.keys:
             return key
-        if isinstance(wholly, Conversation) and earlier in self._journal.keys:
-            # Its history was its own when it was answered. That will do if it got to the last turn.
-            reached = len(self._journal[earlier]["messages"])
-            if reached == len(wholly.messages):
-                return earlier
+        if earlier is not None:
+            return earlier
         if len(self._reader.prompt(asked, where).input_ids) + SHORTEST_ANSWER > self._longest:
             raise SkipRecord(f"has a prompt that leaves no room to answer within data.max_length={self._longest}")
         return key
+
+    def _answered_whole(self, example: Conversation, asked: Example) -> str | None:
+        """Find an answer from when all the record's turns were its own. It will do if it got to the last."""
+        whole = without_replies(as_released(example, self._reader.chat))
+        if whole == asked or (key := self._numbered(whole)) not in self._journal.keys:
+            return None
+        return key if len(self._journal[key]["messages"]) == len(example.messages) else None
 
     def _numbered(self, example: Example) -> str:
         content = content_key(example)

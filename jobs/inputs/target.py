@@ -5,8 +5,8 @@ from pathlib import Path
 
 from huggingface_hub import is_offline_mode
 
-from actors.engines.registry import ENGINES
-from jobs.config.schema import DEMO_TARGET, TargetSettings
+from actors.engines.registry import ENGINES, SERVERS
+from jobs.config.schema import DEMO_TARGET, PlanSettings, TargetSettings
 from jobs.migrations.checkpoints import has_fingerprint
 from jobs.reporting.console import say, warn
 from pipeline.errors import UserError, require
@@ -37,6 +37,10 @@ def open_target(chosen: TargetSettings, with_weights: bool = True) -> TargetSpec
             say(f"The adapter is merged into its base model in {target.path}.")
         locate_vocabulary(target)
     return target
+
+
+def as_served(target: TargetSpec, plan: PlanSettings) -> TargetSpec:
+    return replace(target, part_separator=SERVERS[plan.serve_with].part_separator)
 
 
 def is_gone(target_path: str) -> bool:

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 _READING = ("data.path", "data.config", "data.split", "data.revision", "data.limit", "data.encoding", "data.columns")
-_PROMPTS = (*_READING, "data.template_options", "data.max_skipped")
+_PROMPTS = (*_READING, "data.template_options", "data.max_skipped", "plan.serve_with")
 _LENGTHS = ("data.max_length", "data.last_turn_only")
 _SAMPLING = ("decode.max_new_tokens", "decode.temperature", "decode.top_k", "decode.top_p", "decode.batch_size")
 _GRAMMARS = ("decode.json_schema", "decode.regex", "decode.ebnf")
 _TRAINING = (
     *("seed", "target", "drafter", "data", "schedule", "train", "cache"),
-    *("eval", "decode", "export", "cluster", "wandb", "report"),
+    *("eval", "decode", "export", "cluster", "wandb", "report", "plan.serve_with"),
 )
 _CAPTURERS = (
     *("cluster.address", "cluster.device", "cluster.dtype", "cluster.capturers", "cluster.capturer_resource"),
@@ -34,7 +34,7 @@ COMMANDS = {
     ),
     "prepare": Command(
         "tokenise data, and show what training would use",
-        ("target.path", "target.revision", "target.trust_remote_code", "data"),
+        ("target.path", "target.revision", "target.trust_remote_code", "data", "plan.serve_with"),
     ),
     "regenerate": Command(
         "have the target answer prompts",

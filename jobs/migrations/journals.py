@@ -1,11 +1,13 @@
 """Journals of format 1, whose lines have no checksum, and those without commits, whose fingerprints covered less."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 from jobs.migrations.checkpoints import has_fingerprint
 from pipeline.data.chat.template import ChatFormat
 from pipeline.data.journal import FORMAT_VERSION, TARGET, TOKENIZER, header_of, line_for
+from pipeline.data.reading.examples import Conversation
 from pipeline.files import object_in, replacing
 from pipeline.hub import pinned_commits
 from pipeline.masking import storable
@@ -34,6 +36,13 @@ def upgrade_journal(path: Path, target: TargetSpec, chat: ChatFormat) -> None:
             name = key.partition(b":")[0]
             is_whole = lacks_checksum or line == line_for(name, text)
             new.write(line_for(name, _without_secrets(text)) if is_whole else line)
+
+
+def as_released(example: Conversation, chat: ChatFormat) -> Conversation:
+    """The releases keyed a message by its text parts run together. That stands where it gives the same prompt."""
+    messages = [{name: value for name, value in one.items() if name != "parts"} for one in example.messages]
+    joined = replace(example, messages=messages)
+    return joined if joined != example and chat.prompt(joined) == chat.prompt(example) else example
 
 
 def _without_secrets(text: bytes) -> bytes:

@@ -9,7 +9,7 @@ from jobs.exporting.hub import check_push
 from jobs.folders.outputs import RUN_ID
 from jobs.inputs.prompts import PromptReader
 from jobs.inputs.sources import prepare_sources, refuse_test_sets
-from jobs.inputs.target import open_target
+from jobs.inputs.target import as_served, open_target
 from jobs.migrations.checkpoints import checkpoints_in
 from jobs.reporting.console import counted, say, warn
 from jobs.resolving.drafter import choose_drafter
@@ -72,7 +72,7 @@ def open_run(invocation: Invocation, gpus: int, unanswered: dict[str, int] | Non
         sources = training_sources(settings)
         refuse_test_sets(sources)
     asked = prompt_sources(settings)
-    target = open_target(settings.target)
+    target = as_served(open_target(settings.target), settings.plan)
     if checkpoint is None:
         record, date = None, today()
         initialisation = first_weights(settings, target, choose_drafter(settings, target))

@@ -81,7 +81,8 @@ def prepare(sources: Sequence[Source], tokeniser: Tokeniser, cache: Path) -> lis
     """Return each source's samples, from the cache if they are there. A conversation may span several sources."""
     chat, rules = tokeniser.chat, tokeniser.rules
     deciding = {**asdict(rules), "date": rules.date if chat.is_dated else None}
-    key = digest([FORMAT_VERSION, MASK_RULES, [one.fingerprint() for one in sources], chat.fingerprint(), deciding])
+    inputs = [chat.fingerprint(), tokeniser.target.part_separator, *(source.fingerprint() for source in sources)]
+    key = digest([FORMAT_VERSION, MASK_RULES, inputs, deciding])
     folders = [cache / f"{key[:24]}-{number}" for number in range(len(sources))]
     cache.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
     with FileLock(cache / f"{key[:24]}.lock"):

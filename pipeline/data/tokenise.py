@@ -19,7 +19,7 @@ from pipeline.data.conversations.outline import Outline, as_context, outline_of
 from pipeline.data.processes import Processes
 from pipeline.data.reading.columns import Columns
 from pipeline.data.reading.content import SkipRecord
-from pipeline.data.reading.examples import Conversation, Example, recognise
+from pipeline.data.reading.examples import Conversation, recognise
 from pipeline.data.reading.records import Record
 from pipeline.target.spec import TargetSpec
 
@@ -42,9 +42,6 @@ class TokenRules:
     def chat_format(self, target: TargetSpec) -> ChatFormat:
         return ChatFormat(target, self.template_options, self.date)
 
-    def example_in(self, record: Record) -> Example:
-        return recognise(record, self.columns)
-
 
 @dataclass(frozen=True)
 class Tokenised:
@@ -60,10 +57,9 @@ class Tokenised:
 def _outline(item: Item, chat: ChatFormat, rules: TokenRules) -> Outline | None:
     record, _ = item
     try:
-        example = rules.example_in(record)
+        return outline_of(recognise(record, rules.columns), chat, record)
     except SkipRecord:
         return None
-    return outline_of(example, chat, record) if isinstance(example, Conversation) else None
 
 
 def _tokenise(item: Item, chat: ChatFormat, rules: TokenRules) -> Tokenised:
@@ -71,13 +67,15 @@ def _tokenise(item: Item, chat: ChatFormat, rules: TokenRules) -> Tokenised:
     limit = rules.max_length
     repeated = 0
     try:
-        example = rules.example_in(record)
+        example = recognise(record, rules.columns)
         if member is not None and isinstance(example, Conversation):
             own = as_context(example, member.others_turns)
             repeated = _trained_replies(example) - _trained_replies(own)
             if repeated and not _trained_replies(own):
                 return Tokenised(record.where, [], repeated_replies=repeated)
             example = own
+        elif member is not None and member.is_repeat:
+            return Tokenised(record.where, [], repeated_replies=1)
         whole = chat.samples(example, limit, rules.last_turn_only)
     except SkipRecord as reason:
         return Tokenised(record.where, [], skip_reason=str(reason))
@@ -133,7 +131,7 @@ class Tokeniser:
     def __init__(self, target: TargetSpec, rules: TokenRules, workers: int = 1) -> None:
         self.chat = rules.chat_format(target)
         self.rules = rules
-        self._target = target
+        self.target = target
         self._workers = workers
         self._pool: Processes | None = None
 
@@ -158,7 +156,7 @@ class Tokeniser:
             yield from (task(item, self.chat, self.rules) for batch in chain(opening, batches) for item in batch)
             return
         self._pool = self._pool or Processes(
-            self._workers, multiprocessing.get_context("spawn"), _start_worker, (self._target, self.rules)
+            self._workers, multiprocessing.get_context("spawn"), _start_worker, (self.target, self.rules)
         )
         running: deque[Future[list[Result]]] = deque()
         for batch in chain(opening, batches):

@@ -58,6 +58,7 @@ class TargetSpec:
     has_latent_attention: bool = False
     quantisation: str | None = None
     unknown_because: str | None = None  # why Transformers cannot read the config
+    part_separator: str = " "  # what the engine that will serve it puts between a message's text parts
     # Of the files as the job found them, by name. Whoever reads them later, on any node, must find the same.
     describing_digests: dict[str, str] = field(default_factory=dict)
     weight_digests: dict[str, str] = field(default_factory=dict)

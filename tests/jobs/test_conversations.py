@@ -129,6 +129,19 @@ def test_a_conversation_is_held_out_whole_and_measured_at_every_depth(client, fa
     assert (len(names_in(measured)), run.prompts.trained_on) == (2, 0)
 
 
+def test_prompts_that_were_logged_after_the_template_are_joined_too(target, tmp_path):
+    records = [one for name in range(20) for one in logged(chat(name, 3), CLIENTS["time"])]
+    completions = [
+        {"request": {"prompt": prompt}, "response": {"choices": [{"text": reply, "finish_reason": "stop"}]}}
+        for record in records
+        for prompt in served_prompts(target, [record])
+        for reply in [record["response"]["choices"][0]["message"]["content"]]
+    ]
+    run = opened(target, tmp_path, completions + completions[:9], options=["eval.prompts=9"])
+    prompts = [prompt for prompt, _ in trained(run)]
+    assert (len(run.prompts.requests), len(prompts), len(names_in(prompts))) == (3, 57, 19)
+
+
 def test_regenerating_answers_each_request_once_and_only_those_answers_train(target, cluster, tmp_path):
     records = [one for name in range(20) for one in logged(chat(name, 3), CLIENTS["window"])]
     records += logged(tool_loop("a"), tools=TOOLS) + logged(chat("b"), CLIENTS["time"])
@@ -143,9 +156,11 @@ def test_regenerating_answers_each_request_once_and_only_those_answers_train(tar
     assert (len(run.prompts.requests), len(names_in(prompt for prompt, _ in trained(run)))) == (3, 19)
 
 
-def test_a_log_that_grows_or_was_answered_turn_by_turn_is_not_asked_again(cluster, tmp_path, monkeypatch):
+def test_a_log_that_grows_or_was_answered_turn_by_turn_is_not_asked_again(cluster, tmp_path, monkeypatch, capsys):
     """The releases answered all of each record's turns, under the key of the record without any reply."""
-    records = logged([said(role, f"w{number}") for number, role in enumerate(["user", "assistant"] * 4)])
+    records = logged(
+        [said(role, f"w{number}") for number, role in enumerate(["user", "assistant"] * 4)], temperature=0.7
+    )
     folder = tmp_path / "run"
     runs.job("regenerate", folder, tiny.write_lines(tmp_path / "logs.jsonl", records[:1]))
     second = without_replies(recognise(Record("here", records[1]), Columns(), need_response=False))
@@ -160,6 +175,7 @@ def test_a_log_that_grows_or_was_answered_turn_by_turn_is_not_asked_again(cluste
     for count in (3, 4):
         runs.job("regenerate", folder, tiny.write_lines(tmp_path / "logs.jsonl", records[:count]))
     assert asked == [1, 1]
+    assert "decode.temperature=0, and 4 requests in the logs had another, mostly 0.7" in capsys.readouterr().out
     assert tiny.read_lines(folder / "data.jsonl")[1]["messages"] == [
         *(messages[0], {**messages[1], "weight": 0}),
         *messages[2:],

@@ -39,6 +39,7 @@ class SGLang(Description):
     drafters: ClassVar = {"dflash": "DFLASH", "dflash2": "DFLASH", "dspark": "DSPARK", "dfly": "DSPARK"}
     config_key = "worker"
     best_drafter = "dfly"
+    part_separator = " "
     runner = "actors.engines.sglang.engine:SGLangEngine"
     distributions = ("sglang",)
     tested_version = "1.0.1"

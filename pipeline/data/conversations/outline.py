@@ -4,11 +4,14 @@ import hashlib
 import json
 import re
 from dataclasses import dataclass, replace
+from itertools import cycle
+from os.path import commonprefix
 from typing import NamedTuple
 
+from pipeline.data.chat.conventions import Conventions
 from pipeline.data.chat.reasoning import USUAL
 from pipeline.data.chat.template import ChatFormat
-from pipeline.data.reading.examples import Conversation
+from pipeline.data.reading.examples import Completion, Conversation, Example
 from pipeline.data.reading.messages import Message
 from pipeline.data.reading.records import Record
 
@@ -41,7 +44,20 @@ class Outline:
         return {self.last_prompt, *(turn.prompt for turn in self.turns)}
 
 
-def outline_of(example: Conversation, chat: ChatFormat, record: Record | None = None) -> Outline:
+def outline_of(example: Example, chat: ChatFormat, record: Record | None = None) -> Outline | None:
+    """Return None for tokens and plain text, unless they say which conversation they are of."""
+    joined_to = _joined_to(record)
+    if isinstance(example, Completion):
+        example = _as_chat(example, chat.conventions)
+    if isinstance(example, Conversation):
+        return _outline(example, chat, joined_to)
+    if joined_to is None:
+        return None
+    own = _short_digest(example)
+    return Outline([Turn(own, own, own, own, 0, 0)], own, own, joined_to)
+
+
+def _outline(example: Conversation, chat: ChatFormat, joined_to: int | None) -> Outline:
     closing_tags = {tags.closing_tag for tags in (USUAL, chat.conventions.reasoning) if tags}
     turns = []
     history = 0
@@ -64,7 +80,7 @@ def outline_of(example: Conversation, chat: ChatFormat, record: Record | None = 
     last = example.messages[-1]
     written = [turns[-1], last["content"], last.get("reasoning_content")]
     whole = None if last["content"] is None else _short_digest([last_prompt, written])
-    return Outline(turns, last_prompt, whole, _joined_to(record))
+    return Outline(turns, last_prompt, whole, joined_to)
 
 
 def reply_places(example: Conversation) -> list[int]:
@@ -79,6 +95,18 @@ def as_context(example: Conversation, turns: list[int]) -> Conversation:
         if messages[place]["content"] is not None:
             messages[place] = {**messages[place], "weight": 0}
     return replace(example, messages=messages)
+
+
+def _as_chat(completion: Completion, conventions: Conventions) -> Conversation:
+    """Part a prompt that has been through the template where its replies begin and end."""
+    header = commonprefix([conventions.prompt_tail, conventions.head])
+    first, *pieces = completion.text.split(header) if header and conventions.stop else [completion.text]
+    texts = [first]
+    for piece in pieces[:-1]:  # the last is what the prompt opens its reply with
+        reply, _, following = piece.partition(str(conventions.stop))
+        texts += [reply, following]
+    turns = zip(cycle(("user", "assistant")), [*texts, completion.reply])
+    return Conversation([{"role": role, "content": text} for role, text in turns], grammar=completion.grammar)
 
 
 def _words(reply: Message, closing_tags: set[str]) -> str:
