@@ -43,12 +43,14 @@ class Conventions:
     call_opener: str | None = None  # None if the template leaves calls out
     reasoning: Reasoning | None = None
 
+    @property
+    def header(self) -> str:
+        """What stands between a user's words and a reply, in a prompt and in its history alike."""
+        return self.prompt_tail.partition(self.reasoning.opener.strip())[0] if self.reasoning else self.prompt_tail
+
     def is_templated(self, text: str) -> bool:
         """Tell a text that is a whole prompt already: it has a user's turn, and ends with the assistant's header."""
-        header = self.prompt_tail
-        if self.reasoning:
-            header = header.partition(self.reasoning.opener.strip())[0]
-        before, found, after = text.rpartition(header.strip() or ASKED)
+        before, found, after = text.rpartition(self.header.strip() or ASKED)
         opening = self.opening.strip()
         begins_so = re.match(TAG, text.lstrip()) or text.startswith(opening[:MARK_LENGTH])
         ends_so = text.endswith(self.prompt_tail) or re.fullmatch(rf"(?:{TAG}|\s)*", after)

@@ -5,7 +5,6 @@ import json
 import re
 from dataclasses import dataclass, replace
 from itertools import cycle
-from os.path import commonprefix
 from typing import NamedTuple
 
 from pipeline.data.chat.conventions import Conventions
@@ -99,7 +98,7 @@ def as_context(example: Conversation, turns: list[int]) -> Conversation:
 
 def _as_chat(completion: Completion, conventions: Conventions) -> Conversation:
     """Part a prompt that has been through the template where its replies begin and end."""
-    header = commonprefix([conventions.prompt_tail, conventions.head])
+    header = conventions.header
     first, *pieces = completion.text.split(header) if header and conventions.stop else [completion.text]
     texts = [first]
     for piece in pieces[:-1]:  # the last is what the prompt opens its reply with
