@@ -58,5 +58,10 @@ CLIENTS = {
     "time": with_the_time,
     "window": lambda history: history[-3:],
     "retrieval": with_retrieved_text,
+    "pins": lambda history: history if len(history) < 6 else history[:2] + history[-3:],
+    "summary": lambda history: (
+        history if len(history) < 4 else [said("user", f"In short: {len(history)}."), *history[-2:]]
+    ),
+    "stamps": lambda history: [said("user", f"{len(history)}: {history[0]['content']}"), *history[1:]],
     "trims": lambda history: [{**one, "content": one["content"] + "\n"} for one in history[:-1]] + history[-1:],
 }

@@ -13,7 +13,7 @@ from pipeline.data.conversations.joining import Conversations, Membership
 from pipeline.data.conversations.outline import JOINED_TO, Outline, outline_of, reply_places
 from pipeline.data.journal import Journal
 from pipeline.data.reading.content import SkipRecord
-from pipeline.data.reading.examples import Conversation, Example
+from pipeline.data.reading.examples import Conversation
 from pipeline.data.reading.records import Record
 from pipeline.data.reading.sources import Source
 from pipeline.data.reading.tally import Tally
@@ -58,10 +58,11 @@ class Questions:
         members = Conversations((self._outline(record) for _, record in self._records()), to_answer=True)
         for number, ((tally, record), member) in enumerate(zip(self._records(), members, strict=False)):
             try:
-                if member is not None and member.is_repeat:
+                entry = self._entry(record, member)
+                if member is not None and member.is_repeat and entry.key not in journal.keys:
                     self.repeats += 1
                 else:
-                    self.entries[number] = self._entry(record, member)
+                    self.entries[number] = entry
                 tally.kept += 1
             except SkipRecord as reason:
                 tally.skip(record.where, str(reason))
@@ -93,34 +94,36 @@ class Questions:
         for name, value in (getattr(example, "sampling", None) or {}).items():
             self.sampling[name][value] += 1
         if member is None or not isinstance(example, Conversation):
-            return Entry(self._key(example, [], record.where), joined_to=member.conversation if member else None)
+            entry = Entry(self._numbered(content_key(example)), joined_to=member.conversation if member else None)
+        else:
+            entry = self._entry_of_chat(example, member)
+        if entry.key not in self._journal.keys:
+            prompt = self._reader.prompt(without_replies(example, entry.kept_turns), record.where)
+            if len(prompt.input_ids) + SHORTEST_ANSWER > self._longest:
+                raise SkipRecord(f"has a prompt that leaves no room to answer within data.max_length={self._longest}")
+        return entry
+
+    def _entry_of_chat(self, example: Conversation, member: Membership) -> Entry:
+        """Which turns are a record's own changes as others come and go. An answer from before then still does."""
         places = reply_places(example)
-        others = range(len(places) - 1) if self._data.last_turn_only else member.others_turns
-        turns = [turn for turn in others if example.messages[places[turn]]["content"] is not None]
+        history = [turn for turn, place in enumerate(places[:-1]) if example.messages[place]["content"] is not None]
+        kept = [turn for turn in history if self._data.last_turn_only or turn in member.others_turns]
+        forms = [(example, kept), (example, history), (example, []), (as_released(example, self._reader.chat), [])]
+        contents = [content_key(without_replies(*form)) for form in forms]
+        keys = {content: self._numbered(content) for content in dict.fromkeys(contents)}
+        key, only_last, *wholly = map(keys.__getitem__, contents)
+        if key not in self._journal.keys:
+            if only_last in self._journal.keys:
+                key, kept = only_last, history
+            else:
+                key = next((one for one in wholly if self._reached_the_end(one, example)), key)
         outline = outline_of(example, self._reader.chat)
         joined_to = None if outline and member.conversation in outline.labels else member.conversation
-        return Entry(self._key(example, turns, record.where), turns, [places[turn] for turn in turns], joined_to)
+        return Entry(key, kept, [places[turn] for turn in kept], joined_to)
 
-    def _key(self, example: Example, kept_turns: list[int], where: str) -> str:
-        asked = without_replies(example, kept_turns)
-        key = self._numbered(asked)
-        earlier = self._answered_whole(example, asked) if isinstance(example, Conversation) else None
-        if key in self._journal.keys:
-            return key
-        if earlier is not None:
-            return earlier
-        if len(self._reader.prompt(asked, where).input_ids) + SHORTEST_ANSWER > self._longest:
-            raise SkipRecord(f"has a prompt that leaves no room to answer within data.max_length={self._longest}")
-        return key
+    def _reached_the_end(self, key: str, example: Conversation) -> bool:
+        return key in self._journal.keys and len(self._journal[key]["messages"]) == len(example.messages)
 
-    def _answered_whole(self, example: Conversation, asked: Example) -> str | None:
-        """Find an answer from when all the record's turns were its own. It will do if it got to the last."""
-        whole = without_replies(as_released(example, self._reader.chat))
-        if whole == asked or (key := self._numbered(whole)) not in self._journal.keys:
-            return None
-        return key if len(self._journal[key]["messages"]) == len(example.messages) else None
-
-    def _numbered(self, example: Example) -> str:
-        content = content_key(example)
+    def _numbered(self, content: str) -> str:
         self._seen[content] += 1
         return f"{content}-{self._seen[content]}"

@@ -77,7 +77,14 @@ def test_each_logged_reply_trains_once_after_its_own_prompt_in_any_order_and_acr
     assert all("Hm." in text for _, text in replies)
 
 
-@pytest.mark.parametrize("client", [CLIENTS["repeats"], CLIENTS["time"], with_old_results_cut])
+@pytest.mark.parametrize(
+    "client",
+    [
+        *(CLIENTS["repeats"], CLIENTS["time"], with_old_results_cut),
+        lambda history: history[:1] + history[1:][-2:] if history[-1]["role"] == "tool" else history[-1:],
+        lambda history: [*history, said("user", "A reminder.")],
+    ],
+)
 def test_each_call_of_a_tool_loop_trains_once(client, target, tmp_path):
     records = logged(tool_loop("a", reasoning=True) + tool_loop("b"), client, tools=TOOLS)
     assert sorted(prompt for prompt, _ in trained(opened(target, tmp_path, records))) == served_prompts(target, records)
@@ -106,6 +113,20 @@ def test_equal_words_in_other_conversations_are_not_taken_for_history(faithful, 
     assert len(trained(opened(faithful, tmp_path, records))) == 12 + 3
 
 
+def test_short_replies_are_joined_by_what_surrounds_them(faithful, tmp_path):
+    talks = [[said(role, f"{name}{n}") for n, role in enumerate(["user", "assistant"] * 6)] for name in "ab"]
+    for client in ("repeats", "time", "window"):
+        records = [one for talk in talks for one in logged(talk, CLIENTS[client])]
+        assert len(trained(opened(faithful, tmp_path, records))) == 12
+
+
+def test_the_same_words_after_other_reasoning_are_another_reply(faithful, tmp_path):
+    question, reply = chat("a", 1)
+    rollouts = [[question, {**reply, "reasoning_content": thought}, *chat(thought, 1)] for thought in "xy"]
+    served = [question, {**reply, "reasoning_content": "x"}]
+    assert len(trained(opened(faithful, tmp_path, [*rollouts, served]))) == 4
+
+
 def test_every_turn_of_a_long_log_is_trained(faithful, tmp_path):
     replies = trained(opened(faithful, tmp_path, logged(chat("long", 30))))
     assert (len(replies), max(len(prompt) for prompt, _ in replies) > 4000) == (30, True)
@@ -124,9 +145,28 @@ def test_a_conversation_is_held_out_whole_and_measured_at_every_depth(client, fa
     run = opened(faithful, tmp_path, records[::2], records[1::2], options=options)
     measured = [run.reader.chat.tokenizer.decode(request.input_ids) for request in run.prompts.requests]
     depths = sorted(re.findall(r"Question \d+\.(\d)", prompt)[-1] for prompt in measured)
-    assert depths == list("0123") or client == "window"  # whose later prompts are all as long
+    assert depths == list("0123") or client in ("window", "pins", "summary")  # whose later prompts are all as long
     assert names_in(measured) == set(map(str, range(44))) - names_in(prompt for prompt, _ in trained(run))
     assert (len(names_in(measured)), run.prompts.trained_on) == (2, 0)
+
+
+@pytest.mark.parametrize("first_reply", ["Yes.", None])
+def test_chats_that_ask_the_same_of_their_own_documents_are_held_out_whole(first_reply, faithful, tmp_path):
+    def about(name):
+        _, reply, *rest = chat(name)
+        opening = [said("system", f"Question {name}.x"), said("user", "Is it good?")]
+        return logged([*opening, said("assistant", first_reply or reply["content"]), *rest])
+
+    run = opened(faithful, tmp_path, [one for name in range(40) for one in about(name)], options=["eval.prompts=8"])
+    measured = names_in(run.reader.chat.tokenizer.decode(request.input_ids) for request in run.prompts.requests)
+    assert (len(measured), measured & names_in(prompt for prompt, _ in trained(run))) == (2, set())
+
+
+def test_a_worked_example_that_a_measured_prompt_shares_leaves_nothing_out(faithful, tmp_path):
+    records = [chat(f"app{app}", 1) + chat(f"{app}-{number}", 1) for app in range(21) for number in range(21)]
+    prompts = tiny.write_lines(tmp_path / "prompts.jsonl", [{"messages": chat("app0", 1) + chat("new", 1)}])
+    run = opened(faithful, tmp_path, records, options=[f"eval.path={prompts}", "eval.prompts=1"])
+    assert run.sampler.epoch_samples == len(records)
 
 
 def test_prompts_that_were_logged_after_the_template_are_joined_too(target, tmp_path):
@@ -156,7 +196,7 @@ def test_regenerating_answers_each_request_once_and_only_those_answers_train(tar
     assert (len(run.prompts.requests), len(names_in(prompt for prompt, _ in trained(run)))) == (3, 19)
 
 
-def test_a_log_that_grows_or_was_answered_turn_by_turn_is_not_asked_again(cluster, tmp_path, monkeypatch, capsys):
+def test_a_log_that_changes_or_was_answered_turn_by_turn_is_not_asked_again(cluster, tmp_path, monkeypatch, capsys):
     """The releases answered all of each record's turns, under the key of the record without any reply."""
     records = logged(
         [said(role, f"w{number}") for number, role in enumerate(["user", "assistant"] * 4)], temperature=0.7
@@ -176,7 +216,8 @@ def test_a_log_that_grows_or_was_answered_turn_by_turn_is_not_asked_again(cluste
         runs.job("regenerate", folder, tiny.write_lines(tmp_path / "logs.jsonl", records[:count]))
     assert asked == [1, 1]
     assert "decode.temperature=0, and 4 requests in the logs had another, mostly 0.7" in capsys.readouterr().out
-    assert tiny.read_lines(folder / "data.jsonl")[1]["messages"] == [
-        *(messages[0], {**messages[1], "weight": 0}),
-        *messages[2:],
-    ]
+    answers = tiny.read_lines(folder / "data.jsonl")
+    assert answers[1]["messages"] == [messages[0], {**messages[1], "weight": 0}, *messages[2:]]
+
+    runs.job("regenerate", folder, tiny.write_lines(tmp_path / "logs.jsonl", records[2:]))  # as a log is rotated
+    assert (asked, tiny.read_lines(folder / "data.jsonl")) == ([1, 1], answers[2:])

@@ -1,10 +1,8 @@
 """Join records by their messages.
 
 A log's record ends with the reply that was served for it, and the replies before that are history. A reply belongs to
-the record that served it. One that no record served belongs to the first that holds it.
-
-A record's first turns are another record's last ones where it goes on from that one. This holds too where a client
-drops its oldest turns.
+the record that served it, and one that no record served to the first that holds it. Clients drop, pin and rewrite parts
+of their history, so each turn is looked up by itself.
 """
 
 from array import array
@@ -17,12 +15,11 @@ from numpy.typing import NDArray
 
 from pipeline.blocks import Bools, Ints
 from pipeline.data.conversations.outline import Outline, Turn
+from pipeline.data.sampling.sampler import scrambled
 
 Digests = NDArray[np.uint64]
-BASE = 0x9E3779B97F4A7C15  # odd, so that it has an inverse among 64-bit numbers
-# An opening is no conversation's own, but a greeting or a worked example, if more than one in this many share it.
-COMMON = 20
-FORMS_OF_A_QUESTION = 2  # as it was served, perhaps with retrieved text, and as history
+COMMON = 20  # What this many chats share is no conversation's own, but a greeting or a worked example.
+NOBODY = -1
 
 
 @dataclass(frozen=True)
@@ -40,113 +37,132 @@ class Conversations:
 
         `to_answer` says that unanswered requests are about to get replies, and so count as served.
         """
-        turns, chats, numbers = array("Q"), array("Q"), array("q")
-        count = 0
+        turns, chats = array("Q"), array("Q")
+        self._is_chat = bytearray()
         for outline in outlines:
-            numbers.append(-1 if outline is None else count)
+            self._is_chat.append(outline is not None)
             if outline is not None:
                 turns.extend(chain.from_iterable(outline.turns))
                 chats.extend((len(outline.turns), outline.last_prompt, outline.whole or 0, outline.joined_to or 0))
-                count += 1
-        self._numbers = numbers
-        if count:
-            self._join(np.array(turns).reshape(-1, len(Turn._fields)), np.array(chats).reshape(-1, 4), to_answer)
+        self._members = _Chats(turns, chats).members(to_answer) if chats else iter(())
 
     def __iter__(self) -> Iterator[Membership | None]:
-        """Yield one for each record."""
-        for chat in self._numbers:
-            if chat < 0:
-                yield None
-            else:
-                is_own = self._is_own[self._chats.first[chat] : self._chats.last[chat] + 1]
-                yield Membership(int(self._labels[chat]), np.flatnonzero(~is_own).tolist(), not is_own.any())
-
-    def _join(self, turns: Digests, records: Digests, to_answer: bool) -> None:
-        prompt, question, request, reply, is_long, is_context = turns.T
-        counts, last_prompt, whole, joined_to = records.T
-        chats = self._chats = _Chats(counts.astype(np.int64))
-        is_answered = whole != 0
-
-        # A long reply is known by its words alone, since clients rewrite questions. A stock phrase is not.
-        is_known_alone = (is_long > 0) & (_kinds_among_equal(reply, question) <= FORMS_OF_A_QUESTION)
-        exchange = np.where(is_known_alone, reply, _paired(question, reply))
-        server = chats.server_of(exchange, exchange, is_answered)
-        if to_answer:
-            server = np.where(server < 0, chats.server_of(exchange, request, ~is_answered), server)
-        latest_served = np.maximum.reduceat(np.where(server < 0, -1, chats.rows), chats.first)
-        parent = np.where(latest_served < 0, -1, server[latest_served])
-
-        is_unserved = ~chats.is_last & (chats.rows > latest_served[chats.of_row])
-        self._is_own = _is_first(_paired(_paired(prompt, reply), is_context), is_unserved)
-        self._is_own[chats.last] = ~is_answered | _is_first(whole, is_answered)
-
-        is_end = ~np.isin(prompt[chats.last], prompt[~chats.is_last]) & ~np.isin(np.arange(len(parent)), parent)
-        is_end = _is_first(last_prompt, is_end)
-        ends_below = _count_among(prompt, prompt[is_end[chats.of_row]])
-        is_common = (ends_below >= COMMON) & (ends_below * COMMON > is_end.sum())
-        opening = chats.first + np.add.reduceat(is_common, chats.first, dtype=np.int64)
-        labels = np.where(opening > chats.last, last_prompt, prompt[np.minimum(opening, chats.last)])
-        parent[(latest_served < opening) | (joined_to != 0)] = -1
-        self._labels = np.where(joined_to != 0, joined_to, labels)[_roots(parent)]
+        """Yield one for each record, once."""
+        return (next(self._members) if is_chat else None for is_chat in self._is_chat)
 
 
 class _Chats:
-    """All chats' turns, as the rows of one table."""
+    """A table with a row for each turn of each chat."""
 
-    def __init__(self, counts: Ints) -> None:
-        self.last = np.cumsum(counts) - 1
-        self.first = self.last - counts + 1
-        self.of_row = np.repeat(np.arange(len(counts)), counts)
-        self.rows = np.arange(len(self.of_row))
-        self.depth = self.rows - self.first[self.of_row]
-        self.is_last = self.rows == self.last[self.of_row]
+    def __init__(self, turns: Iterable[int], chats: Iterable[int]) -> None:
+        columns = np.asarray(turns).reshape(-1, len(Turn._fields)).T
+        self.prompt, self.with_system, self.question, self.request, self.reply = columns[:5]
+        self.reasoning, self.is_long, self.is_context = columns[5:]
+        counts, self.last_prompt, self.whole, self.joined_to = np.asarray(chats).reshape(-1, 4).T
+        self.is_answered = self.whole != 0
+        self.chat = np.repeat(np.arange(len(counts)), counts.astype(np.int64))  # of each row
+        self.is_last = np.diff(self.chat, append=len(counts)) > 0
+        self.last = np.flatnonzero(self.is_last)  # each chat's row
+        self.first = np.append(0, self.last[:-1] + 1)
 
-    def server_of(self, exchange: Digests, as_last: Digests, may_serve: Bools) -> Ints:
-        """For each turn of history, find a chat that ends with that turn and all before it, or else -1.
+    def members(self, to_answer: bool) -> Iterator[Membership]:
+        server = self._servers(to_answer)
+        is_end = self._ends(server)
+        # A chat goes on from the one that served its latest turn, unless that turn is everybody's.
+        is_link = (server != NOBODY) & (_count_among(server, server[is_end[self.chat]]) < COMMON)
+        latest = np.maximum.reduceat(np.where(is_link, np.arange(len(server)), NOBODY), self.first)
+        parent = np.where(latest == NOBODY, NOBODY, server[latest])
 
-        A run of turns is compared as a polynomial in their digests. Its last turn counts as in `as_last`.
+        is_parents = np.isin(_paired(parent[self.chat], self.reply), _paired(self.chat, self.reply))
+        is_unserved = ~self.is_last & (server == NOBODY) & ~is_parents
+        is_own = _is_first(_paired(self.prompt, self.reply, self.reasoning, self.is_context), is_unserved)
+        is_own[self.last] = ~self.is_answered | _is_first(self.whole, self.is_answered)
+
+        is_named = self.joined_to != 0
+        labels = np.where(is_named, self.joined_to, self._openings(is_end))[_roots(np.where(is_named, NOBODY, parent))]
+        for label, own in zip(labels.tolist(), map(slice, self.first, self.last + 1), strict=True):
+            yield Membership(label, np.flatnonzero(~is_own[own]).tolist(), not is_own[own].any())
+
+    def _servers(self, to_answer: bool) -> Ints:
+        """For each turn of history, find the chat that ends with it. The surest way to know a turn comes first."""
+        answered = self.last[self.is_answered]
+        served_replies = self.reply[answered][_is_first(_paired(self.prompt, self.reply)[answered])]
+        is_telling = (self.is_long > 0) & (_count_among(self.reply, served_replies) == 1)
+        follows_telling = np.roll(is_telling & ~self.is_last, 1)
+        exchange = _paired(self.question, self.reply)
+        ways = [
+            (_paired(self.prompt, self.reply), answered),
+            (self.reply, answered[is_telling[answered]]),
+            (_paired(np.roll(self.reply, 1), self.reply), answered[follows_telling[answered]]),
+            *self._with_the_reply_before(exchange, answered),
+        ]
+        if to_answer:
+            unanswered = self.last[~self.is_answered]
+            ways += [(self.prompt, unanswered), *self._with_the_reply_before(self.request, unanswered)]
+        server = np.full(len(self.chat), NOBODY)
+        for keys, ends in ways:
+            # History may lack the reasoning. If it has other reasoning, it is another reply.
+            offered = np.concatenate([_paired(keys[ends], self.reasoning[ends]), _paired(keys[ends], np.uint64(0))])
+            found = _look_up(_paired(keys, self.reasoning), offered, np.tile(self.chat[ends], 2))
+            is_another = self.prompt[self.last[found]] != self.prompt[self.last[self.chat]]
+            server = np.where((server == NOBODY) & is_another & ~self.is_last, found, server)
+        return server
+
+    def _with_the_reply_before(self, keys: Digests, ends: Ints) -> list[tuple[Digests, Ints]]:
+        """Short words recur by chance, so the reply before must agree too, where a chat has kept one."""
+        is_first = np.roll(self.is_last, 1)
+        in_pairs = _paired(np.roll(self.reply, 1), keys)
+        return [(in_pairs, ends[~is_first[ends]]), (np.where(is_first | self.is_last, keys, in_pairs), ends)]
+
+    def _ends(self, server: Ints) -> Bools:
+        """Mark one chat for each different prompt that no other chat goes on from."""
+        is_gone_on = np.isin(self.prompt[self.last], self.prompt[~self.is_last])
+        is_gone_on[server[server != NOBODY]] = True
+        return _is_first(self.last_prompt, ~is_gone_on)
+
+    def _openings(self, is_end: Bools) -> Digests:
+        """Know each chat by the prompt of its first turn that is not common.
+
+        The system message counts only where many have that prompt, as when it holds a document to ask about.
         """
-        power = np.uint64(BASE) ** self.depth.astype(np.uint64)
-        before = np.cumsum(exchange * power) - exchange * power
-        before -= before[self.first][self.of_row]
-        heads = before + as_last * power
-        whole = heads[self.last]
-        tails = (whole[self.of_row] - before) * np.uint64(pow(BASE, -1, 2**64)) ** self.depth.astype(np.uint64)
-
-        offered = np.flatnonzero(may_serve[self.of_row])
-        if not len(offered):
-            return np.full(len(heads), -1)
-        offered = offered[np.lexsort((self.depth[offered], tails[offered]))]  # a whole chat before part of one
-        found = offered[np.searchsorted(tails[offered], heads).clip(max=len(offered) - 1)]
-        server = self.of_row[found]
-        is_served = (tails[found] == heads) & ~self.is_last & (whole[server] != whole[self.of_row])
-        return np.where(is_served, server, -1)
+        systems = _count_among(self.prompt, self.prompt[_is_first(self.with_system, is_end[self.chat])])
+        prompt = np.where(systems < COMMON, self.prompt, self.with_system)
+        turn = _paired(prompt, self.reply)
+        is_common = (_count_among(turn, turn[is_end[self.chat]]) >= COMMON) & ~self.is_last
+        return prompt[self.first + np.add.reduceat(is_common, self.first, dtype=np.int64)]
 
 
-def _paired(first: Digests, second: Digests) -> Digests:
-    return first * np.uint64(BASE) ^ second
+def _paired(*columns: NDArray[np.integer] | np.uint64) -> Digests:
+    """Make one digest of several."""
+    digests = np.zeros(1, np.uint64)
+    for column in columns:
+        digests = scrambled(digests ^ column.astype(np.uint64))
+    return digests
 
 
-def _is_first(values: Digests, among: Bools) -> Bools:
-    """Mark the first of each value among those that are marked."""
-    places = np.flatnonzero(among)
+def _is_first(values: Digests, among: Bools | None = None) -> Bools:
+    """Mark the first of each value, among those that are marked."""
+    places = np.arange(len(values)) if among is None else np.flatnonzero(among)
     is_first = np.zeros(len(values), bool)
     is_first[places[np.unique(values[places], return_index=True)[1]]] = True
     return is_first
 
 
-def _count_among(values: Digests, among: Digests) -> Ints:
+def _count_among(values: NDArray[np.integer], among: NDArray[np.integer]) -> Ints:
     ordered = np.sort(among)
     return np.searchsorted(ordered, values, "right") - np.searchsorted(ordered, values, "left")
 
 
-def _kinds_among_equal(values: Digests, kinds: Digests) -> Ints:
-    """Count the different kinds that each value occurs with."""
-    return _count_among(values, values[_is_first(_paired(kinds, values), np.ones(len(values), bool))])
+def _look_up(wanted: Digests, keys: Digests, values: Ints) -> Ints:
+    """Return the first value of each wanted key, or NOBODY."""
+    order = np.argsort(keys, kind="stable")
+    places = np.searchsorted(keys[order], wanted)
+    is_found = np.append(keys[order], np.uint64(0))[places] == wanted
+    return np.where(is_found, np.append(values[order], NOBODY)[places], NOBODY)
 
 
 def _roots(parent: Ints) -> Ints:
-    above = np.where(parent < 0, np.arange(len(parent)), parent)
+    above = np.where(parent == NOBODY, np.arange(len(parent)), parent)
     for _ in range(len(parent).bit_length()):
         above = above[above]
     return above

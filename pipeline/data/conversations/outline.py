@@ -8,24 +8,26 @@ from itertools import cycle
 from typing import NamedTuple
 
 from pipeline.data.chat.conventions import Conventions
-from pipeline.data.chat.reasoning import USUAL
+from pipeline.data.chat.reasoning import USUAL, Reasoning
 from pipeline.data.chat.template import ChatFormat
 from pipeline.data.reading.examples import Completion, Conversation, Example
 from pipeline.data.reading.messages import Message
 from pipeline.data.reading.records import Record
 
-LONG_REPLY = 80  # characters, from which two equal replies are taken to be one
+LONG_REPLY = 40  # characters, from which a reply can be known by its words alone
 # Where `regenerate` names a record's conversation, if its messages no longer show it.
 JOINED_TO = "joined_to"
 
 
 class Turn(NamedTuple):
-    """A reply and what it follows. System messages are left out, as they often hold the time."""
+    """A reply and what it follows."""
 
-    prompt: int  # all messages before the reply
+    prompt: int  # all messages before the reply but the system's, which often hold the time
+    with_system: int
     question: int  # the user's since the last reply
     request: int  # the user's and the tools' since the last reply
     reply: int  # as a client sends it back: without reasoning or the ids of calls
+    reasoning: int  # 0 without any
     is_long: int
     is_context: int  # it has the weight 0
 
@@ -40,7 +42,7 @@ class Outline:
     @property
     def labels(self) -> set[int]:
         """All that its conversation could be known by."""
-        return {self.last_prompt, *(turn.prompt for turn in self.turns)}
+        return {label for turn in self.turns for label in (turn.prompt, turn.with_system)}
 
 
 def outline_of(example: Example, chat: ChatFormat, record: Record | None = None) -> Outline | None:
@@ -53,11 +55,12 @@ def outline_of(example: Example, chat: ChatFormat, record: Record | None = None)
     if joined_to is None:
         return None
     own = _short_digest(example)
-    return Outline([Turn(own, own, own, own, 0, 0)], own, own, joined_to)
+    return Outline([Turn(own, own, own, own, own, 0, 0, 0)], own, own, joined_to)
 
 
 def _outline(example: Conversation, chat: ChatFormat, joined_to: int | None) -> Outline:
-    closing_tags = {tags.closing_tag for tags in (USUAL, chat.conventions.reasoning) if tags}
+    reasoning_tags = [tags for tags in (chat.conventions.reasoning, USUAL) if tags]
+    system = _short_digest([message["content"] for message in example.messages if message["role"] == "system"])
     turns = []
     history = 0
     since_reply: list[tuple[str, str]] = []
@@ -65,20 +68,19 @@ def _outline(example: Conversation, chat: ChatFormat, joined_to: int | None) -> 
         if message["role"] == "assistant":
             request = _short_digest(since_reply)
             prompt = _short_digest([history, request])
-            words = _words(message, closing_tags)
+            thoughts, words = _parted(message, reasoning_tags)
             question = _short_digest([text for role, text in since_reply if role == "user"])
             reply = _short_digest(words)
-            turns.append(Turn(prompt, question, request, reply, len(words) >= LONG_REPLY, message.get("weight") == 0))
+            reasoning = _short_digest(thoughts) if thoughts else 0
+            marks = (len(words) >= LONG_REPLY, message.get("weight") == 0)
+            turns.append(Turn(prompt, _short_digest([prompt, system]), question, request, reply, reasoning, *marks))
             history = _short_digest([prompt, reply])
             since_reply = []
         elif message["role"] != "system":
             since_reply.append((message["role"], message["content"].strip()))
 
-    system = [message["content"] for message in example.messages if message["role"] == "system"]
-    last_prompt = _short_digest([turns[-1].prompt, system, example.tools, example.request_options, example.grammar])
-    last = example.messages[-1]
-    written = [turns[-1], last["content"], last.get("reasoning_content")]
-    whole = None if last["content"] is None else _short_digest([last_prompt, written])
+    last_prompt = _short_digest([turns[-1].with_system, example.tools, example.request_options, example.grammar])
+    whole = None if example.messages[-1]["content"] is None else _short_digest([last_prompt, turns[-1]])
     return Outline(turns, last_prompt, whole, joined_to)
 
 
@@ -108,12 +110,14 @@ def _as_chat(completion: Completion, conventions: Conventions) -> Conversation:
     return Conversation([{"role": role, "content": text} for role, text in turns], grammar=completion.grammar)
 
 
-def _words(reply: Message, closing_tags: set[str]) -> str:
-    text = reply["content"] or ""
-    for tag in closing_tags:
-        text = text.rpartition(tag)[2]
+def _parted(reply: Message, reasoning_tags: list[Reasoning]) -> tuple[str, str]:
+    """Return the reply's reasoning, and its words with its calls."""
+    reasoning, text = reply.get("reasoning_content", ""), reply["content"] or ""
+    for tags in reasoning_tags:
+        if tags.closing_tag in text:
+            reasoning, text = tags.split(text, is_open=True, is_cut=False) or (reasoning, text)
     calls = [json.dumps(call["function"], sort_keys=True, default=str) for call in reply.get("tool_calls", [])]
-    return "".join([text.strip(), *calls])
+    return reasoning.strip(), "".join([text.strip(), *calls])
 
 
 def _joined_to(record: Record | None) -> int | None:

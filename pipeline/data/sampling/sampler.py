@@ -39,7 +39,7 @@ class SamplerOptions:
     max_blocks: int
 
 
-def _scramble(values: np.ndarray) -> np.ndarray:
+def scrambled(values: np.ndarray) -> np.ndarray:
     """Apply SplitMix64's output function. NumPy's generators may change, and a resumed run must not."""
     values = values + np.uint64(0x9E3779B97F4A7C15)
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -50,8 +50,8 @@ def _scramble(values: np.ndarray) -> np.ndarray:
 def shuffled(count: int, *seeds: int) -> Ints:
     key = np.zeros(1, np.uint64)
     for seed in seeds:
-        key = _scramble(key ^ np.uint64(seed))
-    return np.argsort(_scramble(key + np.arange(count, dtype=np.uint64)))
+        key = scrambled(key ^ np.uint64(seed))
+    return np.argsort(scrambled(key + np.arange(count, dtype=np.uint64)))
 
 
 class Sampler:
