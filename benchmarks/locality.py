@@ -14,10 +14,14 @@ from ray._private import node, parameter
 
 from actors.runtime.cluster import connected, private_home
 from actors.runtime.environment import environment
+from jobs.config.schema import DEMO_TARGET
 from jobs.launch import cli
 from pipeline.training.checkpoint import Checkpoints
 
-RUN = ("train.steps=20", "train.batch_size=12", "train.row_tokens=64", "eval.prompts=0", "wandb.mode=disabled")
+RUN = (
+    *(f"target.path={DEMO_TARGET}", "data.path=demo-corpus"),
+    *("train.steps=20", "train.batch_size=12", "train.row_tokens=64", "eval.prompts=0", "wandb.mode=disabled"),
+)
 
 
 @contextmanager

@@ -24,12 +24,14 @@ services:
       STORE_GB: ${STORE_GB:-16}
       DASHBOARD_HOST: 0.0.0.0  # inside the container, so that the port below can be published
       RAY_JOB_STOP_WAIT_TIME_S: "300"
+      RUN_AS_OWNER_OF: /run/compose.yaml  # so that outputs, private ones too, are yours on the host
       WANDB_API_KEY:
       HF_TOKEN:
     ports:
       - 127.0.0.1:8265:8265
     volumes:
       - token:/run/ray
+      - ./compose.yaml:/run/compose.yaml:ro
       - cache:/cache
       - ${OUTPUTS:-../outputs}:/workspace/outputs
       - ${DATA:-../data}:/workspace/data:ro

@@ -9,6 +9,16 @@ address=http://127.0.0.1:$port
 
 case ${1:-} in
 head)
+  if [[ -n ${RUN_AS_OWNER_OF:-} && ! -O $RUN_AS_OWNER_OF ]]; then
+    owner=$(stat -c %u:%g "$RUN_AS_OWNER_OF")
+    export HOME=$XDG_CACHE_HOME/home USER=blockdraft # torch asks for a name, and the image has none for this user
+    mkdir -p "$HOME"
+    chown -R "$owner" "$XDG_CACHE_HOME" "$(dirname "$RAY_AUTH_TOKEN_PATH")"
+    chown "$owner" "$BLOCKDRAFT_OUTPUT_ROOT"
+    # Docker makes a missing host folder as root's.
+    find "$BLOCKDRAFT_OUTPUT_ROOT/outputs" -maxdepth 0 -user root -empty -exec chown "$owner" {} +
+    exec setpriv --reuid "${owner%:*}" --regid "${owner#*:}" --clear-groups "$0" "$@"
+  fi
   store_bytes=$((${STORE_GB:-16} * 1000 * 1000 * 1000))
   if (($(df --output=size -B1 /dev/shm | tail -n 1) <= store_bytes)); then
     echo "Shared memory is no larger than the object store of ${STORE_GB:-16} GB. Raise SHM_GB, or lower STORE_GB." >&2

@@ -33,8 +33,8 @@ def run(invocation: Invocation) -> dict[str, Any]:
     folder = invocation.folder
     original = open_original(settings, folder)
     origin = original.pair.origin
-    check_replaceable(folder, origin)
-    check_push(settings.export, origin)
+    check_replaceable(folder, origin, original.drafter)
+    check_push(settings.export, origin, original.drafter)
     record = read_record(original.run, str(origin.run)) if original.run else None
     if settings.checkpoint is not None:
         saved = saved_values(original.run, "data", "template_options")
@@ -53,7 +53,7 @@ def run(invocation: Invocation) -> dict[str, Any]:
         "drafter": pair.config.kind,
         "target": pair.target_path,
         "commands": serve_commands(pair, folder),
-        "url": push(settings.export, pair, folder, original.run),
+        "url": push(settings.export, pair, folder, original.run, original.card),
     }
 
 

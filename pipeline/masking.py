@@ -12,14 +12,22 @@ from pipeline.files import digest
 MASK = "***"
 SECRET_NAME = re.compile(
     r"password|passwd|passphrase|secret|credential|authori[sz]ation|cookie|api.?key"
-    r"|(^|[^a-z])(keys?|token|auth|pwd|sig|signature)$"
+    r"|(keys?|token|pass|pwd|jwt)$|(^|[^a-z])(auth|sig|signature)$"
 )
-ORDINARY_NAME = re.compile(r"(^|_)(bos|eos|pad|unk|sep|cls|mask|per)_token$|^(old)?pwd$")
-EVERYDAY_NAMES = ("key", "keys", "token", "auth", "sig", "signature")  # which mean no secret in a sentence
-SHORTEST_VARIABLE = 16  # characters. A shorter value is more likely a switch than a key.
+ORDINARY_NAME = re.compile(
+    r"^(old)?pwd$|(^|[^a-z])("
+    r"(bos|eos|pad|unk|sep|cls|mask|per|sub)_?token|(mon|don|tur|hoc|joc|whis|lac|mic|hot|turn)keys?"
+    r"|(by|com|encom|sur|tres|over|under|ask|first|second|last|one|two|single|multi|forward|backward|low|high)_?pass"
+    r")$"
+)
+EVERYDAY_NAMES = ("key", "keys", "token", "pass", "auth", "sig", "signature")  # which mean no secret in a sentence
+SHORTEST = 4  # characters. Hiding a shorter value wherever it occurs would garble all other text.
+SHORTEST_KEY = 16  # characters. Where no name says more, a shorter value is more likely a switch or a word.
 PROSE = re.compile(r"(^|\s)[^\W\d_]+[.,:!?]?(\s|$)|[^\0-\x7f]")  # has a plain word, or is not ASCII
 # A password runs to the last @ of its URL, as people do not escape their own.
 URL_PASSWORD = re.compile(r"""\w://(?:[^\s/:"']*:((?:(?!://)[^\s"])+)|([^\s/:@"']+))@""")
+URL_QUERY = re.compile(r"""\w://[^\s"'?]*\?([^\s"'#]+)""")
+QUERY_FIELD = re.compile(r"(?<=[?&])(?:([^&=]*)=|(?=[\w%*-]+(?:&|$)))([^&]+)")
 AUTHORISATION = re.compile(
     r"""(?:authori[sz]ation["']?\s*[:=]\s*["']?\w+ +|^bearer +(?=\S+$))([^\s"'\]}]+)|^cookie: *(.+)""", re.I | re.M
 )
@@ -41,7 +49,7 @@ def is_value(text: str) -> bool:
 
 def secrets_of_environment() -> list[str]:
     named = [value for name, value in os.environ.items() if is_secret(name) and name.isidentifier()]
-    return [value for value in named if len(value) >= SHORTEST_VARIABLE and not os.path.exists(value)]
+    return [value for value in named if len(value) >= SHORTEST_KEY and not os.path.exists(value)]
 
 
 def without_secrets(value: Any, hide: Callable[[str], str] = lambda secret: MASK, plain: Collection[str] = ()) -> Any:
@@ -85,10 +93,21 @@ def _places(text: str, is_prose: bool) -> Iterator[tuple[int, int]]:
         value = VALUE.match(text, name.end())
         if value and is_secret(name[1]) and _is_assignment(name, value, is_prose):
             found.append(value)
-    spans = (match.span(match.lastindex or 0) for match in found)
+    spans = [*(match.span(match.lastindex or 0) for match in found), *_in_queries(text, is_prose)]
     yield from ((start, end) for start, end in spans if is_value(text[start:end]))
     for secret in secrets_of_environment():
         yield from (match.span() for match in re.finditer(re.escape(secret), text))
+
+
+def _in_queries(text: str, is_prose: bool) -> Iterator[tuple[int, int]]:
+    """Any value in a URL's query may be its key. A link in a sentence is for all to read, unless one is that long."""
+    for query in URL_QUERY.finditer(text):
+        for field in QUERY_FIELD.finditer(text, *query.span(1)):
+            name, value = field.groups()
+            if len(value) >= SHORTEST_KEY or value == MASK:
+                yield field.span(2)
+            elif name and len(value) >= SHORTEST and is_value(value) and not is_prose and not is_secret(name):
+                yield field.span()  # with its name, or the `train` of `?split=train` would be hidden in all other text
 
 
 def _is_assignment(name: re.Match[str], value: re.Match[str], is_prose: bool) -> bool:

@@ -11,11 +11,10 @@ from jobs.config.values import Values, flatten, is_among
 from jobs.migrations.settings import was_masked
 from pipeline.errors import require
 from pipeline.files import digest
-from pipeline.masking import MASK, is_value, secrets_of_environment, without_secrets
+from pipeline.masking import MASK, SHORTEST, is_value, secrets_of_environment, without_secrets
 
 # Paths, names and numbers. Whatever words they have, they hold no secret, unless they are URLs.
 PLAIN = (*INPUTS, *TEXT, "decode.regex", "schedule", "hydra.run", "hydra.sweep", "--config-dir", "--config-path")
-SHORTEST = 4  # characters. Hiding a shorter value wherever it occurs would garble all other text.
 
 _known: set[str] = set()
 

@@ -1,6 +1,7 @@
 """`export.push_to`: upload a drafter to the Hub, with a card and a config that name no local path."""
 
 import json
+import re
 import shlex
 import tempfile
 from collections.abc import Iterator
@@ -13,20 +14,22 @@ from huggingface_hub.errors import HfHubHTTPError, LocalTokenNotFoundError, Repo
 
 from jobs.config.schema import ExportSettings
 from jobs.inputs.origin import origin_of
-from jobs.reporting.card import CARD, LOCAL_TARGET, card_file, card_text, read_findings
+from jobs.migrations.cards import subject_by_text
+from jobs.reporting.card import CARD, LOCAL_TARGET, SUBJECT, Subject, card_file, read_findings, sealed_card, text_of
 from jobs.reporting.console import say, warn
+from pipeline.drafters.backbone import Drafter
 from pipeline.errors import UserError, first_line, joined_lines, require
 from pipeline.files import read_json
 from pipeline.hub import ANSWER_SECONDS, ModelFiles, looks_like_hub_id
-from pipeline.serving.folder import is_our_export
+from pipeline.serving.folder import holds_weights_of, is_our_export
 from pipeline.serving.origin import PREFIX, Origin
 from pipeline.serving.pair import Pair
 
 UPLOAD_SECONDS = 60  # of silence from the Hub
 
 
-def check_push(chosen: ExportSettings, origin: Origin) -> None:
-    """Refuse an upload that would fail, expose the drafter, or replace anything but a drafter of the same run."""
+def check_push(chosen: ExportSettings, origin: Origin, drafter: Drafter | None = None) -> None:
+    """Refuse an upload that would fail, expose the drafter, or replace any but the same weights or the same run's."""
     name = chosen.push_to
     if name is None:
         return
@@ -47,30 +50,37 @@ def check_push(chosen: ExportSettings, origin: Origin) -> None:
                 is_our_export(Path(scratch)),
                 f"export.push_to: {name} holds something that is not a drafter of blockdraft's. {cure}",
             )
-            require(
-                origin_of(ModelFiles(scratch)).is_same_run(origin),
-                f"export.push_to: {name} holds another drafter, which this one would replace. {cure}",
-            )
+            is_same = origin_of(ModelFiles(scratch)).is_same_run(origin)
+            if not is_same and drafter is not None and "model.safetensors" in files:
+                with _asking_hub(name, UPLOAD_SECONDS):
+                    api.hf_hub_download(name, "model.safetensors", local_dir=scratch)
+                is_same = holds_weights_of(Path(scratch), drafter)
+            require(is_same, f"export.push_to: {name} holds another drafter, which this one would replace. {cure}")
     require(
         there.private or not chosen.private,
         f"export.push_to: {name} is public. Set export.private=false, or choose another name.",
     )
 
 
-def push(chosen: ExportSettings, pair: Pair, folder: Path, run: Path | None) -> str | None:
-    """Upload the drafter in `folder`, if that is asked for, and return its address."""
+def push(chosen: ExportSettings, pair: Pair, folder: Path, run: Path | None, edited: Path | None = None) -> str | None:
+    """Upload the drafter in `folder`, if that is asked for, and return its address.
+
+    `edited` is the user's card from where it was exported from. One that they have edited in `folder` comes first.
+    """
     name = chosen.push_to
     if name is None:
         return None
-    check_push(chosen, pair.origin)  # again, since a run takes hours
     config = read_json(folder / "config.json", "Export it again.")
     if not looks_like_hub_id(str(pair.origin.target)):
         config.pop(f"{PREFIX}target", None)
-    if card_file(folder).name == CARD:
+    if card_file(folder).name != CARD:
+        edited = folder / CARD
+    if edited is None:
         licence = chosen.license or _licence_of(str(pair.origin.target))
-        card = card_text(_without_paths(pair), name, read_findings(run, pair, folder), licence)
+        card = sealed_card(_without_paths(pair), name, folder, read_findings(run, pair, folder), licence)
     else:
-        card = _edited_card(pair, folder, name, chosen.license)
+        card = _edited_card(edited, pair, folder, name, chosen.license)
+        say(f"The card that goes up is yours, {edited}")
     files = [
         CommitOperationAdd("model.safetensors", folder / "model.safetensors"),
         CommitOperationAdd("config.json", (json.dumps(config, indent=2) + "\n").encode()),
@@ -93,14 +103,26 @@ def _without_paths(pair: Pair) -> Pair:
     return replace(pair, target_path=_public_name(pair.target_path), origin=origin)
 
 
-def _edited_card(pair: Pair, folder: Path, name: str, licence: str | None) -> str:
-    """Return the user's card. The paths that we wrote in it mean nothing on the Hub."""
-    text = (folder / CARD).read_text(encoding="utf-8", errors="replace")
-    names = {path: _public_name(path) for path in (pair.target_path, str(pair.origin.target))} | {str(folder): name}
-    for path in sorted(names, key=len, reverse=True):
-        in_quoted_json = shlex.quote(json.dumps(path))[2:-2]
-        for spelling in (shlex.quote(path), in_quoted_json, path):
-            text = text.replace(spelling, names[path])
+def _edited_card(file: Path, pair: Pair, folder: Path, name: str, licence: str | None) -> str:
+    """Return the user's card. The paths that we wrote in it, then or now, mean nothing on the Hub."""
+    text = text_of(file)
+    now = Subject.of(pair, str(folder), folder)
+    then = Subject.on(text) or subject_by_text(file.parent, now, pair.origin.step)
+    require(
+        then.drafter == now.drafter,
+        f"export.push_to: your {file} was written for other weights or another target, so nothing is uploaded. "
+        f"Carry your edits over to the new card, {card_file(folder)}, keep that as {folder / CARD}, and run again.",
+    )
+    names = {path: _public_name(path) for path in (*then.targets, *now.targets)}
+    names |= dict.fromkeys((then.draft, str(file.parent), now.draft), name)
+    spellings = {
+        spelling: public
+        for path, public in names.items()
+        for spelling in (shlex.quote(path), shlex.quote(json.dumps(path))[2:-2], path)  # the second in quoted JSON
+    }
+    longest_first = "|".join(map(re.escape, sorted(filter(None, spellings), key=len, reverse=True)))
+    text = re.sub(longest_first, lambda found: spellings[found[0]], text)
+    text = SUBJECT.sub(lambda _: Subject(now.drafter, name, []).comment, text)
     if licence is None:
         return text
     with _asking_hub(name, UPLOAD_SECONDS):  # whose client reads the card's YAML

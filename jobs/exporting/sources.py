@@ -8,12 +8,14 @@ from jobs.config.schema import Settings, TargetSettings
 from jobs.exporting.writing import served_with
 from jobs.folders.paths import existing_path
 from jobs.inputs.origin import origin_of, run_id, saved_values
-from jobs.inputs.target import is_gone, is_retargeted, revision_for, target_of_drafter
+from jobs.inputs.target import is_gone, is_retargeted, kept_merge, revision_for, target_of_drafter
+from jobs.migrations.cards import is_users_card
 from jobs.migrations.checkpoints import checkpoints_in, upgrade_checkpoint
+from jobs.reporting.card import CARD, UNCHECKED, text_of
 from jobs.reporting.console import warn
 from pipeline.drafters.backbone import Drafter
 from pipeline.errors import UserError, require
-from pipeline.serving.folder import drafter_with, find_drafter, read_drafter, stored_dtype
+from pipeline.serving.folder import drafter_with, find_drafter, is_our_export, read_drafter, stored_dtype
 from pipeline.serving.origin import Origin
 from pipeline.serving.pair import Pair
 from pipeline.target.adapter import is_adapter
@@ -28,6 +30,7 @@ class Original:
     dtype: str
     target: TargetSpec | None  # a checkpoint can be exported without it
     run: Path | None  # its run's folder, if it lies in that
+    card: Path | None = None  # if the user has edited it
 
 
 def open_original(settings: Settings, folder: Path) -> Original:
@@ -45,7 +48,7 @@ def open_original(settings: Settings, folder: Path) -> Original:
     state = found.state
     pair = Pair.of_run(state)
     run = _run_of(pair.origin, found.folder.resolve().parent.parent)
-    target = _target_of_run(pair.origin, settings.target, is_needed=settings.export.draft_vocabulary is not None)
+    target = _target_of_run(pair.origin, settings.target, run, is_needed=settings.export.draft_vocabulary is not None)
     if target is not None:
         require(
             not is_retargeted(pair.origin, target),
@@ -70,8 +73,11 @@ def _from_folder(name: str, settings: Settings, destination: Path) -> Original:
     if ways == 1:  # the target may not load on fewer GPUs than its run gave it
         ways = saved_values(run, "target").get("tensor_parallel", 1)
     pair = Pair.of_target(drafter.config, target, drafter.draft_vocabulary, ways)
-    pair = replace(pair, origin=origin, is_retargeted=is_retargeted(origin, target))
-    return Original(drafter, served_with(pair, target, destination), stored_dtype(stored), target, run)
+    card = files.fetch(files.matching(CARD)) / CARD
+    is_unchecked = UNCHECKED in text_of(card)
+    pair = replace(pair, origin=origin, is_retargeted=is_retargeted(origin, target), is_unchecked=is_unchecked)
+    edited = card if files.commit is None and is_our_export(stored) and is_users_card(card) else None
+    return Original(drafter, served_with(pair, target, destination), stored_dtype(stored), target, run, edited)
 
 
 def _run_of(origin: Origin, folder: Path) -> Path | None:
@@ -101,20 +107,22 @@ def _find(path: Path) -> Checkpoint:
     return found
 
 
-def _target_of_run(origin: Origin, chosen: TargetSettings, is_needed: bool) -> TargetSpec | None:
+def _target_of_run(origin: Origin, chosen: TargetSettings, run: Path | None, is_needed: bool) -> TargetSpec | None:
     """Read the target where it is now, unless it cannot have changed or is out of reach."""
     path = chosen.path or str(origin.target)
     revision = revision_for(chosen, origin)
-    if is_needed or (path, revision) != (origin.target, origin.target_revision):
-        return read_target(path, chosen.trust_remote_code, revision)
-    try:
-        require(not is_gone(path), f"It is no longer in {path}.")
-        if revision is not None and not is_adapter(find_target(path, revision)):
+    is_its_own = (path, revision) == (origin.target, origin.target_revision)
+    if is_its_own and run and (target := kept_merge(chosen, origin, run / "draft")):
+        return target
+    if is_its_own and not is_needed:
+        try:
+            require(not is_gone(path), f"It is no longer in {path}.")
+            if not is_adapter(find_target(path, revision)):  # which no command can serve without its merge
+                return None if revision else read_target(path, chosen.trust_remote_code)
+        except UserError as error:
+            warn(
+                f"The launch commands name a target that cannot be read. {error} "
+                "If it has moved, export again with target.path set to its new place."
+            )
             return None
-        return read_target(path, chosen.trust_remote_code, revision)
-    except UserError as error:
-        warn(
-            f"The launch commands name a target that cannot be read. {error} "
-            "If it has moved, export again with target.path set to its new place."
-        )
-        return None
+    return read_target(path, chosen.trust_remote_code, revision)

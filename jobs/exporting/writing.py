@@ -8,11 +8,11 @@ import torch
 
 from jobs.config.schema import Settings
 from jobs.inputs.origin import origin_of, with_options
-from jobs.reporting.card import card_file, card_text, read_findings, sealed
+from jobs.reporting.card import card_file, read_findings, sealed_card
 from pipeline.drafters.backbone import Drafter
 from pipeline.errors import require
 from pipeline.hub import ModelFiles
-from pipeline.serving.folder import replacing_drafter, save_drafter
+from pipeline.serving.folder import holds_weights_of, replacing_drafter, save_drafter
 from pipeline.serving.origin import MERGED_TARGET, Origin
 from pipeline.serving.pair import Pair
 from pipeline.serving.swapping import link_or_copy
@@ -31,9 +31,11 @@ def served_with(pair: Pair, target: TargetSpec, folder: Path) -> Pair:
     return replace(pair, target_path=path, target_commit=target.files.commit, origin=pair.origin.naming(target))
 
 
-def check_replaceable(folder: Path, origin: Origin) -> None:
+def check_replaceable(folder: Path, origin: Origin, drafter: Drafter) -> None:
     require(
-        not (folder / "config.json").exists() or origin_of(ModelFiles(str(folder))).is_same_run(origin),
+        not (folder / "config.json").exists()
+        or origin_of(ModelFiles(str(folder))).is_same_run(origin)
+        or holds_weights_of(folder, drafter),
         f"{folder} holds another drafter, which export would write over. Choose another output_dir, or move it away.",
     )
 
@@ -45,8 +47,8 @@ def write_export(
     with replacing_drafter(folder) as new:
         save_drafter(new, drafter, getattr(torch, dtype), pair.origin)
         card = card_file(folder)
-        text = card_text(pair, str(folder), read_findings(run, pair, new))
-        (new / card.name).write_text(sealed(text), encoding="utf-8")
+        text = sealed_card(pair, str(folder), new, read_findings(run, pair, new))
+        (new / card.name).write_text(text, encoding="utf-8")
         if target is not None and target.adapter and target.path != pair.target_path:
             with target.loading() as merged:
                 shutil.copytree(merged, new / MERGED_TARGET, copy_function=link_or_copy)

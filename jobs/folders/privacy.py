@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from jobs.folders.outputs import ANSWERS, HELD_OUT_ANSWERS, JOURNAL, RECORD
+from jobs.folders.outputs import ANSWERS, HELD_OUT_ANSWERS, JOURNAL, OUTPUTS, RECIPE, RECORD
 from jobs.folders.ownership import writer_of
 from jobs.folders.paths import is_rays_copy, is_url, local_path, real_path
 from pipeline.files import OTHERS, USUAL_FILE, keeping_private, make_private
@@ -16,9 +16,11 @@ from pipeline.hub import looks_like_hub_id
 
 SOURCES = ("data.path", "eval.path")
 STORED = (ANSWERS, JOURNAL, RECORD)  # which a job goes on from, even once their source is gone
+SETTINGS = (RECIPE, "config.yaml", *(f"config.{command}.yaml" for command in OUTPUTS))
 HOLD_PROMPTS = (
     *(*STORED, HELD_OUT_ANSWERS, "preview.jsonl", "generations.jsonl", "eval/generations.jsonl", "report.html"),
     *("logs", "skipped.jsonl", "summary.json", "eval/summary.json"),  # errors and reasons quote the records
+    *SETTINGS,  # data.template_options may hold a system prompt
 )
 ACTORS_LOG = "logs/*-[0-9]*.log"  # the user may keep others there
 
@@ -84,6 +86,11 @@ def _close_earlier_outputs(holders: list[Path], audience: Audience) -> None:
     """They were written from other sources. One that the user has opened to a group alone stays so."""
     for file in (file for holder in holders for file in _files_at(holder)):
         mode = stat.S_IMODE(file.stat().st_mode)
-        is_ours = writer_of(file) and (not file.is_relative_to(audience.folder / "logs") or file.match(ACTORS_LOG))
-        if is_ours and (mode & stat.S_IROTH or mode == audience.mode):
+        if (mode & stat.S_IROTH or mode == audience.mode) and _is_ours(file, audience.folder):
             make_private(file)
+
+
+def _is_ours(file: Path, folder: Path) -> bool:
+    if file.name in SETTINGS:
+        return b"# Written by blockdraft " in file.read_bytes()
+    return bool(writer_of(file)) and (not file.is_relative_to(folder / "logs") or file.match(ACTORS_LOG))

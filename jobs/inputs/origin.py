@@ -53,8 +53,10 @@ def run_id(run: Path) -> str | None:
 
 def saved_values(run: Path | None, *key: str) -> Values:
     """Return a section of the settings that a run has saved."""
-    file = saved_file(run, "train") if run else None
-    values = read_saved(file) if file else {}
+    values: Values = {}
+    with suppress(PermissionError):  # it is another user's private run
+        if run and (file := saved_file(run, "train")):
+            values = read_saved(file)
     for name in key:
         values = values.get(name) or {}
     return values

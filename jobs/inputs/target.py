@@ -12,6 +12,7 @@ from jobs.reporting.console import say, warn
 from pipeline.errors import UserError, require
 from pipeline.hub import ModelFiles, looks_like_hub_id
 from pipeline.serving.origin import MERGED_TARGET, Origin
+from pipeline.target.adapter import base_of, is_adapter
 from pipeline.target.spec import TargetSpec, find_target, read_target
 from pipeline.target.vocabulary import locate_vocabulary
 
@@ -79,6 +80,21 @@ def revision_for(chosen: TargetSettings, origin: Origin) -> str | None:
     return chosen.revision or (origin.target_revision if chosen.path in (None, origin.target) else None)
 
 
+def kept_merge(chosen: TargetSettings, origin: Origin, drafter: Path) -> TargetSpec | None:
+    """Open the merged model in the drafter's folder, but only if its adapter or that one's base cannot be found."""
+    named, merged = str(origin.target), drafter / MERGED_TARGET
+    if not merged.is_dir():
+        return None
+    try:
+        if is_adapter(files := find_target(named, origin.target_revision)):
+            base_of(files)
+    except UserError:
+        say(f"The adapter {named} or its base cannot be found, so the merged model in {merged} stands for it.")
+        target = open_target(replace(chosen, path=str(merged), revision=None))
+        return replace(target, adapter=ModelFiles(named, commit=origin.target_revision))
+    return None
+
+
 def _named_target(chosen: TargetSettings, origin: Origin, drafter: Path) -> TargetSpec:
     named = origin.target
     if named is None:
@@ -87,9 +103,8 @@ def _named_target(chosen: TargetSettings, origin: Origin, drafter: Path) -> Targ
         not chosen.trust_remote_code,
         f"target.trust_remote_code would run the code of {named}, which the drafter names. Set target.path yourself.",
     )
-    if origin.target_is_adapter and chosen.revision is None and (drafter / MERGED_TARGET).is_dir():
-        target = open_target(replace(chosen, path=str(drafter / MERGED_TARGET)))
-        return replace(target, adapter=ModelFiles(named, commit=origin.target_revision))
+    if origin.target_is_adapter and chosen.revision is None and (target := kept_merge(chosen, origin, drafter)):
+        return target
     require(
         not is_gone(named), f"The drafter was trained for {named}, which is not there. Set target.path to its place."
     )

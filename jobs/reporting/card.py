@@ -1,8 +1,9 @@
 """The model card. One that the user has edited is never written over."""
 
 import json
+import re
 import textwrap
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import TypeVar
@@ -23,7 +24,35 @@ CARD = "README.md"
 TAG = "blockdraft"
 SEAL = "<!-- blockdraft keeps this card if you edit it. "
 LOCAL_TARGET = "YOUR_TARGET"  # stands on an uploaded card for a target that is not on the Hub
+SUBJECT = re.compile(r"<!-- Written for (\{.*\}) -->")
+UNCHECKED = "Its run had no full start-up check"
 Summary = TypeVar("Summary")
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What a card was written for. It says so in a comment, which outlasts the user's edits."""
+
+    drafter: str  # a digest of all that the figures depend on
+    draft: str
+    targets: list[str]
+
+    @classmethod
+    def of(cls, pair: Pair, draft: str, exported: Path) -> "Subject":
+        drafter = digest([weights_digest(exported), pair.config.proposals, pair.is_retargeted])[:16]
+        return cls(drafter, draft, sorted({pair.target_path, pair.origin.target or pair.target_path}))
+
+    @classmethod
+    def on(cls, card: str) -> "Subject | None":
+        found = SUBJECT.search(card)
+        try:
+            return TypeAdapter(cls).validate_json(found[1]) if found else None
+        except ValidationError:
+            return None
+
+    @property
+    def comment(self) -> str:
+        return "<!-- Written for {} -->".format(json.dumps(asdict(self)).replace(">", r"\u003e"))
 
 
 @dataclass(frozen=True)
@@ -68,23 +97,31 @@ def card_file(folder: Path) -> Path:
     """Return README.md, or a name beside it if that was edited."""
     file = folder / CARD
     spare_names = (f"README.new{number if number > 1 else ''}.md" for number in count(1))
-    while file.exists() and not _is_unedited(file.read_text(encoding="utf-8", errors="replace")):
+    while file.exists() and not is_unedited(text_of(file)):
         file = folder / next(spare_names)
     return file
+
+
+def text_of(card: Path) -> str:
+    return card.read_text(encoding="utf-8", errors="replace") if card.is_file() else ""
 
 
 def write_model_card(pair: Pair, folder: Path, findings: Findings) -> Path:
     file = card_file(folder)
     with replacing(file) as partial:
-        partial.write_text(sealed(card_text(pair, str(folder), findings)), encoding="utf-8")
+        partial.write_text(sealed_card(pair, str(folder), folder, findings), encoding="utf-8")
     return file
+
+
+def sealed_card(pair: Pair, draft: str, exported: Path, findings: Findings, licence: str | None = None) -> str:
+    return sealed(f"{card_text(pair, draft, findings, licence)}{Subject.of(pair, draft, exported).comment}\n")
 
 
 def sealed(text: str) -> str:
     return f"{text}{SEAL}{digest(text)[:16]} -->\n"
 
 
-def _is_unedited(card: str) -> bool:
+def is_unedited(card: str) -> bool:
     return card == sealed(card.rpartition(SEAL)[0])
 
 
@@ -111,7 +148,7 @@ def card_text(pair: Pair, draft: str, findings: Findings | None, licence: str | 
     paragraphs += _template_options(origin)
     if pair.draft_vocabulary:
         paragraphs.append(f"It proposes only the {pair.draft_vocabulary:,} tokens that the target's answers use most.")
-    paragraphs += ["## Accepted length", *_findings(findings or Findings()), "## Serving"]
+    paragraphs += ["## Accepted length", *_findings(findings or Findings(), pair), "## Serving"]
     for engine, command in serve_commands(pair, draft).items():
         paragraphs += [f"{engine}:", _as_code(command), remarks(pair)[engine]]
     paragraphs += [f"Not with {engine}. {reason}" for engine, reason in refusals(pair).items()]
@@ -138,15 +175,15 @@ def _template_options(origin: Origin) -> list[str]:
     return ["It was trained with these options of the chat template. Serve with the same:", _as_code("\n".join(lines))]
 
 
-def _findings(findings: Findings) -> list[str]:
+def _findings(findings: Findings, pair: Pair) -> list[str]:
     measured = findings.measured
     paragraphs = [_describe(measured) if measured else "Not measured for this export. `blockdraft eval` measures it."]
     if data := findings.data:
         paragraphs.append(f"Its training data had {counted(data.kept, 'usable record')}, and {data.skipped:,} skipped.")
-    if findings.start_up_check:
+    if findings.start_up_check or pair.is_unchecked:
         paragraphs.append(
-            "Its run had no full start-up check: not every hidden state that it was trained on was compared with a "
-            "reference. The run's summary.json says why."
+            f"{UNCHECKED}: not every hidden state that it was trained on was compared with a reference. "
+            "The run's summary.json says why."
         )
     return paragraphs
 

@@ -10,7 +10,7 @@ from jobs.config.schema import ExportSettings
 from jobs.config.secrets import masked
 from jobs.config.values import values_of
 from jobs.evaluation.measure import MeasurementSetup, evaluate
-from jobs.exporting.hub import push
+from jobs.exporting.hub import check_push, push
 from jobs.exporting.vocabulary import keep_frequent_tokens
 from jobs.exporting.writing import pair_of_run, write_export
 from jobs.reporting.card import read_findings, write_model_card
@@ -107,4 +107,5 @@ def publish(result: Result, export: ExportSettings) -> None:
         show_measurement(result.measured)
     say("\n  ".join([result.summary.data.sentence, *result.summary.data.reasons]))
     show_serving(result.pair, result.card)
+    check_push(export, result.pair.origin)  # again, since a run takes hours
     push(export, result.pair, result.card.parent, run=result.report.parent)

@@ -8,7 +8,7 @@ from pipeline.drafters.registry import drafter_types
 from pipeline.errors import UserError, require
 from pipeline.options import MOST_LAYERS
 from pipeline.serving import origin
-from pipeline.serving.known import FIXED, HARMLESS_IN_ROPE, HARMLESS_KEYS, OFF
+from pipeline.serving.known import FIXED, HARMLESS_IN_ROPE, OFF, is_harmless_key
 from pipeline.target.spec import ROPE_TYPES, TargetSpec, inherited_rope
 
 FORMAT_KEY = "blockdraft_format"
@@ -168,7 +168,7 @@ def _check_fits(values: dict[str, Any], target: TargetSpec) -> None:
 def _check_all_known(values: dict[str, Any], rope: dict[str, Any], config: DrafterConfig) -> None:
     # Another kind's options are of parts with weights, and weights that have no place are refused in their turn.
     options = {name for candidate in drafter_types() for name in candidate.own_options()}
-    unknown = _others(values, {*READ, *FIXED, *HARMLESS_KEYS, *options, *config.to_json()})
+    unknown = _others(values, {*READ, *FIXED, *filter(is_harmless_key, values), *options, *config.to_json()})
     if FORMAT_KEY not in values:  # ours hold whatever the target's RoPE does
         unknown |= _others(rope, {*READ_IN_ROPE, *FIXED, *HARMLESS_IN_ROPE})
     named = ", and its ".join(f"{name} is {str(value)[:40]}" for name, value in unknown.items())

@@ -5,7 +5,6 @@ import pickle
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from fnmatch import fnmatch
 from pathlib import Path
 
 import torch
@@ -20,7 +19,7 @@ from pipeline.errors import UserError, first_line, require
 from pipeline.files import file_digest, object_in, read_json
 from pipeline.hub import ModelFiles, find_model
 from pipeline.serving.dialects import FORMAT_KEY, FORMAT_VERSION, flat_values, parse_config
-from pipeline.serving.known import HARMLESS_FILES, TENSOR_FILES
+from pipeline.serving.known import TENSOR_FILES, is_harmless_file
 from pipeline.serving.origin import PRIVATE_OPTIONS, Origin
 from pipeline.serving.swapping import replacing_together
 from pipeline.target.spec import TargetSpec
@@ -114,6 +113,18 @@ def weights_digest(folder: Path) -> str:
     return file_digest(folder / "model.safetensors")
 
 
+def holds_weights_of(folder: Path, drafter: Drafter) -> bool:
+    """Tell whether this is an export of the drafter, with any vocabulary."""
+    try:
+        stored = load_file(folder / "model.safetensors")
+    except (OSError, SafetensorError):
+        return False
+    ours = _renamed(drafter.state_dict(), drafter.config.stored_names)
+    return stored.keys() - {"lm_head.weight", "d2t"} == ours.keys() and all(
+        torch.equal(stored[name], tensor.to(stored[name].dtype)) for name, tensor in ours.items()
+    )
+
+
 def stored_dtype(folder: Path) -> str:
     """Return the dtype to write this drafter in again. Only bf16 is kept, as fp16 would not survive it."""
     stored = object_in((folder / "config.json").read_bytes())
@@ -191,10 +202,9 @@ def _weight_files(files: ModelFiles) -> list[str]:
 
 def _check_other_files(files: ModelFiles, is_ours: bool) -> None:
     """A file beside the weights may be part of the drafter, as the mask_embedding.pt that engines load is."""
-    second_copy = "pytorch_model*.bin"
-    known = ("config.json", *WEIGHT_FORMS, second_copy, *HARMLESS_FILES)
     others = set(files.matching(*TENSOR_FILES) if is_ours else files.matching("*.*")) - set(_weight_files(files))
-    unknown = sorted(name for name in others if not any(fnmatch(name.lower(), pattern) for pattern in known))
+    others -= {"config.json", *WEIGHT_FORMS, *files.matching("pytorch_model*.bin")}  # the last is a second copy
+    unknown = sorted(name for name in others if not is_harmless_file(name))
     require(
         not unknown,
         f"It holds {', '.join(unknown)}, which we do not read, so we might compute something else than was trained. "

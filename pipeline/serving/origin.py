@@ -54,9 +54,10 @@ class Origin:
         )
 
     def is_same_run(self, other: "Origin") -> bool:
-        """Early exports have no id, and go by their recipes."""
+        """Early exports have no id, and go by their recipes. A folder may give its id to a second run."""
         if self.run and other.run:
-            return self.run == other.run
+            agree = all(other.recipe.get(key, value) == value for key, value in self.recipe.items())
+            return self.run == other.run and agree
         return bool(self.recipe) and all(other.recipe.get(key) == value for key, value in self.recipe.items())
 
     def public(self) -> "Origin":

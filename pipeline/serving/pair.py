@@ -20,6 +20,7 @@ class Pair:
     draft_vocabulary: int | None = None  # how many tokens the drafter keeps, unless it keeps all
     origin: Origin = field(default_factory=Origin)
     is_retargeted: bool = False  # whether the drafter is known to have been trained for another target
+    is_unchecked: bool = False  # whether its former card said that its run had no full start-up check
 
     @classmethod
     def of_run(cls, state: RunState, draft_vocabulary: int | None = None) -> "Pair":

@@ -1,19 +1,26 @@
 """An export says truly where its drafter comes from, replaces only its own run's, and leaks nothing."""
 
+import errno
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 from huggingface_hub import ModelCard
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from jobs.exporting import hub as uploading
+from jobs.exporting.writing import check_replaceable
+from jobs.inputs.origin import origin_of
 from jobs.launch import cli
+from jobs.reporting.card import sealed
 from pipeline.errors import UserError
-from pipeline.serving.folder import read_drafter, write_drafter
+from pipeline.hub import ModelFiles
+from pipeline.serving.folder import read_drafter, replacing_drafter, write_drafter
 from pipeline.target.spec import read_target
 from tests import runs, tiny
 from tests.families import save_lora
@@ -102,7 +109,7 @@ def test_a_drafter_that_names_no_target_is_not_tried_on_some_other(tmp_path):
 
 
 def test_an_adapters_run_outlives_the_cache_and_keeps_its_template_options(
-    cluster, hub, model, chats, tmp_path, monkeypatch
+    cluster, hub, model, chats, tmp_path, monkeypatch, capsys
 ):
     template = model / "chat_template.jinja"
     template.write_text("{{ preface }} {% if brisk %}w7 {% endif %}" + template.read_text())
@@ -138,9 +145,22 @@ def test_an_adapters_run_outlives_the_cache_and_keeps_its_template_options(
     assert row["input_ids"][:3] == [31, 32, 7]
     assert runs.summary(tmp_path / "eval")["target"] == str(adapter)
 
-    tiny.retrained(model)
-    with pytest.raises(UserError, match="weights or config differ"):
-        export(tmp_path / "stale", f"checkpoint={run}")
+    sources = (f"checkpoint={run}", f"draft={drafter}")
+    weights = adapter / "adapter_model.safetensors"
+    save_file({name: 3 * tensor for name, tensor in load_file(weights).items()}, weights)
+    for source in sources:
+        with pytest.raises(UserError, match="weights or config differ"):
+            export(tmp_path / "stale", source)
+    weights.write_text("damaged")
+    with pytest.raises(UserError, match="cannot be merged"):
+        export(tmp_path / "stale", sources[0])
+
+    shutil.rmtree(adapter)
+    for number, source in enumerate(sources):
+        kept = export(tmp_path / str(number), source)
+        assert f"merged model in {served} stands for it" in capsys.readouterr().out
+        assert f"--model-path {kept / served.name} " in card(kept)
+        assert read_target(str(kept / served.name)).fingerprint == fingerprint
 
 
 def test_a_merge_is_readable_is_made_again_and_fails_with_its_cause(tmp_path, monkeypatch):
@@ -185,7 +205,23 @@ def test_only_the_same_runs_drafter_is_replaced_in_a_folder_or_on_the_hub(hub, t
         export(tmp_path / "theirs", f"draft={tiny.GOLDEN / 'drafts' / 'dspark'}", HERE)
 
 
-def test_at_every_moment_a_folder_has_the_old_drafter_or_the_new(tmp_path, monkeypatch):
+def test_equal_weights_are_the_same_drafter_and_an_equal_id_alone_is_not(hub, tmp_path):
+    folder = tmp_path / "out"
+    shutil.copytree(BUILT / "draft", folder)
+    (folder / "README.md").write_text(sealed(card(folder).partition("## Recipe")[0]))  # as `export draft=` once wrote
+    hub.repositories["me/drafter"] = {"private": True, "files": contents(folder)}
+    export(folder, f"draft={BUILT}", HERE, "export.push_to=me/drafter")
+    assert b"after step 6" in hub.repositories["me/drafter"]["files"]["README.md"]
+
+    origin = origin_of(ModelFiles(str(folder)))
+    other = tiny.golden_drafter("dflash")
+    check_replaceable(folder, replace(origin, step=3), other)
+    with pytest.raises(UserError, match="holds another drafter"):
+        check_replaceable(folder, replace(origin, recipe={**origin.recipe, "seed": 5}), other)
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+def test_at_every_moment_a_folder_has_the_old_drafter_or_the_new(has_links, tmp_path, monkeypatch):
     """A copy of the folder, taken before each rename, is what a kill would leave."""
     old, new = (tiny.golden_drafter(name) for name in ("dflash", "dspark"))
     folder = tmp_path / "draft"
@@ -200,10 +236,17 @@ def test_at_every_moment_a_folder_has_the_old_drafter_or_the_new(tmp_path, monke
 
     with monkeypatch.context() as patched:
         patched.setattr(os, "replace", copy_and_rename)
+        if not has_links:
+            for name in ("symlink", "link"):
+                patched.setattr(os, name, Mock(side_effect=OSError(errno.ENOSYS, "Not implemented")))
         write_drafter(folder, new, torch.float32)
+    for one in () if has_links else left:  # nothing loads, until the next writer has completed it
+        assert not (one / "config.json").exists()
+        with pytest.raises(KeyboardInterrupt), replacing_drafter(one):
+            raise KeyboardInterrupt
     kinds = [read_drafter(str(one), tiny.spec()).config.kind for one in (*left, folder)]
     assert kinds == sorted(kinds)
-    assert set(kinds[:-1]) == {"dflash", "dspark"}
+    assert set(kinds[:-1]) == ({"dflash", "dspark"} if has_links else {"dspark"})
     for one in left:
         write_drafter(one, new, torch.float32)
         assert (sorted(os.listdir(one)), contents(one)) == (["config.json", "model.safetensors"], contents(folder))
@@ -228,10 +271,19 @@ def test_an_upload_that_fails_gives_the_hubs_reason(part, answer, message, hub, 
         export(tmp_path, f"checkpoint={RECORDED}", HERE, "export.push_to=me/drafter")
 
 
-def test_an_edited_card_is_the_one_that_goes_up(hub, tmp_path):
-    folder = export(tmp_path / "it's here", f"checkpoint={RECORDED}", HERE)
+def edit_card(folder):
     (folder / "README.md").write_text(card(folder) + "My notes.\n")
-    export(folder, f"checkpoint={RECORDED}", HERE, "export.push_to=me/drafter", "export.license=mit")
+
+
+@pytest.mark.parametrize("way", ["in place", "moved", "from its folder"])
+def test_an_edited_card_is_the_one_that_goes_up(way, hub, model, tmp_path):
+    folder = export(tmp_path / "it's -->", f"checkpoint={RECORDED}", f"target.path={model}")
+    edit_card(folder)
+    source = f"draft={folder}" if way == "from its folder" else f"checkpoint={RECORDED}"
+    if way == "moved":
+        folder.rename(tmp_path / "new")
+    out = folder if way == "in place" else tmp_path / "new"
+    export(out, source, HERE, "export.push_to=me/drafter", "export.license=mit")
     uploaded = ModelCard(hub.repositories["me/drafter"]["files"]["README.md"].decode())
     assert (uploaded.text.endswith("My notes.\n"), uploaded.data.license) == (True, "mit")
     assert "--model-path YOUR_TARGET " in uploaded.text
@@ -239,14 +291,33 @@ def test_an_edited_card_is_the_one_that_goes_up(hub, tmp_path):
     assert str(tmp_path) not in uploaded.text
 
 
-def test_the_card_counts_skipped_records_and_owns_to_a_missing_check_without_quoting(tmp_path):
+@pytest.mark.parametrize("released", [True, False])
+def test_an_edited_card_goes_up_only_with_the_weights_that_it_was_written_for(released, hub, tmp_path):
+    folder = tmp_path / "out"
+    if released:
+        shutil.copytree(BUILT / "draft", folder)
+    else:
+        export(folder, f"checkpoint={BUILT}", HERE)
+    edit_card(folder)
+    push = (HERE, "export.push_to=me/drafter")
+    with pytest.raises(UserError, match="was written for other weights"):
+        export(folder, f"checkpoint={BUILT}/checkpoints/step-00000003", *push)
+    assert hub.repositories == {}
+    export(folder, f"checkpoint={BUILT}", *push)
+    uploaded = hub.repositories["me/drafter"]["files"]["README.md"].decode()
+    assert ("My notes." in uploaded, "1.08" in uploaded, "/tmp/" in uploaded) == (True, True, False)
+
+
+def test_the_card_counts_skipped_records_and_owns_to_a_missing_check_without_quoting(hub, tmp_path):
     run = shutil.copytree(BUILT, tmp_path / "run")
     assert "start-up check" not in card(export(tmp_path / "out", f"checkpoint={run}", HERE))
     data = {"kept": 200, "skipped": 60, "skipped_by_reason": {"has the role 'private words'": 60}}
     (run / "summary.json").write_text(json.dumps({**runs.summary(run), "data": data, "start_up_check": "No check."}))
-    text = card(export(tmp_path / "out", f"checkpoint={run}", HERE))
+    text = card(export(tmp_path / "out", f"checkpoint={run}", HERE, "export.push_to=me/drafter"))
     assert all(part in text for part in ("1.08", "200 usable records, and 60 skipped", "no full start-up check"))
     assert "private words" not in text
+    for number, copy in enumerate((tmp_path / "out", "me/drafter")):
+        assert "no full start-up check" in card(export(tmp_path / str(number), f"draft={copy}", HERE))
 
 
 @pytest.mark.parametrize("run", [RECORDED, BUILT], ids=["recorded", "released"])

@@ -99,6 +99,17 @@ def test_earlier_outputs_close_for_a_private_source_and_the_users_own_choices_st
     assert list(map(mode_of, files)) == [0o600, 0o640, 0o644, 0o644]
 
 
+def test_saved_settings_are_as_private_as_the_source_and_the_users_own_file_stays(source, tmp_path):
+    out = runs.job("prepare", tmp_path / "out", source)
+    (out / "config.train.yaml").write_text("the user's")
+    source.chmod(0o600)
+    runs.job("plan", out, source, "data.template_options.system='Our own rules.'")
+    assert "Our own rules." in (out / "recipe.yaml").read_text()
+    modes = {file.name: mode_of(file) for file in out.glob("*.yaml")}
+    assert modes.pop("config.train.yaml") == 0o644
+    assert {"config.yaml", "recipe.yaml"} <= modes.keys() and set(modes.values()) == {0o600}
+
+
 @pytest.mark.parametrize("is_chosen", [False, True])
 def test_the_caches_are_private_and_earlier_ones_become_so(is_chosen, source, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))

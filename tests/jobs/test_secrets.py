@@ -34,6 +34,9 @@ GIVEN = f"data.template_options.service_token={SECRET}"
     ("values", "expected"),
     [
         *(({name: SECRET}, {name: "***"}) for name in ("admin_api_key", "hf_token", "ssl_keyfile_password", "apiKey")),
+        *(({name: SECRET}, {name: "***"}) for name in ("accesskey", "authtoken", "hftoken", "db_pass", "dbpwd")),
+        *(({name: "fast"},) * 2 for name in ("monkey", "hot_turkey", "bypass", "first_pass", "subtoken")),
+        ({"url": "https://h/a?code=hush&dl=1&download=true"}, {"url": "https://h/a?***&dl=1&download=true"}),
         ({"credentials": {"user": [7]}}, {"credentials": {"user": ["***"]}}),
         ({"url": f"redis://me:{SECRET}@host:1"}, {"url": "redis://me:***@host:1"}),
         ({"url": f"https://host/a?b=1&token={SECRET}&c=2"}, {"url": "https://host/a?b=1&token=***&c=2"}),
@@ -42,6 +45,7 @@ GIVEN = f"data.template_options.service_token={SECRET}"
             ({"a": form.replace("X", SECRET)}, {"a": form.replace("X", "***")})
             for form in (
                 *("https://X@host", "https://me@firm.example:X@host", "a://u:X@one,b://u:X@two", "s3://b/c?sig=X"),
+                *("https://h/a?rlkey=X&dl=1", "https://h/a?code=X&b=X#c", "https://h/a?X", "Get https://h?code=X now"),
                 *("Bearer X", "Api-Key: X", "Accept: a\nauthorization: Basic X", "Cookie: X", "--api-key X --fast"),
                 *(
                     "host=a token=X",
@@ -247,6 +251,7 @@ def resumed(folder, *given, **from_python):
             "Format:\nkey: value",
             "请用key=value格式",
         ),
+        *("See https://help.example/a?topic=billing for more.", "Answer in one pass: be brief.", "monkey=banana"),
         *("The secret: be brief.", "***", 'Rule: "***", then ***bold***', "hf://datasets/me/logs@main/a.jsonl"),
     ],
 )
@@ -254,6 +259,13 @@ def test_text_comes_back_from_a_saved_run_as_it_was(text, tmp_path):
     options = {"system_prompt": text}
     assert resumed(tmp_path, data={"template_options": options}).data.template_options == options
     assert scrubbed(text) == text
+
+
+def test_a_word_in_a_query_is_hidden_there_alone_and_is_asked_for_again(tmp_path):
+    with pytest.raises(UserError, match=r"data\.path holds a secret"):
+        resumed(tmp_path, data={"path": "none://host/a.jsonl?code=autumn"})
+    assert "autumn" not in (tmp_path / "config.yaml").read_text()
+    assert scrubbed("outputs/autumn from none://host?code=autumn") == "outputs/autumn from none://host?***"
 
 
 def test_the_name_of_a_folder_or_a_stage_is_no_secret(tmp_path, monkeypatch, capsys):

@@ -246,16 +246,26 @@ def test_a_key_that_we_do_not_know_is_named_wherever_it_lies(section, value, tmp
         read_drafter(variant(tmp_path, "dflash", changes), tiny.spec())
 
 
-@pytest.mark.parametrize("name", ["mask_embedding.pt", "head.safetensors", "hf_quant_config.json", "tokens.npy"])
+def test_keys_that_libraries_leave_are_harmless_but_their_like_may_not_be(tmp_path):
+    left = {"torchscript": False, "pruned_heads": {}, "add_cross_attention": False, "top_k": 50, "num_beams": 1}
+    left |= {"_commit_hash": "abc", "_from_model_config": True, "unsloth_version": "1", "hidden_dropout": 0.1}
+    left |= {"unk_token_id": 1, "image_token_id": 5, "vision_start_token_id": 3}
+    assert_same(read_drafter(variant(tmp_path, "dflash", left), tiny.spec()), "dflash")
+    for key in ("anchor_token_id", "fusion_version", "add_cross_attention"):
+        with pytest.raises(UserError, match=f"Its {key} is 2"):
+            read_drafter(variant(tmp_path, "dflash", {**left, key: 2}), tiny.spec())
+
+
+@pytest.mark.parametrize(
+    "name", ["mask_embedding.pt", "head.safetensors", "hf_quant_config.json", "tokens.npy", "head.pkl", "kernel.so"]
+)
 def test_a_file_that_we_do_not_know_is_named_in_a_folder_and_on_the_hub(name, hub, tmp_path):
     folder = variant(tmp_path, "dflash")
     for harmless in (
-        "README.md",
-        "LICENSE",
-        ".gitattributes",
-        "dflash.py",
-        "optimizer_state_dict.pt",
-        "tokenizer.json",
+        *("README.md", "LICENSE", "LICENSE-2.0", "CITATION.cff", "a.bib", "model.sig", ".gitattributes", "dflash.py"),
+        *("optimizer_state_dict.pt", "scaler.pt", "random_states_0.pkl", "rng.pt", "lr_scheduler.pt", "a.toml"),
+        *("args.json", "train_config.json", "meta.json", "metadata.json", "configuration.json", "a.tsv", "a.out"),
+        *("tokenizer.json", "preprocessor_config.json", "spiece.model", "a.tiktoken", "tekken.json"),
     ):
         (tmp_path / harmless).write_text("{}")
     assert_same(read_drafter(folder, tiny.spec()), "dflash")
