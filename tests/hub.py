@@ -37,7 +37,8 @@ class Hub(ThreadingHTTPServer):
 
     def commit_and_files(self, name, revision):
         repository = self.repositories[name]
-        return repository.get("revisions", {"main": ("0" * 40, repository["files"])})[revision or "main"]
+        uploaded = dict.fromkeys(("main", "0" * 40), ("0" * 40, repository["files"]))
+        return repository.get("revisions", uploaded)[revision or "main"]
 
     def environment(self, home):
         return {"HF_ENDPOINT": self.address, "HF_TOKEN": TOKEN, "HF_HOME": str(home), "HF_HUB_OFFLINE": "0"}
