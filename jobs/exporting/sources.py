@@ -20,7 +20,7 @@ from pipeline.serving.origin import Origin
 from pipeline.serving.pair import Pair
 from pipeline.target.adapter import is_adapter
 from pipeline.target.spec import TargetSpec, find_target, read_target
-from pipeline.training.checkpoint import STATE, Checkpoint, DamagedCheckpoint, open_checkpoint
+from pipeline.training.checkpoint import STATE, Checkpoint, DamagedCheckpoint, followed, open_checkpoint
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def open_original(settings: Settings, folder: Path) -> Original:
             "export needs a checkpoint or a drafter. Set checkpoint to a run's output_dir or a folder in its "
             "checkpoints/, or draft to a drafter's folder."
         )
-    found = _find(Path(existing_path(settings.checkpoint)).expanduser())
+    found = _find(followed(Path(existing_path(settings.checkpoint)).expanduser()))
     state = found.state
     pair = Pair.of_run(state)
     run = _run_of(pair.origin, found.folder.resolve().parent.parent)

@@ -180,7 +180,7 @@ class Checkpoints:
 
     def prune(self, newest: int, keep: int, protected: Collection[int] = ()) -> None:
         """Keep the last `keep` up to `newest`, which has just been written, and the best."""
-        best = (self.root / BEST).resolve()
+        best = followed(self.root / BEST).resolve()
         for step in [step for step in self.steps() if step <= newest][:-keep]:
             if step not in protected and self.folder(step).resolve() != best:
                 _remove(self.folder(step))
@@ -190,5 +190,13 @@ class Checkpoints:
             return  # a copy of the run has followed the link, and that folder is now the user's
         link = self.root / f".{BEST}.partial"
         link.unlink(missing_ok=True)
-        link.symlink_to(self.folder(step).name)
+        try:
+            link.symlink_to(self.folder(step).name)
+        except OSError:  # a mounted bucket may have no links
+            link.write_text(self.folder(step).name)
         link.replace(self.root / BEST)
+
+
+def followed(path: Path) -> Path:
+    """Where there are no links, `best` is a file that names its checkpoint."""
+    return path.parent / path.read_text(errors="replace") if path.name == BEST and path.is_file() else path

@@ -22,6 +22,7 @@ from pipeline.errors import UserError
 from pipeline.hub import ModelFiles
 from pipeline.serving.folder import read_drafter, replacing_drafter, write_drafter
 from pipeline.target.spec import read_target
+from pipeline.training.checkpoint import Checkpoints
 from tests import runs, tiny
 from tests.families import save_lora
 
@@ -251,6 +252,14 @@ def test_at_every_moment_a_folder_has_the_old_drafter_or_the_new(has_links, tmp_
         write_drafter(one, new, torch.float32)
         assert (sorted(os.listdir(one)), contents(one)) == (["config.json", "model.safetensors"], contents(folder))
         assert (one / "model.safetensors").lstat().st_mode & 0o777 == 0o640
+
+
+def test_the_best_checkpoint_is_kept_and_exported_where_there_are_no_links(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "symlink", Mock(side_effect=OSError(errno.ENOSYS, "Not implemented")))
+    checkpoints = Checkpoints(shutil.copytree(BUILT / "checkpoints", tmp_path / "all", ignore=lambda *_: ["best"]))
+    checkpoints.mark_best(3)
+    checkpoints.prune(6, keep=1)
+    assert "after step 3" in card(export(tmp_path / "out", f"checkpoint={checkpoints.root}/best", HERE))
 
 
 @pytest.mark.parametrize(

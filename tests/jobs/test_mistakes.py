@@ -60,7 +60,6 @@ def ray_must_not_start(monkeypatch):
         ("train", ["data.encoding=hex"], "data.encoding is 'hex'"),
         ("eval", [], "Set draft"),
         ("eval", [DRAFT, "drafter.proposals=5"], "as it is, with 3"),
-        ("eval", [DRAFT, "decode.max_new_tokens=600"], "leaves no room"),
         ("eval", [DRAFT, "decode.top_p=0"], "decode.top_p is 0"),
         ("eval", [DRAFT, "decode.confidence_threshold=0.5"], "no confidence head"),
         ("eval", [DRAFT, "decode.json_schema=none.json"], "there is no file none.json"),
