@@ -276,5 +276,26 @@ LOGS = {
     },
     "LangSmith's client": {"run_type": "llm", "inputs": REQUEST, "outputs": completion(), "error": None},
     "MLflow": {"info": {"trace_id": "t1"}, "data": {"spans": [span(MLFLOW)]}},
+    "a message without its role": {
+        **OBSERVATION,
+        "input": REQUEST,
+        "output": json.dumps({"content": SAID, "tool_calls": None}),
+    },
+    "text in quotes": {**OBSERVATION, "input": json.dumps(REQUEST), "output": json.dumps(SAID, ensure_ascii=False)},
+    "text with escapes": {**OBSERVATION, "input": REQUEST, "output": json.dumps(SAID)},
+    "items as text": {**OBSERVATION, "input": RESPONSES, "output": json.dumps(OUTPUT)},
+    "text beside a body that was cut short": {
+        "input": REQUEST,
+        "raw_response": json.dumps(completion())[:60],
+        "output": SAID,
+    },
+    "a body under any name": {**REQUEST, "stream": False, "response_obj": completion()},
+    "an envelope under any name": {"req": {"body": REQUEST}, "res": {"status": 200, "body": json.dumps(completion())}},
+    "a stream under any name": {"request": ANTHROPIC, "reply": sse(ANTHROPIC_EVENTS, "")},
+    "a trace with a summary": {
+        "input": ASKED,
+        "output": "Two.",
+        "observations": [{**OBSERVATION, "input": REQUEST, "output": REPLY}],
+    },
     "Python's own text": {**OBSERVATION, "input": repr(HISTORY), "output": repr(REPLY), "metadata": repr(OPTIONS)},
 }

@@ -36,6 +36,7 @@ def completion(message=REPLY, reason="stop"):
     return {"object": "chat.completion", "choices": [{"index": 0, "message": message, "finish_reason": reason}]}
 
 
+CUT_SHORT = json.dumps(completion())[:90]
 ANTHROPIC_REQUEST = {
     "system": [part("text", text="Rules.")],
     "tools": [{"name": "add", "description": "Adds.", "input_schema": SCHEMA}],
@@ -107,7 +108,7 @@ FORMS = {
 
 
 def read(value, need_response=True, **columns):
-    (record,) = spans_of(Record("here", value))
+    (record,) = spans_of(Record("here", value), Columns(**columns))
     return recognise(record, Columns(**columns), need_response)
 
 
@@ -172,6 +173,9 @@ def test_streamed_reasoning_and_calls_are_joined():
         (["x"], logged.completion(stop_reason="x"), True),
         (["x"], logged.completion(matched_stop="x"), True),
         (["x"], logged.completion(), True),
+        (["</answer>", "<|im_end|>"], logged.completion(), True),
+        (["<|im_end|>", "</s>"], logged.completion(), False),
+        ("<end_of_turn>", logged.completion(stop_reason="<end_of_turn>"), False),
         (["x"], logged.completion(stop_reason=None), False),
         (["x"], logged.completion(matched_stop=2), False),
         (["x"], {**ANTHROPIC_REPLY, "stop_reason": "stop_sequence"}, True),
@@ -214,7 +218,11 @@ def test_a_logged_grammar_is_followed(options, kind, text):
         '{"status": "failed", "error": "No tide."}',
         '{"content": "a", "output": "b", "text": "c"}',
         'data: {"a": 1}',
-        '"Quoted"',
+        '{"token": "The", "done": false}\n{"token": "tide", "done": true}',
+        '[{"question": "q", "choices": [{"index": 0, "text": "a"}]}]',
+        '[{"type": "response.ok"}]',
+        '{"choices": [{"index": 0, "text": "Le',
+        '"Left," she said.',
     ],
 )
 def test_a_reply_that_is_json_trains_as_it_is(text):
@@ -222,6 +230,70 @@ def test_a_reply_that_is_json_trains_as_it_is(text):
     for record in ({"prompt": "JSON?", "response": text}, as_text, {**as_text, "input": REQUEST}):
         assert last(record)["content"] == text
     assert last({"messages": HISTORY, "said": text}, response="said")["content"] == text
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        {**logged.REPLY, "done": True},
+        {"answer": logged.REPLY, "usage": "formal"},
+        {"text": "a", "finish_reason": "stop"},
+        part("message", content="a"),
+        part("function_call", name="f", arguments={}),
+        [part("function_call", name="f", arguments={})],
+        "Quoted",
+    ],
+)
+def test_json_in_a_plain_pair_or_chat_is_the_reply_though_it_has_an_apis_words(value):
+    text = json.dumps(value)
+    pair = {"prompt": "JSON?", "response": text}
+    for record in (pair, {**pair, "request_id": "r1"}, [HISTORY[1], {"role": "assistant", "content": text}]):
+        assert last(record) == {"role": "assistant", "content": text}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps(logged.completion()),
+        json.dumps(part("message", **logged.REPLY, stop_reason="end_turn")),
+        json.dumps(logged.CONVERSE_BODY),
+        json.dumps({"model": "m", "response": logged.SAID, "done": True}),
+        "\n".join(json.dumps({"response": word, "done": not word}) for word in (*logged.WORDS, "")),
+        sse(logged.CHUNKS),
+    ],
+)
+def test_a_true_body_beside_a_plain_prompt_is_opened(text):
+    assert last({"prompt": "Boats?", "response": text}) == last({"prompt": "Boats?", "resp": text}) == logged.REPLY
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"trace_id": "t1", "observations": [{"trace_id": "t1"}]},
+        {"spans": [{"name": "Oban", "text": "Oban", "attributes": {"kind": "port"}}]},
+        {"raw_response": completion(), "resp": completion()},
+        {"context.trace_id": "t1", "prompt.version": 2, "output.score": 1, "tools.count": 0},
+        {"request_id": "r1", "instructions": "For raters.", "metadata": {"tools": TOOLS}},
+        {"event": "request.received"},
+    ],
+)
+def test_a_whole_chat_or_pair_is_read_as_that_whatever_lies_beside_it(more):
+    chat = {"messages": [HISTORY[1], logged.REPLY]}
+    for record in (chat, {"question": "Sum?", "answer": logged.SAID}, {"input": "Sum?", "output": logged.SAID}):
+        assert read({**record, **more}) == read(chat)
+
+
+def test_json_that_may_be_a_request_or_a_prompt_is_asked_about():
+    def record(**more):
+        return {"input": json.dumps({"messages": HISTORY, **more}), "output": "a"}
+
+    assert read(record(note=1)).messages[0]["content"] == record(note=1)["input"]
+    with pytest.raises(UserError, match=r"data\.columns\.messages=input; if .*prompt=input\.$"):
+        read(record())
+    assert read(record(), prompt="input").messages[0]["content"] == record()["input"]
+    chat = read([*HISTORY, {"role": "assistant", "content": "a"}])
+    assert read(record(), messages="input") == read(record(model="m")) == chat
+    assert read({**record(note=1), "trace_id": "t1"}) == chat
 
 
 def test_json_that_may_be_a_message_or_a_reply_is_asked_about():
@@ -240,6 +312,13 @@ def test_json_that_may_be_a_message_or_a_reply_is_asked_about():
         assert last(record, need_response=False)["content"] is None
     with pytest.raises(UserError, match=r"both a\.messages and b\.messages\. Set data\.columns\.messages"):
         read({"a": CLEAN, "b": REQUEST})
+    with pytest.raises(UserError, match=r"both a and b\. Set data\.columns\.response"):
+        read({**REQUEST, "a": completion(), "b": logged.completion()})
+
+
+def test_a_long_rule_of_underscores_is_a_reply():
+    text = "_" * 1_000_000 + "."  # hours, if it were searched for a logger's mark
+    assert last({"prompt": "Draw a line.", "response": text})["content"] == text
 
 
 def test_a_traces_other_steps_and_bad_replies_are_counted_but_are_no_fault():
@@ -251,7 +330,10 @@ def test_a_traces_other_steps_and_bad_replies_are_counted_but_are_no_fault():
     ]
     others = [{"event": "request.received", "obj": {"text": "a"}}, {**CLEAN, "label": False}, {**CLEAN, "label": True}]
     tally = Tally()
-    for record in [*spans_of(Record("here", {"spans": steps})), *(Record("there", value) for value in others)]:
+    for record in [
+        *spans_of(Record("here", {"spans": steps}), Columns()),
+        *(Record("there", value) for value in others),
+    ]:
         try:
             tally.kept += bool(recognise(record, Columns()))
         except SkipRecord as reason:
@@ -262,7 +344,7 @@ def test_a_traces_other_steps_and_bad_replies_are_counted_but_are_no_fault():
 
 def test_a_prompt_outlives_a_reply_that_is_redacted_or_bad():
     redacted = {"request": REQUEST, "response": completion({"content": "redacted-by-litellm"})}
-    for record in (redacted, {**CLEAN, "label": False}):
+    for record in (redacted, {**CLEAN, "label": False}, {"input": REQUEST, "output": CUT_SHORT}):
         assert read(record, need_response=False) == read(REQUEST, need_response=False)
 
 
@@ -311,6 +393,14 @@ def test_a_data_sets_own_json_and_status_are_not_taken_for_an_apis():
         ({"request": REQUEST, "response": sse([chunk(content="a")], 'data: {"\n\n' + sse([]))}, "damaged chunk"),
         ({"request": REQUEST, "response": sse(logged.RESPONSES_EVENTS[:2], "")}, "breaks off"),
         ({"input": HISTORY, "output": sse([{"token": "a"}])}, "no reply was found"),
+        ({"prompt": "a", "response": sse([{"token": {"text": "a"}}], "")}, "no reply was found"),
+        ({"prompt": "a", "response": sse([{"piece": "a"}, {"piece": "b"}], "")}, "no reply was found"),
+        ({"prompt": "a", "response": '{"delta": "a"}\n{"delta": "b"}'}, "no reply was found"),
+        ({"prompt": "a", "response": CUT_SHORT}, "cut short"),
+        ({"prompt": "a", "response": "ChatCompletion(id='c', choices=[Choice(finish_reason='stop')])"}, "from Python"),
+        ({**logged.OBSERVATION, "input": HISTORY, "output": CUT_SHORT}, "cut short"),
+        ({**logged.OBSERVATION, "input": HISTORY, "output": json.dumps(REPLY)[:40]}, "cut short"),
+        ({**logged.OBSERVATION, "input": HISTORY, "output": "AIMessage(content='a')"}, "from Python"),
         ({"request": REQUEST, "response": chunk(content="a")}, "one chunk"),
         ({**logged.LOGS["Langfuse with text"], "level": "ERROR"}, "request that failed"),
         (logged.span(logged.IN_PARTS, status={"code": 2}), "request that failed"),

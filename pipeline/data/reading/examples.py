@@ -5,23 +5,25 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from pipeline.data.reading.calls import AmbiguousReply, Call, UnreadableReply, is_span
 from pipeline.data.reading.columns import MEDIA_COLUMNS, MESSAGE_COLUMNS, Columns
 from pipeline.data.reading.content import Fields, SkipRecord, filled, first_of, structured, text_of
-from pipeline.data.reading.logs import AmbiguousReply, Call, find_call
+from pipeline.data.reading.logs import find_call
 from pipeline.data.reading.messages import Message, read_messages, said
-from pipeline.data.reading.options import STOPS, grammar_in, sampling_in, template_options
-from pipeline.data.reading.pairs import ColumnTurns
+from pipeline.data.reading.options import grammar_in, has_stop_strings, sampling_in, template_options
+from pipeline.data.reading.pairs import ColumnTurns, without_notes
 from pipeline.data.reading.places import Place
 from pipeline.data.reading.records import Record
 from pipeline.data.reading.responses import FAILED, Reply, is_cut_off, reply_in
 from pipeline.data.reading.tally import NO_CALL, UNWANTED
 from pipeline.data.reading.tools import Tools, read_tools
-from pipeline.data.reading.traces import is_other_step, is_span, with_events
+from pipeline.data.reading.traces import is_other_step, with_events
 from pipeline.decoding.requests import Grammar
 
 IGNORED_LABEL = -100
 # What loggers write in place of a whole text, and in place of the middle of a long one.
 REDACTED = re.compile(r"REDACTED|(?i:redacted[-_ ]by[-_ ]\w+|[\[<_*]+ ?(\w+[ _])?(redacted|masked|filtered) ?[\]>_*]+)")
+LONGEST_REDACTED = 80
 SHORTENED = "litellm_truncated"
 SHORTENED_PROMPT = re.compile(r".{1024}\.\.\..{1024}", re.DOTALL)
 
@@ -84,7 +86,7 @@ def recognise(record: Record, columns: Columns, need_response: bool = True) -> E
     value = {"messages": record.value} if isinstance(record.value, list) else record.value
     if not isinstance(value, dict):
         raise SkipRecord("is not an object with named columns")
-    place = with_events(Place(value, record.where))
+    place = with_events(Place(without_notes(value, columns), record.where))
     fields = filled(place.fields)
     for medium in MEDIA_COLUMNS:
         if medium in fields:
@@ -119,7 +121,7 @@ def _reply_to(call: Call, need_response: bool) -> Reply | None:
     if call.options.get("previous_response_id"):
         raise SkipRecord("goes on from previous_response_id, and so lacks its history")
     if not need_response:
-        with suppress(AmbiguousReply):
+        with suppress(AmbiguousReply, UnreadableReply):
             reply = call.reply()
             is_one = reply and (reply.is_in_body or len(reply.turns) == 1)
             return reply if is_one else None
@@ -128,7 +130,7 @@ def _reply_to(call: Call, need_response: bool) -> Reply | None:
     if reply is None and not call.is_column:
         if call.columns.response:
             raise SkipRecord(f"has nothing in the column '{call.columns.response}', which data.columns.response names")
-        if "response" in call.request.line[-1].value:
+        if "response" in call.record.value:
             raise SkipRecord(FAILED)
     return reply
 
@@ -152,7 +154,7 @@ def _completion(call: Call, reply: Reply | None, need_response: bool) -> Example
     _check_intact([prompt, reply.text if reply and need_response else None])
     if reply is None:
         return Completion(text_of(prompt), grammar, sampling=sampling_in(options))
-    is_cut = is_cut_off(reply.place, bool(first_of(options, *STOPS)))
+    is_cut = is_cut_off(reply.place, has_stop_strings(options, request.where))
     return Completion(text_of(prompt), grammar, text_of(reply.text), is_cut, sampling_in(options))
 
 
@@ -169,7 +171,7 @@ def _conversation(
     if not need_response and (is_unwanted or not _is_intact(last["content"])):
         messages[-1] = {"role": "assistant", "content": None}
     elif last["content"] is not None:
-        may_stop_at_text = reply is not None and "tool_calls" not in last and bool(first_of(options, *STOPS))
+        may_stop_at_text = reply is not None and "tool_calls" not in last and has_stop_strings(options, where)
         if is_cut_off(reply.place if reply else record, may_stop_at_text):
             last["truncated"] = True
     _check_intact([message["content"] for message in messages if message["role"] != "tool"])
@@ -197,7 +199,8 @@ def _with_system(messages: list[Message], options: Fields, call: Call | None, wh
 
 
 def _is_intact(text: str | None) -> bool:
-    return not text or not (REDACTED.fullmatch(text) or SHORTENED in text or SHORTENED_PROMPT.fullmatch(text))
+    is_redacted = text and len(text) <= LONGEST_REDACTED and REDACTED.fullmatch(text)
+    return not text or not (is_redacted or SHORTENED in text or SHORTENED_PROMPT.fullmatch(text))
 
 
 def _check_intact(texts: list[str | None]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from pipeline.data.reading.content import Fields, SkipRecord, first_of
 from pipeline.data.reading.places import Place, opened
-from pipeline.data.reading.responses import RESPONSE_WORDS
+from pipeline.data.reading.responses import RESPONSE_WORDS, is_stop_string
 from pipeline.decoding.requests import Grammar
 
 PARAMETERS = re.compile(r"param|request|body|^kwargs$")
@@ -26,11 +26,11 @@ NOT_OPTIONS = {"chat_template", "tokenize", "continue_final_message", "return_as
 ANY_OBJECT = {"type": "object"}
 
 
-def options_beside(request: Place, is_log: bool) -> Fields:
-    """Gather the fields around a request. Of two with one name, the nearer counts."""
+def options_beside(request: Place, wrappers: list[re.Pattern[str]]) -> Fields:
+    """Gather the fields around a request, and those in `wrappers`. Of two with one name, the nearer counts."""
     options: Fields = {}
     for holder in request.line[1:]:
-        for place in _with_wrappers(holder) if is_log else [holder]:
+        for place in _with_wrappers(holder, wrappers):
             is_own = place.parent is None or (place is request.parent and place.name not in ("gen_ai", "llm"))
             for name, child in place.children.items():
                 is_other = name in COMMON_WORDS and not PARAMETERS.search(place.name)
@@ -39,11 +39,11 @@ def options_beside(request: Place, is_log: bool) -> Fields:
     return options
 
 
-def _with_wrappers(place: Place) -> Iterator[Place]:
+def _with_wrappers(place: Place, wrappers: list[re.Pattern[str]]) -> Iterator[Place]:
     yield place
     for name, child in place.children.items():
-        if (PARAMETERS.search(name) or SURROUNDINGS.search(name)) and not child.is_named(RESPONSE_WORDS):
-            yield from _with_wrappers(child)
+        if any(names.search(name) for names in wrappers) and not child.is_named(RESPONSE_WORDS):
+            yield from _with_wrappers(child, wrappers)
 
 
 def _are_objects(place: Place) -> bool:
@@ -58,6 +58,11 @@ def template_options(options: Fields, where: str) -> dict[str, Any] | None:
     effort = reasoning.get("effort") if isinstance(reasoning, dict) else options.get("reasoning_effort")
     given = {"reasoning_effort": effort if isinstance(effort, str) else None, **given}
     return {name: value for name, value in given.items() if value is not None} or None
+
+
+def has_stop_strings(options: Fields, where: str) -> bool:
+    stops = opened(first_of(options, *STOPS), where)
+    return any(map(is_stop_string, stops if isinstance(stops, list) else [stops]))
 
 
 def sampling_in(options: Fields) -> dict[str, float] | None:

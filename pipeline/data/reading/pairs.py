@@ -1,14 +1,37 @@
 """A data set's own columns: a chat, a prompt with its reply, or the preferred side of a pair."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from pipeline.data.reading.columns import CHOSEN_COLUMNS, MESSAGE_COLUMNS, PROMPT_COLUMNS, RESPONSE_COLUMNS, Columns
+from pipeline.data.reading.columns import (
+    CHOSEN_COLUMNS,
+    MESSAGE_COLUMNS,
+    PROMPT_COLUMNS,
+    RESPONSE_COLUMNS,
+    Columns,
+    column_name,
+)
 from pipeline.data.reading.content import Fields, SkipRecord, filled, structured, text_of
 from pipeline.data.reading.messages import is_turn, read_messages, role_of
 from pipeline.data.reading.places import Place, opened
 from pipeline.errors import UserError
+
+ASKING_COLUMNS = {*MESSAGE_COLUMNS, *PROMPT_COLUMNS, "input"}
+REASONING_COLUMNS = ("reasoning", "reasoning_content", "thinking")
+
+
+def without_notes(record: Fields, columns: Columns) -> Fields:
+    """Beside a column that holds the prompt or the reply, `prompt.version` or `output.score` is not a second one."""
+    names = {column_name(key) for key, item in record.items() if item not in (None, "")}
+    if not names & {*ASKING_COLUMNS, column_name(columns.prompt or "prompt")}:
+        return record
+    taken = {*ASKING_COLUMNS, "context", "history", "system", "tools", "functions"}
+    if names & set(RESPONSE_COLUMNS):
+        taken |= {*RESPONSE_COLUMNS, *CHOSEN_COLUMNS, *REASONING_COLUMNS}
+    note = re.compile(rf"({'|'.join(sorted(taken - columns.names()))})\.\D")  # a number is a place in a list
+    return {key: item for key, item in record.items() if not note.match(column_name(key))}
 
 
 @dataclass(frozen=True)
@@ -104,8 +127,7 @@ class ColumnTurns:
         reply = self._value(column)
         if isinstance(reply, list) and all(isinstance(item, str) for item in reply):
             raise SkipRecord(f"has a list of texts in {column}, not one reply")
-        names = ("reasoning", "reasoning_content", "thinking")
-        reasoning = {name: self.fields[name] for name in names if name in self.fields}
+        reasoning = {name: self.fields[name] for name in REASONING_COLUMNS if name in self.fields}
         if _is_stored_as_messages(reply):
             return reply if isinstance(reply, list) else [reply]
         return [{"role": "assistant", "content": reply, **reasoning}]

@@ -4,10 +4,11 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
+from pipeline.data.reading.bodies import is_body
 from pipeline.data.reading.content import SkipRecord, first_of
 from pipeline.data.reading.messages import is_turn, role_of, turn_fields
 from pipeline.data.reading.places import PLAIN_WORDS, Place
-from pipeline.data.reading.streams import ENDINGS, joined_stream
+from pipeline.data.reading.streams import ENDINGS, generated_message, joined_stream
 
 REPLY_WORDS = ("output", "outputs", "out", "completion", "completions", "answer")
 RESPONSE_WORDS = (*REPLY_WORDS, "response", "result", "choices", "stream", "streamed", "chunks", "sse")
@@ -22,6 +23,7 @@ FILTERED = {"error", "content_filter", "content_filtered", "guardrail_intervened
 FAILURES = ("failed", "failure", "error", "errored", "cancelled", "canceled", "expired", "status_code_error")
 NOTHING = ("None", "null", "nan", "{}", "False", "false")  # as tables write it
 FAILED = "is a request that failed"
+TERMINATOR = re.compile(r"<[^<>\s]+[|\uff5c]>|</s>|<(eos|end_of_\w+)>")  # unlike a tag such as </answer>
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,9 @@ def reply_in(place: Place) -> Reply | None:
             raise SkipRecord(FAILED)
         return replace(reply, is_in_body=True)
     reply = _in_list(place) if isinstance(place.value, list) else _in_object(place)
-    is_body = place.fields.keys() & BODY_KEYS or place.fields.get("type") in ("message", "function_call")
-    return replace(reply, is_in_body=True) if reply and is_body else reply
+    has_keys = place.fields.keys() & BODY_KEYS or place.fields.get("type") in ("message", "function_call")
+    is_in_body = reply and (is_body(place) if place.is_in_text else has_keys)  # a model may have written the text
+    return replace(reply, is_in_body=True) if reply and is_in_body else reply
 
 
 def _in_list(place: Place) -> Reply | None:
@@ -54,7 +57,7 @@ def _in_list(place: Place) -> Reply | None:
     if any(one.keys() & {"finish_reason", "index"} for one in (place.value[0], turn_fields(place.value[0]))):
         return reply
     has_items = any(isinstance(turn, dict) and turn.get("type") in ("message", "function_call") for turn in place.value)
-    return Reply(reply.place, place.value, reply.is_in_body or has_items)
+    return Reply(reply.place, place.value, reply.is_in_body or (has_items and not place.is_in_text))
 
 
 def _in_object(place: Place) -> Reply | None:
@@ -74,14 +77,17 @@ def _in_object(place: Place) -> Reply | None:
         if may_hold_it and (reply := reply_in(child)):
             return reply
     if isinstance(text, str) and (place.value.keys() & {*ENDINGS, "meta_info", "generation_info"}):
-        return Reply(place, [{"role": "assistant", "content": text}], True, text)
+        return Reply(place, [{"role": "assistant", "content": text}], not place.is_in_text, text)
+    if isinstance(fields.get("response"), str) and is_body(place):
+        return Reply(place, [generated_message(fields)])
     if isinstance(fields.get("delta"), dict) and place.parent and place.parent.name == "choices":
         raise SkipRecord("is one chunk of a streamed response; log the whole response")
     return None
 
 
 def _is_bare_message(place: Place) -> bool:
-    return not place.is_in_text and ("tool_calls" in place.fields or place.fields.keys() <= {"content", *ENDINGS})
+    has_calls = place.value.keys() & {"tool_calls", "function_call"}
+    return bool(has_calls) or (not place.is_in_text and place.fields.keys() <= {"content", *ENDINGS})
 
 
 def is_empty_body(place: Place) -> bool:
@@ -122,7 +128,12 @@ def is_cut_off(place: Place, may_stop_at_text: bool) -> bool:
     matched = [one[name] for one in objects for name in ("stop_reason", "matched_stop", "matched") if name in one]
     if not matched:
         return may_stop_at_text
-    return any(isinstance(text, str) and not re.fullmatch(r"stop|end_turn|<\|.+\|>|</s>|", text) for text in matched)
+    return any(is_stop_string(text) and text not in ("stop", "end_turn") for text in matched)
+
+
+def is_stop_string(text: Any) -> bool:
+    """Clients also list the model's own terminator, which cuts nothing off."""
+    return isinstance(text, str) and bool(text) and not TERMINATOR.fullmatch(text)
 
 
 def _reasons(account: Place) -> list[Any]:

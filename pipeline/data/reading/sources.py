@@ -50,7 +50,7 @@ class Source:
         else:
             values = map(self.preset.ask, self.hub.values()) if self.preset else self.hub.values()
             records = (measured_record(f"{self.name} row {number}", value) for number, value in enumerate(values, 1))
-        yield from islice((span for record in records for span in spans_of(record)), self.limit)
+        yield from islice((span for record in records for span in spans_of(record, columns)), self.limit)
         for file in self.data_files:
             file.check_unchanged()
 

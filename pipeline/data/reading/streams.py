@@ -10,16 +10,27 @@ ALTERNATIVES = ("choices", "candidates")
 ENDINGS = ("finish_reason", "stop_reason", "done_reason")
 EVENTS = re.compile(r"\s*(?::.*\n\s*)*(?:data|event|id|retry):")
 DONE = "[DONE]"
+FRAME_KEYS = {*ENDINGS, "generated_text", "meta_info", "is_finished"}
+
+
+def is_stream(value: Any, where: str) -> bool:
+    """Tell server-sent events, lines of JSON or a list of chunks, also in a form that cannot be joined."""
+    pieces = _pieces(value, where) if isinstance(value, str | list) else []
+    chunks = _chunks(pieces)
+    if not chunks or DONE in pieces or any(map(_is_chunk, chunks)):
+        return bool(chunks)
+    text = value[0] if isinstance(value, list) else value
+    return isinstance(text, str) and (any(map(_is_frame, chunks)) or bool(len(chunks) > 1 and EVENTS.match(text)))
 
 
 def joined_stream(value: Any, where: str) -> Fields | None:
-    """Return None unless this is a stream: server-sent events, lines of JSON, or a list of chunks."""
-    pieces = [piece for item in (value if isinstance(value, list) else [value]) for piece in _pieces(item, where)]
-    chunks = [fields_of(piece, "a chunk") for piece in pieces if isinstance(piece, dict)]
-    if isinstance(value, dict) or not any(map(_is_chunk, chunks)):
-        if chunks and DONE in pieces:
-            raise SkipRecord("has a streamed response in which no reply was found")
+    """Return None unless this is a stream."""
+    if not is_stream(value, where):
         return None
+    pieces = _pieces(value, where)
+    chunks = _chunks(pieces)
+    if not any(map(_is_chunk, chunks)):
+        raise SkipRecord("has a streamed response in which no reply was found")
     if not all(isinstance(piece, dict) or piece == DONE for piece in pieces[:-1]):
         raise SkipRecord("has a streamed response with a damaged chunk")
     if isinstance(chunks[-1].get("response"), dict):  # the last event repeats the whole
@@ -37,7 +48,11 @@ def joined_stream(value: Any, where: str) -> Fields | None:
     return body if has_ended else {**body, "finish_reason": "abort"}
 
 
-def _pieces(item: Any, where: str) -> list[Any]:
+def _pieces(value: Any, where: str) -> list[Any]:
+    return [piece for item in (value if isinstance(value, list) else [value]) for piece in _pieces_of(item, where)]
+
+
+def _pieces_of(item: Any, where: str) -> list[Any]:
     if not isinstance(item, str):
         return [item]
     if EVENTS.match(item):
@@ -47,23 +62,40 @@ def _pieces(item: Any, where: str) -> list[Any]:
     return [structured(text.strip(), where) for text in texts if text.strip()]
 
 
+def _chunks(pieces: list[Any]) -> list[Fields]:
+    return [fields_of(piece, "a chunk") for piece in pieces if isinstance(piece, dict)]
+
+
+def _is_frame(chunk: Fields) -> bool:
+    is_token = isinstance(chunk.get("token"), dict) or isinstance(chunk.get("delta"), str | dict)
+    return is_token or bool(chunk.keys() & FRAME_KEYS)
+
+
 def _is_chunk(chunk: Fields) -> bool:
     choices = first_of(chunk, *ALTERNATIVES)
     choice = choices[0] if isinstance(choices, list) and choices and isinstance(choices[0], dict) else {}
     return (
-        any(isinstance(choice.get(name), dict) for name in ("delta", "content"))
-        or choice.keys() >= {"text", "index"}
+        isinstance(choice.get("delta" if "choices" in chunk else "content"), dict)
         or choice.keys() >= {"text", "finish_reason"}
-        or str(chunk.get("type")).startswith(("content_block_", "response."))
+        or chunk.get("object") == "text_completion"
+        or bool(re.match(r"content_block_|response\.(created|completed|incomplete|\w+\.)", str(chunk.get("type"))))
         or "content_block_delta" in chunk
-        or ("done" in chunk and isinstance(chunk.get("message"), dict))
+        or ("done" in chunk and isinstance(chunk.get("message"), dict) and "role" in chunk["message"])
+        or (chunk.keys() >= {"done", "response"} and ("model" in chunk or len(chunk) == 2))
     )
+
+
+def generated_message(fields: Fields) -> Fields:
+    """Ollama's answer to a prompt has no message, though the prompt was given a template."""
+    return {"role": "assistant", "content": fields["response"], "thinking": fields.get("thinking")}
 
 
 def _as_addition(chunk: Fields) -> Fields:
     """Most chunks have the form of the whole. An event about one block of a message is given that form."""
     for name in ("content_block_start", "content_block_delta", "message_stop"):
         chunk = fields_of(chunk[name], "a chunk") if name in chunk else chunk
+    if "done" in chunk and isinstance(chunk.get("response"), str):
+        return {**chunk, "message": generated_message(chunk)}
     index = first_of(chunk, "index", "content_block_index")
     change = first_of(chunk, "content_block", "start", "delta")
     if not isinstance(change, dict):

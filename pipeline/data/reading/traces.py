@@ -4,12 +4,13 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from pipeline.data.reading.columns import MESSAGE_COLUMNS, PROMPT_COLUMNS, column_name
+from pipeline.data.reading.calls import is_span
+from pipeline.data.reading.columns import MESSAGE_COLUMNS, PROMPT_COLUMNS, Columns, column_name
 from pipeline.data.reading.content import Fields
+from pipeline.data.reading.logs import call_in_columns, find_call
 from pipeline.data.reading.places import Place
 from pipeline.data.reading.records import Record, measured_record
 
-SPAN_MARKS = {"trace_id", "run_type", "span_kind", "attributes", "parent_observation_id"}
 SPAN_LISTS = ("resource_spans", "scope_spans", "spans", "observations", "child_runs")
 KIND_PATHS = ("type", "run_type", "span_kind", "span_type")
 KIND_ATTRIBUTES = ("openinference.span.kind", "mlflow.span_type", "gen_ai.operation.name", "traceloop.span.kind")
@@ -19,32 +20,39 @@ OTHER_KINDS = {
 }
 
 
-def is_span(record: Place) -> bool:
-    marks = record.fields.keys() & SPAN_MARKS
-    return bool(marks - {"attributes"} or (marks and "name" in record.fields))
-
-
 def is_other_step(record: Place) -> bool:
     """Tell a span that says that it is no call, or the note of a request whose end is logged as well."""
     if str(record.fields.get("event")).startswith("request.received"):
-        return True
+        own = call_in_columns(record, Columns())
+        return not (own and own.is_answered)
     if not is_span(record) or record.fields.keys() & {*MESSAGE_COLUMNS, *PROMPT_COLUMNS}:
         return False
     kinds = map(record.at, (*KIND_PATHS, *(f"attributes.{path}" for path in KIND_ATTRIBUTES)))
     return any(str(kind.raw).strip('"').lower() in OTHER_KINDS for kind in kinds if kind)
 
 
-def spans_of(record: Record) -> Iterator[Record]:
+def spans_of(record: Record, columns: Columns) -> Iterator[Record]:
     """Make a record of each span of a whole trace. Pass any other record on."""
     keys = set(map(column_name, record.value)) if isinstance(record.value, dict) else set()
-    spans = list(_spans_in(Place(record.value, record.where))) if keys & {*SPAN_LISTS, "data"} else []
-    if not any(is_span(span) for span in spans):
+    place = Place(record.value, record.where)
+    spans = list(_spans_in(place)) if keys & {*SPAN_LISTS, "data"} else []
+    if not any(map(is_span, spans)) or _stands_alone(place, spans, columns):
         yield record
         return
     if "child_runs" in keys:  # a run is a span itself
         yield record
     for number, span in enumerate(spans, 1):
         yield measured_record(f"{record.where} span {number}", span.value)
+
+
+def _stands_alone(record: Place, spans: list[Place], columns: Columns) -> bool:
+    """A record's own chat or pair goes before its spans. But a trace's `input` and `output` sum up its calls."""
+    own = call_in_columns(record, columns)
+    if own is None or (own.is_answered and own.request.name != "input"):
+        return own is not None
+    steps = (with_events(Place(span.value, span.where)) for span in spans if is_span(span))
+    calls = (find_call(step, columns) for step in steps if not is_other_step(step))
+    return not any(call and call.request.path != "text" for call in calls)
 
 
 def _spans_in(place: Place) -> Iterator[Place]:
