@@ -112,7 +112,7 @@ def _as_answers(data: DataSettings, folder: Path) -> DataSettings:
 
 def _check_later_phases(settings: Settings, gpus: int) -> None:
     """Find now what would otherwise stop the job only after all the answers are written."""
-    target = as_served(open_target(settings.target), settings.plan)
+    target = as_served(open_target(settings.target), settings)
     drafter = choose_drafter(settings, target)
     first_weights(settings, target, drafter)
     check_training(settings, target, drafter, gpus)

@@ -58,7 +58,7 @@ def _prepared(
 ) -> tuple[TargetSpec, PromptReader, MeasurementSetup]:
     sources = data_sources(settings.data, "held-out.jsonl", outputs_but_answers())
     draft = Draft(files.name, settings.drafter.proposals, files.commit)
-    target = as_served(target_of_drafter(settings.target, origin, files.fetch([])), settings.plan)
+    target = as_served(target_of_drafter(settings.target, origin, files.fetch([])), settings)
     drafter = read_drafter(draft.path, target, proposals=draft.proposals)
     config = drafter.config
     pair = Pair.of_target(config, target, drafter.draft_vocabulary)

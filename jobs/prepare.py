@@ -32,7 +32,7 @@ def run(invocation: Invocation) -> dict[str, Any]:
     settings = invocation.settings
     folder = invocation.folder
     sources = data_sources(settings.data, "answers.jsonl", outputs_but_answers())
-    target = as_served(open_target(settings.target, with_weights=False), settings.plan)
+    target = as_served(open_target(settings.target, with_weights=False), settings)
     chat = ChatFormat(target, settings.data.template_options)
     _show_template(chat)
     parts = prepare_sources(settings.data, target, sources, chat.date)

@@ -57,7 +57,7 @@ class Answering:
         self._sources = data_sources(settings.data, "prompts.jsonl", outputs_but_answers(folder))
         if not has_begun(folder):
             refuse_test_sets(self._sources)
-        target = self._target = as_served(open_target(settings.target), settings.plan)
+        target = self._target = as_served(open_target(settings.target), settings)
         ENGINES[settings.target.engine].check_target(target, None)
         reader = self._reader = PromptReader(settings.data, settings.decode, target, settings.seed)
         upgrade_journal(folder / JOURNAL, target, reader.chat)

@@ -6,7 +6,7 @@ from pathlib import Path
 from huggingface_hub import is_offline_mode
 
 from actors.engines.registry import ENGINES, SERVERS
-from jobs.config.schema import DEMO_TARGET, PlanSettings, TargetSettings
+from jobs.config.schema import DEMO_TARGET, PlanSettings, Settings, TargetSettings
 from jobs.migrations.checkpoints import has_fingerprint
 from jobs.reporting.console import say, warn
 from pipeline.errors import UserError, require
@@ -40,8 +40,11 @@ def open_target(chosen: TargetSettings, with_weights: bool = True) -> TargetSpec
     return target
 
 
-def as_served(target: TargetSpec, plan: PlanSettings) -> TargetSpec:
-    return replace(target, part_separator=SERVERS[plan.serve_with].part_separator)
+def as_served(target: TargetSpec, settings: Settings) -> TargetSpec:
+    """Where no other is planned for, the engine that runs the target is the one that will serve it."""
+    is_unplanned = settings.plan.serve_with == PlanSettings().serve_with and settings.target.engine in SERVERS
+    server = SERVERS[settings.target.engine if is_unplanned else settings.plan.serve_with]
+    return replace(target, part_separator=server.part_separator)
 
 
 def is_gone(target_path: str) -> bool:

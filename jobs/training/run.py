@@ -72,7 +72,7 @@ def open_run(invocation: Invocation, gpus: int, unanswered: dict[str, int] | Non
         sources = training_sources(settings)
         refuse_test_sets(sources)
     asked = prompt_sources(settings)
-    target = as_served(open_target(settings.target), settings.plan)
+    target = as_served(open_target(settings.target), settings)
     if checkpoint is None:
         record, date = None, today()
         initialisation = first_weights(settings, target, choose_drafter(settings, target))

@@ -179,7 +179,8 @@ def test_text_parts_are_joined_as_the_engine_that_will_serve_joins_them(prepare,
 
     parts = asking("parts.jsonl", [{"type": "text", "text": text} for text in "ab"])
     assert prepare(parts) == prepare(asking("sglang.jsonl", "a b"))
-    assert prepare(parts, "plan.serve_with=vllm") == prepare(asking("vllm.jsonl", "a\nb"))
+    for key in ("plan.serve_with", "target.engine"):
+        assert prepare(parts, f"{key}=vllm") == prepare(asking("vllm.jsonl", "a\nb"))
 
 
 @pytest.mark.parametrize(
