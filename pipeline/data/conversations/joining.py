@@ -55,12 +55,12 @@ class _Chats:
     """A table with a row for each turn of each chat."""
 
     def __init__(self, turns: Iterable[int], chats: Iterable[int]) -> None:
-        columns = np.asarray(turns).reshape(-1, len(Turn._fields)).T
+        columns: Digests = np.asarray(turns).reshape(-1, len(Turn._fields)).T
         self.prompt, self.with_system, self.question, self.request, self.reply = columns[:5]
         self.reasoning, self.is_long, self.is_context = columns[5:]
         counts, self.last_prompt, self.whole, self.joined_to = np.asarray(chats).reshape(-1, 4).T
         self.is_answered = self.whole != 0
-        self.chat = np.repeat(np.arange(len(counts)), counts.astype(np.int64))  # of each row
+        self.chat: Ints = np.repeat(np.arange(len(counts)), counts.astype(np.int64))  # of each row
         self.is_last = np.diff(self.chat, append=len(counts)) > 0
         self.last = np.flatnonzero(self.is_last)  # each chat's row
         self.first = np.append(0, self.last[:-1] + 1)
