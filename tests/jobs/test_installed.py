@@ -54,6 +54,7 @@ def build_from_an_empty_folder(tmp_path, *command):
     (empty := tmp_path / "empty").mkdir()
     arguments = (
         f"target.path={tiny.TARGET}",
+        "data.path=demo-corpus",
         "train.steps=2",
         "data.limit=8",
         "decode.max_new_tokens=8",
@@ -65,12 +66,16 @@ def build_from_an_empty_folder(tmp_path, *command):
     assert "Accepted length: " in result.stdout
     assert "sglang.launch_server" in result.stdout
     (warning,) = result.stderr.splitlines()
-    assert "too few prompts to hold any out" in warning
+    assert "too few conversations to hold any out" in warning
     return empty
 
 
 def test_from_a_git_url(repository, tmp_path):
-    build_from_an_empty_folder(tmp_path, install(tmp_path / "venv", f"git+file://{repository}"), "build")
+    """The wheel's test has a whole build. This one needs a recipe and the corpus."""
+    blockdraft = install(tmp_path / "venv", f"git+file://{repository}")
+    given = ("experiment=demo", f"target.path={tiny.TARGET}", "data.limit=8")
+    call(blockdraft, "prepare", *given, cwd=tmp_path, env=runs.user_environment(PYTHONPATH=""))
+    assert runs.summary(tmp_path / "outputs" / "demo")["kept"] == 8
 
 
 def test_from_a_wheel_with_no_connection_beyond_loopback(repository, tmp_path):

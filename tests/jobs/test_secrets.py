@@ -135,10 +135,11 @@ def test_a_build_shows_no_secret_and_keeps_private_prompts_private_and_leaves_no
     spellings = (b"w7 w8 w9 w7", json.dumps(ids)[1:-1].encode(), np.array(ids, "<i4").tobytes())
     holders = {file for file, data in files.items() if any(one in data for one in spellings)}
     assert {"data.jsonl", ".journal.jsonl", "tokens.bin", "report.html"} < {file.name for file in holders}
+    holders.add(run / "draft" / ".template-options.json")  # with the system prompt
     holders |= {run / ".held-out-answers.json", *run.glob("logs/*"), *caches.glob("*/features/*.states")}
     assert {".log", ".states"} < {file.suffix for file in holders}
     assert {file.stat().st_mode & 0o777 for file in holders} == {0o600}
-    assert {path.stat().st_mode & 0o777 for path in (run, run / "draft", *run.glob("draft/*"))} == {0o755, 0o644}
+    assert {path.stat().st_mode & 0o777 for path in (run, run / "draft", *run.glob("draft/[!.]*"))} == {0o755, 0o644}
 
     uploaded = b"".join(files_in(run / "wandb").values())
     assert b"service_token" in uploaded and b"Should you deploy it?" in uploaded

@@ -36,7 +36,7 @@ def is_importing(job):
 
 
 def is_answering(job):
-    return "conversations answered" in job.log.read_text()
+    return "records answered" in job.log.read_text()
 
 
 def ctrl_c(job):
@@ -65,7 +65,7 @@ def ended(job, seen):
     ids=["imports", "tokenising", "ray", "answering"],
 )
 def test_a_signal_stops_a_command_with_one_word_and_leaves_no_process(command, phase, stop, tmp_path):
-    data = tiny.write_lines(tmp_path / "chats.jsonl", tiny.chat_records(100) * (90 if command == "prepare" else 9))
+    data = tiny.write_lines(tmp_path / "chats.jsonl", tiny.chat_records(9000 if command == "prepare" else 900))
     own = ["data.workers=2"] if command == "prepare" else []
     with runs.background(runs.command_line(command, tmp_path / "run", data, *own), tmp_path / "log") as job:
         runs.wait_until(lambda: phase(job), process=job)
