@@ -97,12 +97,13 @@ def test_retries_branches_and_replies_whose_requests_were_not_logged(faithful, t
         *logged(whole) * 2,
         *logged(retry + chat("branch", 1))[1:],
         *logged(chat("gaps", 6))[2::3],
+        *logged(chat("late", 6), lambda history: history[-7:])[2:],
         *({"messages": chat("tree", 1) + chat(leaf, 2)} for leaf in "xy"),
     ]
     texts = Counter(
         re.search(r"Reply \S+|Another", text)[0] for _, text in trained(opened(faithful, tmp_path, records))
     )
-    assert (len(texts), set(texts.values())) == (4 + 2 + 6 + 5, {1})
+    assert (len(texts), set(texts.values())) == (4 + 2 + 6 + 6 + 5, {1})
 
 
 def test_equal_words_in_other_conversations_are_not_taken_for_history(faithful, tmp_path):
