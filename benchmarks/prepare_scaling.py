@@ -44,7 +44,7 @@ class Case:
 
     def record(self, number: int) -> dict[str, list[dict[str, str]]]:
         messages = []
-        for term in range(number, number + self.turns):
+        for term in range(number * self.turns, (number + 1) * self.turns):  # no two chats share a turn
             messages.append({"role": "user", "content": f"What is {term} plus 7?"})
             messages.append({"role": "assistant", "content": f"It is {term + 7}." + " Sure" * self.words})
         return {"messages": messages}
