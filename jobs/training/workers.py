@@ -21,6 +21,7 @@ from jobs.inputs.prompts import decode_options
 from jobs.training.checks import warn_of_idle_gpus
 from jobs.training.run import Run
 from jobs.training.stopping import Stopper
+from pipeline.data.chat.thinking import ThinkingFinder
 from pipeline.files import cache_home
 
 
@@ -67,7 +68,9 @@ def _start_capturers(run: Run, places: Places) -> Pool[TargetWorker]:
 
 def _start_evaluators(run: Run, places: Places) -> Pool[Evaluator]:
     job = run.job
-    arguments = (job.target, job.identity.drafter.taps, run.prompts.requests, decode_options(job.settings.decode))
+    thinking = ThinkingFinder(job.target, job.settings.data.template_options)
+    requests = list(map(thinking.marked, run.prompts.requests))
+    arguments = (job.target, job.identity.drafter.taps, requests, decode_options(job.settings.decode))
     return Pool(places.evaluators, places.supervision, lambda place: Actor(place, Evaluator, *arguments))
 
 
