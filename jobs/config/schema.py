@@ -312,6 +312,9 @@ class PlanSettings:
     gpu: Literal["h100", "h200", "b200", "a100", "l40s", "rtx4090"] | None = option(
         None, "`h100`, `h200`, `b200`, `a100`, `l40s` or `rtx4090`. Unset: the kind at hand, or else `h100`"
     )
+    hours: Annotated[float, Field(gt=0, le=10**5)] | None = option(
+        None, "A budget for the whole build, which the plan shares between answering and training"
+    )
     serve_with: Annotated[str, _one_of(SERVERS)] = option("sglang", f"The engine that will serve: {_listed(SERVERS)}")
 
 

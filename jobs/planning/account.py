@@ -74,7 +74,7 @@ def write_plan(planner: Planner, plan: Plan, given: Collection[str], folder: Pat
         capturers=job.layout.capturers.count,
         trainers=job.layout.trainers.count,
         steps=job.identity.steps,
-        memory_gb=estimate.memory_gb,
+        memory_gb=estimate.memory.gb,
         disk_gb=estimate.disk_gb,
         hours=estimate.hours,
         assumptions=_assumptions(estimate),
@@ -115,7 +115,7 @@ def show_plan(estimate: Estimate) -> None:
         f"in micro-batches of up to {settings.train.row_tokens:,} tokens and {settings.train.row_blocks:,} blocks."
     )
     roles = ROLES if machine.gpus else {**ROLES, "capturer": "The target"}
-    sizes = [[roles[name], f"{size:,.1f}"] for name, size in estimate.memory_gb.items()]
+    sizes = [[roles[name], f"{size:,.1f}"] for name, size in estimate.memory.gb.items()]
     sizes += [[f"Disk: {name.replace('_', ' ')}", f"{size:,.1f}"] for name, size in estimate.disk_gb.items() if size]
     show_table(["Memory and disk", "GB"], sizes)
     show_table(["Phase", "Estimate"], [[phase, duration(hours)] for phase, hours in estimate.hours.items()])

@@ -4,22 +4,17 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-import torch
-
-from actors.engines.description import Memory
 from actors.engines.registry import ENGINES
 from jobs.config.schema import Settings
 from jobs.planning.drafter import DrafterSize
 from jobs.planning.machine import Machine
+from jobs.planning.memory import Footprint
 from jobs.planning.workload import Workload
 from jobs.resolving.job import Job
 from pipeline.target.size import TargetSize
 from pipeline.target.spec import TargetSpec
 from pipeline.training.frequent_head import WHOLE_HEAD_SHARE
 
-USABLE = 0.9  # of a GPU's memory. The rest goes to CUDA contexts, NCCL and fragmentation.
-WORKSPACE = 0.05  # of a GPU's memory, for an engine's activations
-CACHED_TOKENS = 32_768  # the least that an engine's cache should hold
 # Shares of a GPU's published figures.
 PREFILL_SHARE = 0.45
 TRAINING_SHARE = 0.45
@@ -68,75 +63,12 @@ class Estimate:
         return min(self.job.identity.data.longest, self.workload.prompt_tokens + self.answer_tokens)
 
     @cached_property
-    def _itemsize(self) -> int:
-        return getattr(torch, self.job.layout.dtype).itemsize
-
-    @cached_property
-    def _weight_bytes(self) -> float:
-        if self.machine.gpus and self.target.quantisation:
-            return self.size.weight_bytes
-        return self.size.parameters * self._itemsize
-
-    @cached_property
-    def capturer_bytes(self) -> float:
-        """On each of an engine's GPUs, with the smallest cache that will do."""
-        if self.machine.gpus == 0:
-            return self._weight_bytes + self._answering_batch * self.sample_tokens * 2 * self.size.cache_bytes
-        ways = self.settings.target.tensor_parallel
-        cache_ways = 1 if self.target.has_latent_attention else min(ways, self.target.num_key_value_heads or ways)
-        tokens = self._memory.tokens or CACHED_TOKENS
-        cache = tokens * self.size.cache_bytes / cache_ways + 16 * self.size.state_bytes / ways
-        return self._weight_bytes / ways + cache + WORKSPACE * self.machine.card.memory
-
-    @cached_property
-    def engine_fits(self) -> bool:
-        return self.capturer_bytes <= min(USABLE, self._memory.share + WORKSPACE) * self.machine.card.memory
+    def memory(self) -> Footprint:
+        return Footprint(self.job, self.size, self.machine, self.sample_tokens)
 
     @property
-    def _memory(self) -> Memory:
-        engine = ENGINES[self.settings.target.engine]
-        return engine.shared_gpu if self.job.layout.shares_gpu else engine.own_gpu
-
-    @cached_property
-    def trainer_bytes(self) -> float:
-        longest = self.job.identity.data.longest
-        own = self.drafter.trainer_bytes(self.settings.train, longest, self.job.layout.trainers.count, self._itemsize)
-        return own + self.micro_batch_in_store  # the next one
-
-    @cached_property
-    def micro_batch_in_store(self) -> float:
-        return self.job.micro_batch_tokens * self.job.token_bytes
-
-    @cached_property
     def obstacle(self) -> str | None:
-        """Why the job does not fit, if it does not."""
-        machine = self.machine
-        usable = USABLE * machine.card.memory
-        ways = self.settings.target.tensor_parallel
-        needs = {"An engine": self.capturer_bytes, "A trainer": self.trainer_bytes}
-        if machine.gpus == 0 or self.job.layout.shares_gpu:
-            needs = {"The target beside a trainer": self.capturer_bytes + self.trainer_bytes}
-        for who, need in needs.items():
-            if need > usable:
-                where = f"on each of {ways} GPUs" if who == "An engine" and ways > 1 else "of memory"
-                return f"{who} needs {need / 1e9:,.0f} GB {where}, and {usable / 1e9:,.0f} GB can be used."
-        if machine.gpus and not self.engine_fits:
-            return f"An engine needs {self.capturer_bytes / 1e9:,.0f} GB, and takes {self._memory.share:.0%} of a GPU."
-        if self.job.layout.gpus > machine.gpus:
-            return f"The engines and the trainers need {self.job.layout.gpus} GPUs."
-        if machine.gpus and ways > machine.gpus_a_node:
-            return f"An engine needs {ways} GPUs on one node."
-        return None
-
-    @cached_property
-    def memory_gb(self) -> dict[str, float]:
-        sizes = {
-            "capturer": self.capturer_bytes,
-            "trainer": self.trainer_bytes,
-            "store": self.job.layout.window * self.micro_batch_in_store,
-            "checkpoint_copy": 12 * self.drafter.parameters,
-        }
-        return {name: size / 1e9 for name, size in sizes.items()}
+        return self.memory.obstacle
 
     @cached_property
     def disk_gb(self) -> dict[str, float]:
@@ -146,7 +78,7 @@ class Estimate:
             "answers": 30 * tokens,  # as text and ids, in the journal too, and tokenised
             "checkpoints": kept * 12 * self.drafter.parameters,
             "feature_cache": self._cached_share * tokens * self.job.token_bytes,
-            "drafter": self.drafter.parameters * self._itemsize,
+            "drafter": self.drafter.parameters * self.memory.itemsize,
         }
         return {name: size / 1e9 for name, size in sizes.items()}
 
@@ -187,27 +119,17 @@ class Estimate:
         touched = (
             min(1.0, requests * tokens_each * self.size.active / self.size.parameters) if self.target.has_experts else 1
         )
-        each_request = self.sample_tokens * self.size.cache_bytes * self._itemsize / 2 + 2 * self.size.state_bytes
-        reading = (touched * self._weight_bytes + requests * each_request) / (share * self.machine.card.bandwidth)
+        each_request = self.memory.request_bytes
+        reading = (touched * self.memory.weight_bytes + requests * each_request) / (share * self.machine.card.bandwidth)
         with_head = 1 + self.target.vocab_size * self.target.hidden_size / self.size.active
         seconds = reading / self._engine_scale + requests * tokens_each * self._token_seconds * with_head
         if self.machine.gpus == 0:
             return CPU_DECODING_SLOWDOWN * seconds + self.target.depth * CPU_LAYER_FLOPS / self.machine.card.flops
         return seconds if ENGINES[self.settings.target.engine].is_server else seconds * OWN_DECODER_SLOWDOWN
 
-    @cached_property
-    def _answering_batch(self) -> int:
-        asked = self.settings.regenerate.batch_size or self.settings.decode.batch_size
-        return min(asked, self.workload.samples)
-
     def _answering_seconds(self) -> float:
-        batch: float = self._answering_batch
-        engines = 1
-        if self.machine.gpus:
-            ways = self.settings.target.tensor_parallel
-            engines = self.settings.regenerate.engines or max(1, self.machine.gpus // ways)
-            room = ways * (USABLE - WORKSPACE) * self.machine.card.memory - self._weight_bytes
-            batch = max(1, min(batch, room / (self.sample_tokens * self.size.cache_bytes + self.size.state_bytes)))
+        batch = self.memory.answered_at_once
+        engines = self.settings.regenerate.engines or max(1, self.machine.gpus // self.settings.target.tensor_parallel)
         each = (
             self.workload.prompt_tokens * self._token_seconds + self.answer_tokens * self._pass_seconds(batch) / batch
         )

@@ -69,7 +69,9 @@ class Planner:
         if machine.gpus:
             plan = self._on_gpus(machine)
             cluster = plan.estimate.settings.cluster
-            more = choices.store(machine, cluster.capturers + cluster.trainers, plan.estimate.micro_batch_in_store)
+            more = choices.store(
+                machine, cluster.capturers + cluster.trainers, plan.estimate.memory.micro_batch_in_store
+            )
         else:
             plan = self._with_choices({**choices.on_a_cpu(self._target), **self._drafter}, machine)
             more = {}
@@ -123,7 +125,7 @@ class Planner:
         """Return the fewest GPUs that hold an engine, or else the most that one can have."""
         for ways in choices.engine_sizes(self._target, machine):
             estimate = self._with_choices({**common, "target.tensor_parallel": ways}, machine).estimate
-            if estimate.engine_fits or not ENGINES[estimate.settings.target.engine].is_server:
+            if estimate.memory.engine_fits or not ENGINES[estimate.settings.target.engine].is_server:
                 break
         return estimate.settings.target.tensor_parallel
 
