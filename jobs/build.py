@@ -3,6 +3,7 @@
 Each phase is the command of that name, in the same folder, and so resumes as that command does.
 """
 
+import time
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -21,10 +22,12 @@ from jobs.inputs.sources import data_sources, outputs_but_answers
 from jobs.inputs.target import as_served, open_target
 from jobs.launch.cli import main
 from jobs.migrations.checkpoints import reads_prompts_as_today
-from jobs.planning.account import duration, read_account, write_plan
+from jobs.planning.account import Account, duration, read_account, revise_plan, write_plan
+from jobs.planning.choices import Choices
 from jobs.planning.machine import find_machine
-from jobs.planning.planner import Planner, open_choices
-from jobs.planning.workload import count_workload
+from jobs.planning.planner import make_plan
+from jobs.planning.pricing import open_choices, open_pricer
+from jobs.planning.timekeeper import Timekeeper
 from jobs.regenerate import Answering
 from jobs.reporting.console import say
 from jobs.resolving.drafter import choose_drafter
@@ -42,6 +45,7 @@ PHASES = ("plan", "regenerate", "train", "export", "evaluate")
 
 
 def run(invocation: Invocation) -> dict[str, Any]:
+    began = time.monotonic()
     folder = invocation.folder
     if not has_begun(folder):
         require_inputs(invocation.settings, "build")
@@ -52,17 +56,20 @@ def run(invocation: Invocation) -> dict[str, Any]:
     for command in ("regenerate", "train"):
         check_free(folder, command, input_paths(invocation.settings))
     _announce("plan", {})
-    planned, hours = _plan(invocation)
-    training = replace(planned, data=_as_answers(planned.data, folder))
+    planned, account = _plan(invocation)
+    hours = account.hours
     has_trained = bool(Checkpoints(folder / "checkpoints").steps())
-    answering = replace(invocation, settings=planned)
+    keeper = None
+    if planned.plan.hours and not has_trained:
+        check_free(folder, "plan", {})
+        keeper = Timekeeper(invocation, account, find_machine(planned.plan, planned.cluster), began)
     are_answers_final = has_trained and (folder / ANSWERS).exists()
 
     with gpus_at_hand(planned, trains=True) as gpus:
         if are_answers_final and reads_prompts_as_today(folder) and _has_prompts(planned.data, folder):
-            Answering(answering, gpus).check_unchanged()
+            Answering(replace(invocation, settings=planned), gpus).check_unchanged()
         if not has_trained:
-            _check_later_phases(training, gpus)
+            _check_later_phases(_on_answers(planned, folder), gpus)
         if not has_begun(folder):
             save_config(planned, folder, "build")
         with connected(planned.cluster.address, planned.cluster.store_gb, report_loss):
@@ -72,9 +79,12 @@ def run(invocation: Invocation) -> dict[str, Any]:
                 say("The drafter has begun to train on the answers, so they stay as they are.")
             elif not has_trained or _has_prompts(planned.data, folder):
                 with owned(folder, "regenerate", {}):
-                    unanswered = Answering(answering, gpus).finish(will_train=True).skipped_by_reason
+                    planned, unanswered = _answer(replace(invocation, settings=planned), gpus, keeper)
+            if keeper is not None:
+                planned = _revised(planned, keeper.fit_training(_on_answers(planned, folder)), keeper, folder)
+                hours = keeper.account.hours
             with owned(folder, "train", {}):
-                opened = open_run(replace(invocation, settings=training), gpus, unanswered)
+                opened = open_run(replace(invocation, settings=_on_answers(planned, folder)), gpus, unanswered)
                 # Only now is it known that the settings continue what the folder holds.
                 save_config(replace(opened.job.settings, data=planned.data), folder, "build")
                 _announce("train", hours)
@@ -88,26 +98,48 @@ def run(invocation: Invocation) -> dict[str, Any]:
     return asdict(result.summary)
 
 
-def _plan(invocation: Invocation) -> tuple[Settings, dict[str, float]]:
-    """Return the settings with the plan's choices, and the hours of each phase."""
+def _plan(invocation: Invocation) -> tuple[Settings, Account]:
+    """Return the settings with the plan's choices."""
     settings = invocation.settings
     folder = invocation.folder
     if has_begun(folder) and (account := read_account(folder)):
         say("Going on with the plan that this build began with.")
-        return with_values(settings, open_choices(account.chosen, settings, invocation.given)), account.hours
-    planner = Planner(settings, invocation.given, count_workload(settings.data, folder))
-    plan = planner.plan(find_machine(settings.plan, settings.cluster))
+        return with_values(settings, open_choices(account.chosen, settings, invocation.given)), account
+    pricer = open_pricer(settings, invocation.given, find_machine(settings.plan, settings.cluster), folder)
+    plan = make_plan(pricer)
     with owned(folder, "plan", {}):
-        account = write_plan(planner, plan, invocation.given, folder)
+        account = write_plan(pricer, plan, folder)
     require(account.fits, account.misfit)
-    return plan.estimate.settings, account.hours
+    return plan.settings, account
 
 
-def _as_answers(data: DataSettings, folder: Path) -> DataSettings:
+def _answer(invocation: Invocation, gpus: int, keeper: Timekeeper | None) -> tuple[Settings, dict[str, int]]:
+    """Return the settings, with a lower data.limit if the time ran out, and the records left out for each reason."""
+    settings = invocation.settings
+    answering = Answering(invocation, gpus)
+    if keeper is None:
+        answering.answer(will_train=True)
+        return settings, answering.finish().skipped_by_reason
+    if limit := answering.answer(will_train=True, is_enough=keeper.start_answering(settings, answering.share_left)):
+        settings = _revised(settings, keeper.stop_answering(limit), keeper, invocation.folder)
+        answering = Answering(replace(invocation, settings=settings), gpus)
+        answering.answer(will_train=True)  # what was history in a longer log may be a record's own turn now
+    return settings, answering.finish().skipped_by_reason | keeper.left_out(settings, answering.records_read)
+
+
+def _revised(settings: Settings, changes: Choices, keeper: Timekeeper, folder: Path) -> Settings:
+    settings = with_values(settings, changes)
+    with owned(folder, "plan", {}):
+        revise_plan(keeper.account, folder)
+    save_config(settings, folder, "build")
+    return settings
+
+
+def _on_answers(settings: Settings, folder: Path) -> Settings:
     """Keep how samples are made, and drop how the prompts were read."""
     usual = DataSettings()
-    reading = ("config", "split", "revision", "limit", "columns")
-    return replace(data, path=str(folder / ANSWERS), **{name: getattr(usual, name) for name in reading})
+    reading = {name: getattr(usual, name) for name in ("config", "split", "revision", "limit", "columns")}
+    return replace(settings, data=replace(settings.data, path=str(folder / ANSWERS), **reading))
 
 
 def _check_later_phases(settings: Settings, gpus: int) -> None:

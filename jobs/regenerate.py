@@ -2,7 +2,9 @@
 
 import json
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +46,9 @@ class Answers:
 
 def run(invocation: Invocation) -> dict[str, Any]:
     with gpus_at_hand(invocation.settings) as gpus:
-        return asdict(Answering(invocation, gpus).finish())
+        answering = Answering(invocation, gpus)
+        answering.answer()
+        return asdict(answering.finish())
 
 
 class Answering:
@@ -78,7 +82,16 @@ class Answering:
             "Give those again, or choose another output_dir.",
         )
 
-    def finish(self, will_train: bool = False) -> Answers:
+    @property
+    def records_read(self) -> int:
+        return sum(tally.kept + tally.skipped for tally in self._questions.tallies)
+
+    @property
+    def share_left(self) -> float:
+        return self._unanswered / len(self._questions.entries)
+
+    def answer(self, will_train: bool = False, is_enough: Callable[[int], bool] = lambda asked: False) -> int | None:
+        """Ask until `is_enough` says so of the questions asked. Then return the data.limit that is answered whole."""
         journal = self._journal
         records = len(self._questions.entries)
         save_config(self._settings, self._folder, "regenerate")
@@ -98,8 +111,12 @@ class Answering:
         if self._unanswered < records:
             say(f"Resuming: {records - self._unanswered} of {records} records are answered already.")
         if self._unanswered:
-            self._answer(will_train)
+            self._answer(will_train, is_enough)
+        return self._questions.answered_up_to
 
+    def finish(self) -> Answers:
+        """Write the answers out, once all are in the journal."""
+        records = len(self._questions.entries)
         result = self._folder / ANSWERS
         truncated = self._write_out(result)
         self._forget_deleted_records()
@@ -114,11 +131,14 @@ class Answering:
     def _questions_in(self, sources: list[Source]) -> Questions:
         return Questions(sources, self._settings.data, self._reader, self._journal, self._longest)
 
-    def _answer(self, will_train: bool) -> None:
+    def _answer(self, will_train: bool, is_enough: Callable[[int], bool]) -> None:
         settings = self._settings
         options = decode_options(settings.decode)
         every_gpu = settings.regenerate.engines is None
         count = self._unanswered
+        before = len(self._questions.entries) - count
+        asked = takewhile(lambda numbered: not is_enough(numbered[0]), enumerate(self._questions.unanswered(), before))
+        questions = (question for _, question in asked)
         with (
             reserve_places(self._layout, settings, self._folder, every_gpu=every_gpu, will_train=will_train) as places,
             places.target_pool(
@@ -127,11 +147,11 @@ class Answering:
             Bar(count) as bar,
         ):
             done = 0
-            for records in answer_all(pool, self._questions.unanswered(), count, options, settings.seed, self._longest):
+            for records in answer_all(pool, questions, count, options, settings.seed, self._longest):
                 self._journal.add(records)
                 done += len(records)
                 bar.update(done, "records answered")
-        require(done == count, CHANGED)
+        require(done == count or is_enough(before + done), CHANGED)
 
     def _write_out(self, path: Path) -> int:
         """Write the answers in the order of the data, and count the truncated ones."""

@@ -166,8 +166,10 @@ def _noted(folder: Path, command: str) -> Iterator[None]:
     try:
         yield
     finally:
-        commands.pop(command, None)
-        with suppress(OSError):  # a full disk leaves the digests unknown, and must not hide the job's own error
+        # A full disk leaves the digests unknown, and must not hide the job's own error.
+        with suppress(OSError, UserError):
+            commands |= _read_owners(folder)  # `build` revises its plan in the midst of another phase
+            commands.pop(command, None)
             present = outputs.present(folder)
             if present:
                 commands[command] = {name: file_digest(folder / name) for name in outputs.replaced if name in present}

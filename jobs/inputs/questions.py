@@ -1,8 +1,10 @@
 """What `regenerate` asks: each reply of each conversation once, under the key that its answer has in the journal."""
 
+import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain, count, repeat
 from typing import Any
 
 from jobs.config.schema import DataSettings
@@ -47,7 +49,7 @@ class Questions:
         self.tallies = [Tally() for _ in sources]
         self.repeats = 0  # records that are logged again, with the same reply
         self.sampling: dict[str, Counter[float]] = defaultdict(Counter)  # what was logged, by decode's keys
-        self.entries: dict[int, Entry] = {}  # by the record's number
+        self.entries: dict[tuple[int, int], Entry] = {}  # by the number of the source, and of the record in it
         self._sources = sources
         self._data = data
         self._reader = reader
@@ -55,14 +57,15 @@ class Questions:
         self._longest = longest
         self._seen: Counter[str] = Counter()
 
-        members = Conversations((self._outline(record) for _, record in self._records()), to_answer=True)
-        for number, ((tally, record), member) in enumerate(zip(self._records(), members, strict=False)):
+        members = Conversations((self._outline(record) for _, record in chain(*self._records())), to_answer=True)
+        for (place, record), member in zip(chain(*self._records()), members, strict=False):
+            tally = self.tallies[place[0]]
             try:
                 entry = self._entry(record, member)
                 if member is not None and member.is_repeat and entry.key not in journal.keys:
                     self.repeats += 1
                 else:
-                    self.entries[number] = entry
+                    self.entries[place] = entry
                 tally.kept += 1
             except SkipRecord as reason:
                 tally.skip(record.where, str(reason))
@@ -71,17 +74,26 @@ class Questions:
     def keys(self) -> set[str]:
         return {entry.key for entry in self.entries.values()}
 
+    @property
+    def answered_up_to(self) -> int | None:
+        """The largest data.limit that leaves nothing to answer, unless all is answered."""
+        places = (number for (_, number), entry in self.entries.items() if entry.key not in self._journal.keys)
+        return min(places, default=None)
+
     def unanswered(self) -> Iterator[Question]:
-        for number, (_, record) in enumerate(self._records()):
-            entry = self.entries.get(number)
+        """The sources take turns, so that answering which is cut short has the first records of each."""
+        for place, record in heapq.merge(*self._records(), key=lambda placed: placed[0][1]):
+            entry = self.entries.get(place)
             if entry is not None and entry.key not in self._journal.keys:
                 example = without_replies(self._reader.example_in(record), entry.kept_turns)
                 require(entry.key.startswith(content_key(example)), CHANGED)
                 yield Question(entry.key, example, example.grammar or self._reader.grammar)
 
-    def _records(self) -> Iterator[tuple[Tally, Record]]:
-        for source, tally in zip(self._sources, self.tallies, strict=True):
-            yield from ((tally, record) for record in source.records(self._data.columns))
+    def _records(self) -> list[Iterator[tuple[tuple[int, int], Record]]]:
+        return [
+            zip(zip(repeat(index), count()), source.records(self._data.columns), strict=False)
+            for index, source in enumerate(self._sources)
+        ]
 
     def _outline(self, record: Record) -> Outline | None:
         try:

@@ -1,7 +1,7 @@
 """A plan as plan.json holds it, and as the console shows it."""
 
-from collections.abc import Collection
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
@@ -10,13 +10,20 @@ from jobs.config.saving import save_recipe
 from jobs.folders.outputs import PLAN, RECIPE
 from jobs.planning import estimate as rates
 from jobs.planning.choices import Choices
+from jobs.planning.cures import what_would_fit
 from jobs.planning.estimate import Estimate
-from jobs.planning.planner import Plan, Planner
+from jobs.planning.pricing import Plan, Pricer
+from jobs.planning.workload import Basis
 from jobs.reporting.console import counted, say, show_table
 from pipeline.errors import require
 from pipeline.files import write_json
 
 FORMAT_VERSION = 1
+BASES: dict[Basis, str] = {
+    "assumed": "assumed, as no data.path is set (data.limit sets the number)",
+    "characters": "in the data, judged by their text as the target has no tokenizer here",
+    "tokenizer": "in the data",
+}
 ROLES = {
     "capturer": "Each GPU of an engine, at least",
     "trainer": "Each trainer",
@@ -46,25 +53,25 @@ class Account:
     disk_gb: dict[str, float]
     hours: dict[str, float]
     assumptions: list[str]
+    records: int = 0
+    left_out: dict[str, int] = field(default_factory=dict)
     chosen: Choices
 
     @property
     def misfit(self) -> str:
-        cure = "A quantised checkpoint of the target would need less."
-        if self.would_fit:
-            cure = f"It would fit with {', or '.join(self.would_fit)}. {cure}"
-        return f"The job does not fit. {self.obstacle} {cure}"
+        cure = f" It would fit with {', or '.join(self.would_fit)}." if self.would_fit else ""
+        return f"The job does not fit. {self.obstacle}{cure}"
 
 
-def write_plan(planner: Planner, plan: Plan, given: Collection[str], folder: Path) -> Account:
+def write_plan(pricer: Pricer, plan: Plan, folder: Path) -> Account:
     """Show the plan, write plan.json and the recipe, and return the former."""
     estimate = plan.estimate
     job = estimate.job
-    show_plan(estimate)
+    obstacle = _obstacle(estimate)
     account = Account(
-        fits=estimate.obstacle is None,
-        obstacle=estimate.obstacle,
-        would_fit=planner.what_would_fit(estimate.machine) if estimate.obstacle else [],
+        fits=obstacle is None,
+        obstacle=obstacle,
+        would_fit=what_would_fit(pricer, plan) if obstacle else [],
         gpus=estimate.machine.gpus,
         gpu=estimate.machine.card.name if estimate.machine.gpus else None,
         gpus_used=job.layout.gpus,
@@ -77,12 +84,19 @@ def write_plan(planner: Planner, plan: Plan, given: Collection[str], folder: Pat
         memory_gb=estimate.memory.gb,
         disk_gb=estimate.disk_gb,
         hours=estimate.hours,
-        assumptions=_assumptions(estimate),
+        assumptions=_assumptions(estimate, pricer.workload.basis),
+        records=estimate.load.records + estimate.load.past_limit,
+        left_out={"too_long": estimate.load.too_long, "past_limit": estimate.load.past_limit},
         chosen=plan.chosen,
     )
-    save_recipe(job.settings, {*given, *plan.chosen}, folder / RECIPE)
-    write_json(folder / PLAN, asdict(account))
+    _show(estimate, account)
+    save_recipe(job.settings, {*pricer.given, *plan.chosen}, folder / RECIPE)
+    revise_plan(account, folder)
     return account
+
+
+def revise_plan(account: Account, folder: Path) -> None:
+    write_json(folder / PLAN, asdict(account))
 
 
 def read_account(folder: Path) -> Account | None:
@@ -99,7 +113,17 @@ def duration(hours: float) -> str:
     return f"{hours:,.1f} hours" if hours >= 1.5 else f"{max(1, round(60 * hours))} min"
 
 
-def show_plan(estimate: Estimate) -> None:
+def _obstacle(estimate: Estimate) -> str | None:
+    if estimate.is_over_budget:
+        least = duration(estimate.hours["total"])
+        return f"It takes {least} at least, and plan.hours is {estimate.settings.plan.hours:g}."
+    is_too_large = estimate.obstacle == estimate.memory.obstacle and not estimate.memory.engine_fits
+    if estimate.obstacle and is_too_large and estimate.machine.gpus and not estimate.target.quantisation:
+        return f"{estimate.obstacle} A quantised checkpoint of the target would need less."
+    return estimate.obstacle
+
+
+def _show(estimate: Estimate, account: Account) -> None:
     settings = estimate.settings
     config = estimate.job.identity.drafter
     machine = estimate.machine
@@ -114,14 +138,44 @@ def show_plan(estimate: Estimate) -> None:
         f"Training: {estimate.job.identity.steps:,} steps of {settings.train.batch_size} samples, "
         f"in micro-batches of up to {settings.train.row_tokens:,} tokens and {settings.train.row_blocks:,} blocks."
     )
+    for line in _data_lines(estimate):
+        say(line)
     roles = ROLES if machine.gpus else {**ROLES, "capturer": "The target"}
     sizes = [[roles[name], f"{size:,.1f}"] for name, size in estimate.memory.gb.items()]
     sizes += [[f"Disk: {name.replace('_', ' ')}", f"{size:,.1f}"] for name, size in estimate.disk_gb.items() if size]
     show_table(["Memory and disk", "GB"], sizes)
     show_table(["Phase", "Estimate"], [[phase, duration(hours)] for phase, hours in estimate.hours.items()])
     say("Assumptions:")
-    for assumption in _assumptions(estimate):
+    for assumption in account.assumptions:
         say(f"- {assumption}")
+
+
+def _data_lines(estimate: Estimate) -> Iterator[str]:
+    load = estimate.load
+    settings = estimate.settings
+    yield (
+        f"Lengths: answers of up to {estimate.longest_answer:,} tokens, "
+        f"in samples of up to {estimate.job.identity.data.longest:,}."
+    )
+    if load.too_long:
+        yield (
+            f"Left out: {counted(load.too_long, 'record')}, whose prompts of up to {load.longest_prompt:,} tokens "
+            f"leave no room to answer within {estimate.length_limit}."
+        )
+    if load.past_limit:
+        yield (
+            f"Left out: {counted(load.past_limit, 'record')}, as plan.hours has time only for the first "
+            f"{settings.data.limit:,} of a source."
+        )
+    if settings.plan.hours and estimate.hours["total"] < settings.plan.hours / rates.OVER_BUDGET:
+        yield "The job does not need all of plan.hours. More prompts would put the rest to use."
+    busy = estimate.training_seconds
+    if estimate.machine.gpus and max(busy, key=busy.__getitem__) == "driver":
+        share = max(busy["capturers"], busy["trainers"]) / busy["driver"]
+        yield (
+            f"The driver passes on {1 / rates.DRIVER_SECONDS:.0f} micro-batches a second, which keeps the GPUs "
+            f"{share:.0%} busy in training. Fewer would train as fast, or raise train.row_tokens and train.row_blocks."
+        )
 
 
 def _layout(estimate: Estimate) -> str:
@@ -135,15 +189,17 @@ def _layout(estimate: Estimate) -> str:
     )
 
 
-def _assumptions(estimate: Estimate) -> list[str]:
-    workload = estimate.workload
+def _assumptions(estimate: Estimate, basis: Basis) -> list[str]:
+    load = estimate.load
     size = estimate.size
-    source = "in the data" if workload.is_counted else "assumed, as no data.path is set (data.limit sets the number)"
     weights = "by its files" if size.weights_known else f"as {estimate.target.quantisation or 'bf16'}"
+    answers = "One answer to each" if load.answers == 1 else f"{load.answers:.1f} answers to each on average"
+    guess = (
+        "like those in the data" if estimate.known_answer_tokens else "by a guess. A reasoning target may write more"
+    )
     lines = [
-        f"{workload.samples:,} prompts of about {workload.prompt_tokens:,.0f} tokens, {source}.",
-        f"One answer to each, of about {estimate.answer_tokens:,.0f} tokens. A reasoning target may write several "
-        "times as much.",
+        f"{load.samples:,} prompts of about {load.prompt_tokens:,.0f} tokens, {BASES[basis]}.",
+        f"{answers}, of about {estimate.answer_tokens:,.0f} tokens, {guess}.",
         f"The target has {size.parameters / 1e9:,.1f}B parameters by its config, and takes "
         f"{size.weight_bytes / 1e9:,.1f} GB {weights}.",
     ]

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from jobs.config.schema import DecodeSettings
 from jobs.config.values import flatten, shipped
 from jobs.planning.machine import Machine
-from jobs.planning.workload import Workload
 from pipeline.target.spec import TargetSpec
 
 Choices = dict[str, Any]
@@ -32,29 +32,44 @@ def on_a_cpu(target: TargetSpec) -> Choices:
         "cluster.device": "cpu",
         "drafter.intermediate_size": min(demo["drafter.intermediate_size"], target.hidden_size),
         "cache.budget_gb": 10,
-        "decode.concurrency": [1, 8],
         "decode.timed_prompts": 0,
-        "regenerate.batch_size": 64,
     }
 
 
-def on_gpus(workload: Workload, machine: Machine) -> Choices:
-    """Follow the published recipe, in what depends neither on the layout nor on a trainer's memory."""
+def decoding_batches(decode: DecodeSettings) -> Iterator[Choices]:
+    """Yield ever fewer requests at once, for a CPU."""
+    for size in (64, 32, 16, 8, 4, 2, 1):
+        loads = sorted({1, min(8, size)})
+        yield {
+            "regenerate.batch_size": size,
+            "decode.batch_size": min(size, decode.batch_size),
+            "decode.concurrency": loads,
+        }
+
+
+def on_gpus() -> Choices:
+    """Follow the published recipe, in what depends on neither the data, the layout nor a trainer's memory."""
     published = _of_recipe(
         "shared/published",
-        *("drafter.proposals", "data.max_length", "train.epochs", "train.batch_size", "train.learning_rate"),
+        *("drafter.proposals", "train.epochs", "train.learning_rate"),
         *("train.compile", "decode.max_new_tokens", "regenerate.batch_size"),
     )
-    batch_size = 2 ** round(math.log2(max(1, published["train.epochs"] * workload.samples / FEWEST_STEPS)))
     return {
         **published,
         "cluster.device": "cuda",
-        "train.batch_size": max(8 * machine.gpus, min(published["train.batch_size"], batch_size)),
         "eval.prompts": 64,
         "decode.concurrency": [1, 8, 32],
         "decode.timed_prompts": 0,
         "regenerate.max_new_tokens": 3072,
     }
+
+
+def batch(machine: Machine, samples: int) -> Choices:
+    if machine.gpus == 0:
+        return {}
+    published = _of_recipe("shared/published", "train.epochs", "train.batch_size")
+    size = 2 ** round(math.log2(max(1, published["train.epochs"] * samples / FEWEST_STEPS)))
+    return {"train.batch_size": max(8 * machine.gpus, min(published["train.batch_size"], size))}
 
 
 def trainer_sizes() -> Iterator[Choices]:

@@ -1,4 +1,4 @@
-"""Memory, disk and hours of a job that is resolved."""
+"""The disk and the hours of a job that is resolved, and what stands in its way."""
 
 import math
 from dataclasses import dataclass
@@ -6,10 +6,12 @@ from functools import cached_property
 
 from actors.engines.registry import ENGINES
 from jobs.config.schema import Settings
+from jobs.inputs.target import SPARE_POSITIONS
 from jobs.planning.drafter import DrafterSize
 from jobs.planning.machine import Machine
 from jobs.planning.memory import Footprint
-from jobs.planning.workload import Workload
+from jobs.planning.workload import USUAL_ANSWER, Load
+from jobs.reporting.console import counted
 from jobs.resolving.job import Job
 from pipeline.target.size import TargetSize
 from pipeline.target.spec import TargetSpec
@@ -23,7 +25,9 @@ EXPERTS_SLOWDOWN = 2
 PARALLEL_LOSS = 0.9  # each time an engine's GPUs double
 OWN_DECODER_SLOWDOWN = 4
 GPU_START_SECONDS = 180
-USUAL_ANSWER = 800  # tokens
+DRIVER_SECONDS = 0.0087  # for each micro-batch, as docs/performance.md has it
+READING_SECONDS = 0.003  # in which the driver counts, joins and tokenises a record
+OVER_BUDGET = 1.5
 ACCEPTED_LENGTH = 1.5  # for the time of the evaluation only
 # Fitted to whole jobs on a CPU, as shares of the rate of one large product.
 CPU_TARGET_SHARE = 0.7
@@ -39,7 +43,8 @@ class Estimate:
     job: Job
     size: TargetSize
     machine: Machine
-    workload: Workload
+    load: Load
+    known_answer_tokens: float | None
 
     @property
     def settings(self) -> Settings:
@@ -53,26 +58,78 @@ class Estimate:
     def drafter(self) -> DrafterSize:
         return DrafterSize(self.job.identity.drafter)
 
+    @property
+    def longest_answer(self) -> int:
+        return self.settings.regenerate.max_new_tokens or self.settings.decode.max_new_tokens
+
     @cached_property
     def answer_tokens(self) -> float:
-        limit = self.settings.regenerate.max_new_tokens or self.settings.decode.max_new_tokens
+        return self._usual_answer(self.longest_answer)
+
+    def _usual_answer(self, limit: int) -> float:
+        if self.known_answer_tokens:
+            return min(self.known_answer_tokens, limit)
         return min(USUAL_ANSWER, 0.9 * limit)
 
     @cached_property
     def sample_tokens(self) -> float:
-        return min(self.job.identity.data.longest, self.workload.prompt_tokens + self.answer_tokens)
+        return min(self.job.identity.data.longest, self.load.prompt_tokens + self.load.answers * self.answer_tokens)
+
+    @cached_property
+    def _written_tokens(self) -> float:
+        """Those of a sample that the target writes."""
+        return max(1, self.sample_tokens - self.load.prompt_tokens)
 
     @cached_property
     def memory(self) -> Footprint:
         return Footprint(self.job, self.size, self.machine, self.sample_tokens)
 
-    @property
+    @cached_property
     def obstacle(self) -> str | None:
-        return self.memory.obstacle
+        """Why the job does not fit, if it does not. `is_over_budget` is another matter."""
+        return self._lost_data() or self._lacking_gpus() or self.memory.obstacle
+
+    @property
+    def is_over_budget(self) -> bool:
+        budget = self.settings.plan.hours
+        return self.obstacle is None and budget is not None and self.hours["total"] > OVER_BUDGET * budget
+
+    @property
+    def length_limit(self) -> str:
+        """What keeps samples from being longer."""
+        if self.job.identity.data.longest < self.target.max_position_embeddings - SPARE_POSITIONS:
+            return f"data.max_length={self.settings.data.max_length}"
+        return f"the target's {self.target.max_position_embeddings:,} positions"
+
+    def _lost_data(self) -> str | None:
+        if self.load.excess is None:
+            return None
+        allowed = self.settings.data.max_skipped
+        cure = (
+            f" Shorten them, or raise data.max_skipped from {allowed:g} to do without them."
+            if self.load.samples
+            else ""
+        )
+        return f"{self.load.excess} That limit comes from {self.length_limit}.{cure}"
+
+    def _lacking_gpus(self) -> str | None:
+        layout = self.job.layout
+        machine = self.machine
+        ways = self.settings.target.tensor_parallel
+        if machine.gpus and ways > machine.gpus_a_node:
+            return f"target.tensor_parallel={ways} needs that many GPUs on one node, which has {machine.gpus_a_node}."
+        if layout.gpus <= machine.gpus:
+            return None
+        evaluator = " and an evaluator" if layout.evaluators.count else ""
+        return (
+            f"{counted(layout.capturers.count, 'engine')} of {counted(ways, 'GPU')} and "
+            f"{counted(layout.trainers.count, 'trainer')}{evaluator} need {layout.gpus} GPUs, "
+            f"and the plan is for {machine.gpus}."
+        )
 
     @cached_property
     def disk_gb(self) -> dict[str, float]:
-        tokens = self.workload.samples * self.sample_tokens
+        tokens = self.load.samples * self.sample_tokens
         kept = self.settings.train.keep_checkpoints + 2  # the best, and the one being written
         sizes = {
             "answers": 30 * tokens,  # as text and ids, in the journal too, and tokenised
@@ -85,9 +142,11 @@ class Estimate:
     @cached_property
     def hours(self) -> dict[str, float]:
         start = GPU_START_SECONDS if self.machine.gpus else CPU_START_FLOPS / self.machine.card.flops
+        take_turns = self.job.layout.shares_gpu or self.machine.gpus == 0
+        training = sum(self.training_seconds.values()) if take_turns else max(self.training_seconds.values())
         seconds = {
             "regenerate": start + self._answering_seconds(),
-            "train": start + self._training_seconds() + self._scoring_seconds(),
+            "train": start + training + self._scoring_seconds(),
             "evaluate": (2 * start if self.machine.gpus else 0) + self._evaluating_seconds(),
         }
         return {name: value / 3600 for name, value in {**seconds, "total": sum(seconds.values())}.items()}
@@ -113,6 +172,12 @@ class Estimate:
             share /= EXPERTS_SLOWDOWN
         return 2 * self.size.active / (share * self.machine.card.flops * self._engine_scale)
 
+    @cached_property
+    def _prefill_seconds(self) -> float:
+        """The same with its attention, which in a long prompt costs more than the rest."""
+        queries = self.target.depth * self.target.num_attention_heads * self.target.head_dim
+        return self._token_seconds * (1 + 2 * queries * self.load.attended_tokens / self.size.active)
+
     def _pass_seconds(self, requests: float, tokens_each: int = 1) -> float:
         """One pass of decoding reads the weights and the caches, and computes."""
         share = BANDWIDTH_SHARE if self.machine.gpus else 1
@@ -130,37 +195,45 @@ class Estimate:
     def _answering_seconds(self) -> float:
         batch = self.memory.answered_at_once
         engines = self.settings.regenerate.engines or max(1, self.machine.gpus // self.settings.target.tensor_parallel)
-        each = (
-            self.workload.prompt_tokens * self._token_seconds + self.answer_tokens * self._pass_seconds(batch) / batch
-        )
-        return self.workload.samples * each / engines
+        batch = min(batch, max(1, self.load.samples / engines))
+        prefill = self.load.prompt_tokens * self._prefill_seconds
+        each = prefill + self._written_tokens * self._pass_seconds(batch) / batch
+        return self.load.samples * (READING_SECONDS + each / engines)
 
-    def _training_seconds(self) -> float:
+    @cached_property
+    def training_seconds(self) -> dict[str, float]:
+        """How long each of those who take part is busy."""
         settings = self.settings
-        drawn = self.job.identity.steps * settings.train.batch_size
+        train = settings.train
+        drawn = self.job.identity.steps * train.batch_size
         captured = drawn - self._cached_share * max(0, drawn - self._samples)
-        capture = captured * self.sample_tokens * self._token_seconds
-        blocks = min(settings.train.anchors, self.answer_tokens)
+        blocks = min(train.anchors, self._written_tokens)
         flops = drawn * self.drafter.training_flops(self.sample_tokens, blocks, self._mean_head_size())
-        if settings.train.activation_checkpointing:
+        if train.activation_checkpointing:
             flops *= 1.25
-        training = flops / self._training_rate
-        if self.job.layout.shares_gpu or self.machine.gpus == 0:
-            return capture + training
-        return max(capture / settings.cluster.capturers, training / settings.cluster.trainers)
+        in_a_micro_batch = max(1, min(train.row_tokens / self.sample_tokens, train.row_blocks / blocks))
+        micro_batches = math.ceil(train.batch_size / in_a_micro_batch)  # in a step
+        capturers, trainers = settings.cluster.capturers, min(settings.cluster.trainers, micro_batches)
+        if self.machine.gpus == 0:
+            capturers = trainers = 1  # they share the cores
+        return {
+            "capturers": captured * self.sample_tokens * self._prefill_seconds / capturers,
+            "trainers": flops / self._training_rate / trainers,
+            "driver": self.job.identity.steps * micro_batches * DRIVER_SECONDS,
+        }
 
     def _mean_head_size(self) -> float:
         """The number of different tokens in a text grows roughly as the root of its length."""
         whole = self.target.vocab_size
         if self.settings.train.head_coverage is None:
             return whole
-        frequent = min(whole / 3, 20 * math.sqrt(self.workload.samples * self.answer_tokens))
+        frequent = min(whole / 3, 20 * math.sqrt(self.load.samples * self._written_tokens))
         return frequent + (whole - frequent) * WHOLE_HEAD_SHARE
 
     @cached_property
     def _held_out(self) -> int:
         prompts = self.settings.eval.prompts
-        return prompts if self.settings.eval.path else min(prompts, max(1, self.workload.samples - self._samples))
+        return prompts if self.settings.eval.path else min(prompts, max(1, self.load.samples - self._samples))
 
     @property
     def _samples(self) -> int:
@@ -171,10 +244,14 @@ class Estimate:
         every = self.settings.eval.every
         if not self.job.is_scored:
             return 0.0
-        tokens = min(USUAL_ANSWER, 0.9 * self.settings.decode.max_new_tokens)
-        answering = 2 * tokens * self._pass_seconds(min(self._held_out, self.settings.decode.batch_size))
+        decode = self.settings.decode
+        tokens = self._usual_answer(decode.max_new_tokens)
+        batch = min(self._held_out, decode.batch_size)
+        prefill = self.load.prompt_tokens * self._prefill_seconds
+        answering = 2 * self._held_out * (prefill + tokens * self._pass_seconds(batch) / batch)
         flops = self.drafter.training_flops(self.sample_tokens, tokens, self.target.vocab_size) / 2
-        return answering + self.job.identity.steps / every * 2 * self._held_out * flops / self._training_rate
+        each = flops / self._training_rate + self.sample_tokens * self._prefill_seconds
+        return answering + self.job.identity.steps / every * 2 * self._held_out * each / self.job.layout.trainers.count
 
     @cached_property
     def _training_rate(self) -> float:
@@ -195,12 +272,12 @@ class Estimate:
             (1, decode.timed_prompts),
             *((load, max(4, 2 * load)) for load in decode.concurrency or ()),
         ]
-        tokens = min(USUAL_ANSWER, 0.9 * decode.max_new_tokens)
+        tokens = self._usual_answer(decode.max_new_tokens)
         seconds = 0.0
         for load, requests in loads:
             passes = tokens * requests / load
             seconds += passes * self._pass_seconds(load, self.job.identity.drafter.proposals + 1) / ACCEPTED_LENGTH
             seconds += (
-                passes * self._pass_seconds(load) + 2 * requests * self.workload.prompt_tokens * self._token_seconds
+                passes * self._pass_seconds(load) + 2 * requests * self.load.prompt_tokens * self._prefill_seconds
             )
         return seconds

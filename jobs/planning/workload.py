@@ -1,56 +1,140 @@
-"""How much data a plan is for. Without a tokenizer, tokens are judged by the length of the text."""
+"""How much data a plan is for, and what a limit on its records or their length leaves of it."""
 
-from dataclasses import dataclass
-from itertools import islice
-from pathlib import Path
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, Protocol
 
-from jobs.config.schema import DataSettings
-from jobs.inputs.sources import data_sources, outputs_but_answers, refuse_test_sets
-from pipeline.data.reading.content import SkipRecord
-from pipeline.data.reading.examples import Conversation, Tokens, recognise
-from pipeline.data.reading.records import Record
-from pipeline.errors import require
+import numpy as np
 
-SAMPLED_RECORDS = 1000
-CHARACTERS_A_TOKEN = 4
-TEMPLATE_TOKENS = 30
+from pipeline.blocks import Ints
+from pipeline.data.chat.answering import SHORTEST_ANSWER
+
 ASSUMED_PROMPTS = 200_000
 ASSUMED_PROMPT_TOKENS = 200
+USUAL_ANSWER = 800  # tokens
+KEPT_SHARES = (1, 0.999, 0.99, 0.95, 0.9, 0.75, 0.5)  # of the prompts, for which a plan tries to make room
+FAULTY = -1
+Basis = Literal["assumed", "characters", "tokenizer"]
 
 
 @dataclass(frozen=True)
-class Workload:
+class Load:
+    """The records that a job answers. Tokens are means over them."""
+
+    records: int  # that are read
     samples: int
-    prompt_tokens: float  # in each
-    is_counted: bool
+    answers: float  # in each
+    prompt_tokens: float  # all that the target does not write
+    attended_tokens: float  # how many come before a prompt's token
+    longest_prompt: int
+    too_long: int = 0  # records that are left out for their length
+    past_limit: int = 0  # and by data.limit
+    excess: str | None = None  # which source loses more than data.max_skipped allows
 
 
-def assumed_workload(data: DataSettings) -> Workload:
-    return Workload(data.limit or ASSUMED_PROMPTS, ASSUMED_PROMPT_TOKENS, is_counted=False)
+class Workload(Protocol):
+    basis: Basis
+    answer_tokens: float | None  # the mean, where the data holds answers as tokens
+
+    @property
+    def records(self) -> int:
+        """Those of the largest source, as data.limit counts them."""
+
+    def load(self, limit: int | None, longest: int) -> Load: ...
+
+    def prompt_lengths(self, longest: int, answer_tokens: float) -> list[int]:
+        """Return the tokens before the last answer, of the longest prompt that can be answered and of shorter ones."""
 
 
-def count_workload(data: DataSettings, folder: Path) -> Workload:
-    count = 0
-    lengths = []
-    sources = data_sources(data, "prompts.jsonl", outputs_but_answers(folder))
-    refuse_test_sets(sources)
-    for source in sources:
-        records = source.records(data.columns)
-        first = [_prompt_tokens(record, data) for record in islice(records, SAMPLED_RECORDS)]
-        lengths += [length for length in first if length is not None]
-        count += len(first) + sum(1 for _ in records)
-    require(lengths, "data.path holds no record with a prompt. Run blockdraft prepare on it to see why.")
-    return Workload(count, sum(lengths) / len(lengths), is_counted=True)
+@dataclass(frozen=True)
+class AssumedWorkload:
+    records: int = ASSUMED_PROMPTS
+    basis: Basis = "assumed"
+    answer_tokens: float | None = None
+
+    def load(self, limit: int | None, longest: int) -> Load:
+        tokens = min(ASSUMED_PROMPT_TOKENS, longest // 2)
+        count = min(limit or self.records, self.records)
+        return Load(count, count, 1, tokens, tokens / 2, tokens)
+
+    def prompt_lengths(self, longest: int, answer_tokens: float) -> list[int]:
+        return [5 * ASSUMED_PROMPT_TOKENS]
 
 
-def _prompt_tokens(record: Record, data: DataSettings) -> float | None:
-    try:
-        example = recognise(record, data.columns, need_response=False)
-    except SkipRecord:
-        return None
-    if isinstance(example, Conversation):
-        asked = [message.get("content") or "" for message in example.messages if message["role"] != "assistant"]
-        return TEMPLATE_TOKENS + sum(len(str(text)) for text in asked) / CHARACTERS_A_TOKEN
-    if isinstance(example, Tokens):
-        return len(example.input_ids)
-    return len(example.text) / CHARACTERS_A_TOKEN
+@dataclass(frozen=True)
+class Lengths:
+    """A source, with an entry for each record."""
+
+    name: str
+    first: Ints  # the tokens of the first prompt to answer. FAULTY, or 0 for a record that a sound log has no use for.
+    whole: Ints  # all that the target does not write
+    answers: Ints  # that it has to write
+
+    def are_answered(self, longest: int) -> np.ndarray:
+        return (self.answers > 0) & (self.first + SHORTEST_ANSWER <= longest)
+
+    def up_to(self, limit: int | None) -> "Lengths":
+        return Lengths(self.name, self.first[:limit], self.whole[:limit], self.answers[:limit])
+
+
+@dataclass
+class CountedWorkload:
+    sources: list[Lengths]
+    basis: Basis
+    answer_tokens: float | None
+    max_skipped: float
+    _loads: dict[tuple[int | None, int], Load] = field(default_factory=dict)
+
+    @property
+    def records(self) -> int:
+        return max(len(source.first) for source in self.sources)
+
+    def load(self, limit: int | None, longest: int) -> Load:
+        if (limit, longest) not in self._loads:
+            self._loads[limit, longest] = self._load([source.up_to(limit) for source in self.sources], longest)
+        return self._loads[limit, longest]
+
+    def prompt_lengths(self, longest: int, answer_tokens: float) -> list[int]:
+        every = self._joined
+        tokens = (every.whole + (every.answers - 1) * answer_tokens)[every.are_answered(longest)]
+        return (
+            np.quantile(tokens, KEPT_SHARES, method="inverted_cdf").astype(int).tolist() if len(tokens) else [longest]
+        )
+
+    @cached_property
+    def _joined(self) -> Lengths:
+        return _joined(self.sources)
+
+    def _load(self, sources: list[Lengths], longest: int) -> Load:
+        every = _joined(sources)
+        kept = every.are_answered(longest)
+        tokens = np.minimum(every.whole[kept], longest).astype(float)
+        count = max(1, len(tokens))
+        return Load(
+            records=len(every.first),
+            samples=len(tokens),
+            answers=max(1.0, float(every.answers[kept].sum() / count)),
+            prompt_tokens=float(tokens.sum() / count),
+            attended_tokens=float((tokens**2).sum() / max(1, 2 * tokens.sum())),
+            longest_prompt=int(every.first.max()),
+            too_long=int((every.answers > 0).sum()) - len(tokens),
+            past_limit=len(self._joined.first) - len(every.first),
+            excess=next(filter(None, (self._excess(source, longest) for source in sources)), None),
+        )
+
+    def _excess(self, source: Lengths, longest: int) -> str | None:
+        records = np.count_nonzero(source.first)
+        too_long = np.count_nonzero(source.first + SHORTEST_ANSWER > longest)
+        faulty = np.count_nonzero(source.first == FAULTY)
+        if too_long + faulty <= self.max_skipped * records and too_long + faulty < records:
+            return None
+        others = f", and {faulty:,} have other faults" if faulty else ""
+        return (
+            f"{too_long:,} of the {records:,} records of {source.name} have prompts that leave no room to answer "
+            f"within {longest:,} tokens{others}."
+        )
+
+
+def _joined(sources: list[Lengths]) -> Lengths:
+    columns = zip(*((source.first, source.whole, source.answers) for source in sources), strict=True)
+    return Lengths("", *map(np.concatenate, columns))

@@ -87,6 +87,11 @@ class CacheStep:
     ) -> Tensor:
         """Write the new keys, then attend with `query` [B, R, heads, D]. `cap` soft-caps the scores."""
         keys, values = self.write(layer, key, value)
+        if self._stop == self._new_positions and rule == AttentionRule(causal=True, window=None) and cap is None:
+            # Prompts need no mask, which would grow with the square of their length.
+            queries = query.transpose(1, 2)
+            mixed = F.scaled_dot_product_attention(queries, keys, values, is_causal=True, scale=scale, enable_gqa=True)
+            return mixed.transpose(1, 2)
         # Heads that share a key become extra query rows, so the cache is read once and never repeated.
         grouped = query.transpose(1, 2).unflatten(1, (keys.shape[1], -1))
         mask = self._mask(rule, grouped.shape[2])

@@ -59,6 +59,40 @@ def test_a_job_that_does_not_fit_is_told_what_would(tmp_path, capsys):
     assert plan("llama-405b", tmp_path, *account["would_fit"][0].split())[0]["fits"]
 
 
+@pytest.mark.parametrize(
+    ("name", "given", "obstacle", "cure"),
+    [
+        (
+            "qwen3-1.7b",
+            "cluster.trainers=16 plan.gpus=1",
+            "16 trainers need 17 GPUs, and the plan is for 1",
+            "trainers=1",
+        ),
+        ("qwen3-32b", "target.tensor_parallel=1 plan.gpus=8", "engine needs", "tensor_parallel=2"),
+        ("qwen3-32b", "target.tensor_parallel=16 plan.gpus=32", "on one node, which has 8", "tensor_parallel=2"),
+        ("qwen3-8b", "plan.hours=0.01 plan.gpus=8", "at least, and plan.hours is 0.01", "plan.hours="),
+    ],
+)
+def test_the_obstacle_is_the_true_one_and_each_cure_works_beside_the_keys_given(name, given, obstacle, cure, tmp_path):
+    account, _ = plan(name, tmp_path, *given.split())
+    assert obstacle in account["obstacle"]
+    assert cure in account["would_fit"][0]
+    for overrides in account["would_fit"][:2]:
+        both = dict(one.split("=") for one in [*given.split(), *overrides.split()])
+        assert plan(name, tmp_path, *map("=".join, both.items()))[0]["fits"]
+
+
+def test_more_gpus_than_one_driver_can_feed_do_not_train_faster(tmp_path, capsys):
+    def hours(gpus):
+        return plan("qwen3-8b", tmp_path, f"plan.gpus={gpus}", "train.batch_size=512")[0]["hours"]["train"]
+
+    few = hours(8)
+    assert "The driver" not in capsys.readouterr().out
+    many, more = hours(64), hours(128)
+    assert "The driver passes on 115 micro-batches a second" in capsys.readouterr().out
+    assert few / 8 < many == pytest.approx(more, rel=0.02)
+
+
 def test_what_the_user_sets_stays_even_where_it_equals_a_default(tmp_path):
     given = ("cluster.trainers=1", "train.batch_size=4", "drafter=dflash", "schedule=lk", "decode.max_new_tokens=64")
     account, recipe = plan("qwen3-8b", tmp_path, "plan.gpus=8", *given, "target.options.a.b=1")

@@ -1,0 +1,51 @@
+"""Share `plan.hours` between answering and training."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable
+
+from jobs.planning import choices
+from jobs.planning.choices import Choices
+from jobs.planning.pricing import Plan, Pricer
+
+FEWEST_PROMPTS = 40  # of each source, so that two are held out
+MOST_EPOCHS = 30  # after which a drafter has long learnt its answers by heart
+MEASURING_SHARE = 0.25
+
+
+def within_budget(pricer: Pricer, plan: Plan) -> Plan:
+    """Answer as many prompts as there is time to train on for the recipe's epochs. What is left goes to more steps."""
+    hours = pricer.settings.plan.hours
+    assert hours is not None
+    wanted = plan.chosen
+    if plan.estimate.hours["evaluate"] > MEASURING_SHARE * hours and plan.settings.decode.concurrency:
+        wanted = {**wanted, "decode.concurrency": [1]}
+
+    def up_to(limit: int) -> Choices:
+        limited = {**wanted, "data.limit": limit if limit < pricer.workload.records else None}
+        return limited | choices.batch(pricer.machine, pricer.price(limited).estimate.load.samples)
+
+    if pricer.is_open("data.limit"):
+        limits = range(min(FEWEST_PROMPTS, pricer.workload.records), pricer.workload.records + 1)
+        wanted = up_to(_most(limits, lambda limit: pricer.paced(up_to(limit)).estimate.hours["total"], hours))
+    return with_steps_for(pricer, wanted, hours, ("regenerate", "train", "evaluate"))
+
+
+def with_steps_for(pricer: Pricer, wanted: Choices, hours: float, phases: tuple[str, ...]) -> Plan:
+    """Choose as many steps as let these phases end within the hours, but for one pass over the data at least."""
+    if not pricer.is_open("train.steps"):
+        return pricer.paced(wanted)
+    wanted = {key: value for key, value in wanted.items() if key != "train.epochs"}
+    job = pricer.price(wanted).estimate.job
+    epoch = job.identity.data.samples / job.settings.train.batch_size
+
+    def cost(steps: int) -> float:
+        return sum(map(pricer.paced({**wanted, "train.steps": steps}).estimate.hours.__getitem__, phases))
+
+    steps = _most(range(math.ceil(epoch), math.ceil(MOST_EPOCHS * epoch) + 1), cost, hours)
+    return pricer.paced({**wanted, "train.steps": steps})
+
+
+def _most(amounts: range, cost: Callable[[int], float], budget: float) -> int:
+    """Return the largest amount within the budget, or else the smallest."""
+    return amounts[max(0, bisect_right(amounts, budget, key=cost) - 1)]

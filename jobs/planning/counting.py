@@ -1,0 +1,146 @@
+"""Read the data once, and find how long each record's prompt is and how many answers it needs.
+
+To tokenise every prompt would take as long again as `regenerate` does to read them. So the first ones, a sample and
+each that is longer than all before it are tokenised, and the others are judged by their bytes.
+"""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from jobs.config.schema import DataSettings
+from jobs.inputs.sources import data_sources, outputs_but_answers, refuse_test_sets
+from jobs.planning.workload import FAULTY, CountedWorkload, Lengths
+from pipeline.data.chat.answering import without_replies
+from pipeline.data.chat.template import ChatFormat
+from pipeline.data.conversations.joining import Conversations, Membership
+from pipeline.data.conversations.outline import Outline, outline_of, reply_places
+from pipeline.data.reading.content import SkipRecord
+from pipeline.data.reading.examples import Conversation, Example, Tokens, recognise
+from pipeline.data.reading.sources import Source
+from pipeline.data.reading.tally import NO_CALL, UNWANTED, Tally
+
+FIRST_TOKENISED = 1000  # of each source
+ONE_TOKENISED_IN = 100
+LONGER_BY = 1.02
+BYTES_A_TOKEN = 4  # for a target that comes without its tokenizer
+MESSAGE_BYTES = 40  # stand for what a template adds
+
+
+class Reply(NamedTuple):
+    before: int  # bytes
+    size: int
+    is_for_the_target: bool
+    is_history: bool
+    stored_tokens: int  # where the record holds it as tokens
+
+
+@dataclass(frozen=True)
+class Sized:
+    replies: list[Reply]
+    tokens_a_byte: float | None  # where the record was tokenised
+
+
+def count_workload(data: DataSettings, folder: Path | None, chat: ChatFormat | None) -> CountedWorkload:
+    """Refuse data of which too much cannot be used, whatever the plan."""
+    sources = data_sources(data, "prompts.jsonl", outputs_but_answers(folder))
+    refuse_test_sets(sources)
+    readers = [_Reader(source, data, chat) for source in sources]
+    members = iter(Conversations((outline for reader in readers for outline in reader.read()), to_answer=True))
+    lengths = [reader.lengths(members) for reader in readers]
+    stored = [tokens for reader in readers for tokens in reader.stored_answers]
+    basis = "tokenizer" if chat else "characters"
+    return CountedWorkload(lengths, basis, sum(stored) / len(stored) if stored else None, data.max_skipped)
+
+
+class _Reader:
+    def __init__(self, source: Source, data: DataSettings, chat: ChatFormat | None) -> None:
+        self.stored_answers: list[int] = []
+        self._source = source
+        self._data = data
+        self._chat = chat
+        self._records: list[Sized | int] = []  # a skipped one stands as its entry in `Lengths.first`
+        self._tokenised = np.zeros(2)  # tokens, and their bytes
+        self._largest = 0
+
+    def read(self) -> Iterator[Outline | None]:
+        tally = Tally()
+        for record in self._source.records(self._data.columns):
+            try:
+                example = recognise(record, self._data.columns, need_response=False)
+                outline = outline_of(example, self._chat, record) if self._chat else None
+                self._records.append(self._sized(example))
+                tally.kept += 1
+            except SkipRecord as reason:
+                outline = None
+                self._records.append(0 if str(reason) in (NO_CALL, UNWANTED) else FAULTY)
+                tally.skip(record.where, str(reason))
+            yield outline
+        tally.check(self._source.name, self._data.max_skipped)
+
+    def lengths(self, members: Iterator[Membership | None]) -> Lengths:
+        rows = [self._row(record, member) for record, member in zip(self._records, members, strict=False)]
+        return Lengths(self._source.name, *np.array(rows, np.int64).T)
+
+    def _sized(self, example: Example) -> Sized:
+        replies = _replies_in(example)
+        size = max(1, replies[-1].before)
+        number = len(self._records)
+        is_sampled = number < FIRST_TOKENISED or number % ONE_TOKENISED_IN == 0
+        if isinstance(example, Tokens):
+            return Sized(replies, tokens_a_byte=1)
+        if self._chat is None or not (is_sampled or size > LONGER_BY * self._largest):
+            return Sized(replies, None)
+        self._largest = max(self._largest, size)
+        tokens = len(self._chat.prompt(example))
+        if isinstance(example, Conversation):
+            size = replies[reply_places(example).index(example.next_reply)].before
+        if is_sampled:
+            self._tokenised += tokens, size
+        return Sized(replies, tokens / max(1, size))
+
+    def _row(self, record: Sized | int, member: Membership | None) -> tuple[int, int, int]:
+        if isinstance(record, int):
+            return record, 0, 0
+        others = member.others_turns if member else []
+        own = [
+            reply
+            for turn, reply in enumerate(record.replies)
+            if reply.is_for_the_target and not (reply.is_history and (self._data.last_turn_only or turn in others))
+        ]
+        self.stored_answers += [reply.stored_tokens for reply in own if reply.stored_tokens]
+        tokens, size = self._tokenised
+        rate = record.tokens_a_byte or (tokens / size if size else 1 / BYTES_A_TOKEN)
+        whole = own[-1].before - sum(reply.size for reply in own[:-1])
+        return max(1, round(rate * own[0].before)), round(rate * whole), 0 if member and member.is_repeat else len(own)
+
+
+def _replies_in(example: Example) -> list[Reply]:
+    if isinstance(example, Tokens):
+        mask = example.loss_mask or []
+        return [Reply(max(1, mask.index(1)) if 1 in mask else len(example.input_ids), 0, True, False, sum(mask))]
+    if not isinstance(example, Conversation):
+        return [Reply(_bytes(example.text), 0, True, False, 0)]
+    replies = []
+    before = _bytes(example.tools) if example.tools else 0
+    asked = without_replies(example)
+    assert isinstance(asked, Conversation)
+    for message, blank in zip(example.messages, asked.messages, strict=True):
+        size = _bytes(message["content"] or "") + (_bytes(message["tool_calls"]) if "tool_calls" in message else 0)
+        before += MESSAGE_BYTES
+        if message["role"] == "assistant":
+            is_history = message is not example.messages[-1] and message["content"] is not None
+            stored = message.get("token_ids")
+            tokens = len(stored) if isinstance(stored, list) else 0
+            replies.append(Reply(before, size, blank["content"] is None, is_history, tokens))
+        before += size
+    return replies
+
+
+def _bytes(value: object) -> int:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    return len(text.encode(errors="replace"))

@@ -1,0 +1,57 @@
+"""What would make a job fit. Each cure is planned before it is offered."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from jobs.config.validation import with_values
+from jobs.config.values import default_values, flatten, values_of
+from jobs.planning.machine import CARDS, Machine
+from jobs.planning.planner import make_plan
+from jobs.planning.pricing import LAYOUT_KEYS, Plan, Pricer
+
+MOST_GPUS = 64  # that a cure may name
+# The user's keys for which a cure may name other values.
+SIZING_KEYS = (
+    *(*LAYOUT_KEYS, "cluster.evaluator_gpus", "data.max_length", "train.row_tokens", "train.row_blocks"),
+    *("train.anchors", "regenerate.batch_size", "decode.batch_size", "decode.concurrency"),
+)
+
+
+def what_would_fit(pricer: Pricer, plan: Plan) -> list[str]:
+    """Return overrides to add to the user's: for this machine, and for the fewest GPUs of each kind from its own up."""
+    if plan.estimate.is_over_budget:
+        return [f"plan.hours={math.ceil(100 * plan.estimate.hours['total']) / 100:g}"]
+    here = _overrides(pricer)
+    if plan.estimate.load.excess:  # which no hardware mends
+        return [" ".join(here)] if here else []
+    found = [here] if here else []
+    for card, machines in _other_machines(pricer.machine):
+        for machine in machines:
+            there = [] if make_plan(pricer.on(machine)).fits else _overrides(pricer.on(machine))
+            if there is not None and not (here and there):
+                found.append([f"plan.gpus={machine.gpus}", f"plan.gpu={card}", *there])
+                break
+    return [" ".join(overrides) for overrides in found]
+
+
+def _other_machines(machine: Machine) -> Iterator[tuple[str, list[Machine]]]:
+    for card in sorted(CARDS.values(), key=lambda card: card.memory):
+        if card.name == machine.card.name or not machine.gpus or card.memory > machine.card.memory:
+            yield card.name, [Machine(card, 2**power) for power in range(MOST_GPUS.bit_length())]
+
+
+def _overrides(pricer: Pricer) -> list[str] | None:
+    """Return the values that a plan would choose in place of the user's, if it fits with those."""
+    keys = [key for key in SIZING_KEYS if key in pricer.given]
+    if not keys:
+        return None
+    defaults = dict(flatten(default_values()))
+    freed = with_values(pricer.settings, {key: defaults[key] for key in keys})
+    plan = make_plan(replace(pricer, settings=freed, given=pricer.given - set(keys)))
+    theirs, ours = (dict(flatten(values_of(settings))) for settings in (pricer.settings, plan.settings))
+    changes = {key: ours[key] for key in keys if ours[key] != theirs[key]}
+    if not changes or not make_plan(replace(pricer, settings=with_values(pricer.settings, changes))).fits:
+        return None
+    return [f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in changes.items()]

@@ -1,0 +1,110 @@
+"""Price one set of choices for a target and its data. What the user has set stays as it is."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from jobs.config.merging import OUTRANKED
+from jobs.config.schema import DEMO_TARGET, Settings
+from jobs.config.validation import with_values
+from jobs.config.values import is_among
+from jobs.inputs.sources import longest_sample
+from jobs.inputs.target import as_served
+from jobs.planning import choices
+from jobs.planning.choices import Choices
+from jobs.planning.counting import count_workload
+from jobs.planning.estimate import Estimate
+from jobs.planning.machine import Machine
+from jobs.planning.workload import ASSUMED_PROMPTS, AssumedWorkload, Workload
+from jobs.resolving.job import DataSize, resolve
+from pipeline.data.chat.template import ChatFormat
+from pipeline.data.sampling.split import HELD_OUT_SHARE
+from pipeline.target.adapter import base_of, is_adapter
+from pipeline.target.config import TargetConfig, read_config
+from pipeline.target.contents import TOKENIZER, WEIGHT_INDEX
+from pipeline.target.size import QUANTISATION_FILE, TargetSize, target_size
+from pipeline.target.spec import TargetSpec, describe, find_target, read_target
+
+LAYOUT_KEYS = ("target.tensor_parallel", "cluster.capturers", "cluster.trainers", "cluster.share_gpu")
+# A warm start has its own drafter, and a run of given length or layer types needs no other.
+SETTLED_BY = (
+    *(("train.init_from", "drafter"), ("drafter.layer_types", "drafter.layers")),
+    *(("train.steps", "train.epochs"), ("train.epochs", "train.steps")),
+    *((key, "cluster.share_gpu") for key in LAYOUT_KEYS),
+    *OUTRANKED.items(),
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    chosen: Choices  # what the user had left open
+    estimate: Estimate
+
+    @property
+    def settings(self) -> Settings:
+        return self.estimate.settings
+
+    @property
+    def fits(self) -> bool:
+        return self.estimate.obstacle is None
+
+
+def open_choices(wanted: Choices, settings: Settings, given: Collection[str]) -> Choices:
+    """Leave out what the user has set, and what would work against that."""
+    closed = [*given, *(settled for key, settled in SETTLED_BY if key in given)]
+    if not settings.decode.baseline:
+        closed.append("decode.concurrency")
+    return {key: value for key, value in wanted.items() if not is_among(key, closed)}
+
+
+@dataclass(frozen=True)
+class Pricer:
+    settings: Settings
+    given: frozenset[str]
+    config: TargetConfig
+    target: TargetSpec
+    size: TargetSize
+    workload: Workload
+    machine: Machine
+
+    def is_open(self, key: str) -> bool:
+        return bool(open_choices({key: None}, self.settings, self.given))
+
+    def price(self, wanted: Choices) -> Plan:
+        chosen = open_choices(wanted, self.settings, self.given)
+        settings = with_values(self.settings, chosen)
+        longest = longest_sample(settings.data, self.target)
+        load = self.workload.load(settings.data.limit, longest)
+        held_out = 0 if settings.eval.path else min(settings.eval.prompts, int(HELD_OUT_SHARE * load.samples))
+        job = resolve(settings, self.target, DataSize(max(1, load.samples - held_out), longest), self.machine.gpus)
+        return Plan(chosen, Estimate(job, self.size, self.machine, load, self.workload.answer_tokens))
+
+    def paced(self, wanted: Choices) -> Plan:
+        """Price the choices with the scores and checkpoints that a run of their length gets."""
+        estimate = self.price(wanted).estimate
+        return self.price({**wanted, **choices.pace(estimate.job.identity.steps, estimate.hours["train"])})
+
+    def on(self, machine: Machine) -> "Pricer":
+        return replace(self, machine=machine)
+
+
+def open_pricer(settings: Settings, given: Collection[str], machine: Machine, folder: Path | None = None) -> Pricer:
+    """Read the target's config, and the data. Without any, a plan for GPUs assumes some. `folder` is the job's own."""
+    chosen = settings.target
+    path = chosen.path or DEMO_TARGET
+    files = find_target(path, chosen.revision)
+    model = base_of(files) if is_adapter(files) else files
+    local = model.fetch(model.matching("config.json", QUANTISATION_FILE, WEIGHT_INDEX))
+    config = read_config(local, trust_remote_code=False)
+    target = describe(config, files.name)
+    workload: Workload
+    if settings.data.path is None and machine.gpus:
+        workload = AssumedWorkload(settings.data.limit or ASSUMED_PROMPTS)
+    elif model.matching(*TOKENIZER):
+        tokenising = as_served(
+            read_target(path, chosen.trust_remote_code, chosen.revision, with_weights=False), settings
+        )
+        workload = count_workload(settings.data, folder, ChatFormat(tokenising, settings.data.template_options))
+    else:
+        workload = count_workload(settings.data, folder, None)
+    return Pricer(settings, frozenset(given), config, target, target_size(target, config, local), workload, machine)
