@@ -12,7 +12,10 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
+import yaml
+
 TOKEN = "hf_standin"
+LICENCES = ["apache-2.0", "mit"]
 INFO = re.compile(r"/api/(?:models|datasets)/([^/]+/[^/]+)(?:/revision/(.+))?")
 FILE = re.compile(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)")
 
@@ -22,6 +25,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.address = f"http://127.0.0.1:{self.server_port}"
         self.repositories = {}
+        self.account = {"name": "me", "orgs": [], "auth": {"accessToken": {"role": "write"}}}
         self.requests = []
         self.downloaded = []  # the names of files
         self.broken = {}  # by a part of the path: a status and its reason, or None never to answer
@@ -77,7 +81,9 @@ class Handler(BaseHTTPRequestHandler):
         if self.headers.get("Authorization") != f"Bearer {TOKEN}":
             return self.reply({"error": "Invalid token"}, 401)
         if path == "/api/whoami-v2":
-            return self.reply({"name": "me"})
+            return self.reply(self.server.account)
+        if path.endswith("/auth-check/write"):
+            return self.reply({})
         try:
             if asked := FILE.fullmatch(path):
                 return self.send_file(*asked.groups())
@@ -127,7 +133,9 @@ class Handler(BaseHTTPRequestHandler):
             self.server.repositories[name]["files"] |= {one["path"]: base64.b64decode(one["content"]) for one in files}
             self.reply({"commitUrl": f"{self.server.address}/{name}/commit/{'0' * 40}", "commitOid": "0" * 40})
         else:
-            self.reply({"errors": [], "warnings": []})
+            licence = (yaml.safe_load(asked["content"].split("---")[1]) or {}).get("license")
+            errors = [] if licence in (None, *LICENCES) else [{"message": f'"license" must be one of {LICENCES}'}]
+            self.reply({"errors": errors, "warnings": []}, 400 if errors else 200)
 
 
 @contextmanager

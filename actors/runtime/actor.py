@@ -67,6 +67,12 @@ class Actor(Generic[A]):
         self.pulse.forget()
 
 
+def import_variables() -> dict[str, str]:
+    """Return the environment in which a worker finds our packages, though the user's project has one of their names."""
+    is_hidden = any(blockdraft._hides_our_packages(entry) for entry in (os.getcwd(), *sys.path))
+    return {WORKER_PROCESS_SETUP_HOOK_ENV_VAR: "blockdraft._set_up_worker"} if is_hidden else {}
+
+
 def start_process(placement: Placement, kind: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
     variables = {
         "OMP_NUM_THREADS": str(placement.hardware.threads),
@@ -76,9 +82,8 @@ def start_process(placement: Placement, kind: Any, arguments: tuple[Any, ...], n
         "GOMP_SPINCOUNT": "3000",
         "MALLOC_MMAP_THRESHOLD_": str(2**29),
         "MALLOC_TRIM_THRESHOLD_": str(2**30),
+        **import_variables(),
     }
-    if any(blockdraft._hides_our_packages(entry) for entry in (os.getcwd(), *sys.path)):
-        variables[WORKER_PROCESS_SETUP_HOOK_ENV_VAR] = "blockdraft._set_up_worker"
     remote = ray.remote(
         num_cpus=0,
         enable_task_events=False,  # or every call of every micro-batch is reported to the GCS

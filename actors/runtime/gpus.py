@@ -1,9 +1,10 @@
-"""Refuse a node whose GPUs cannot be used, before any actor meets that as a traceback."""
+"""Look at a node's GPUs, and refuse those that cannot be used before any actor meets that as a traceback."""
 
 import ctypes
 import os
 import shutil
 import socket
+from dataclasses import dataclass
 
 import torch
 
@@ -11,6 +12,31 @@ from actors.runtime.hardware import Hardware
 from pipeline.errors import UserError, first_line, require
 
 FIRST_DRIVERS = {12: 525, 13: 580}  # by CUDA's major version
+FIRST_WITH_BF16 = (8, 0)
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    memory: int  # bytes
+    capability: tuple[int, int]
+    multiprocessors: int
+
+
+def visible_gpus() -> list[Gpu]:
+    """Take none of their memory."""
+    check_driver()
+    found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    return [Gpu(one.name, one.total_memory, (one.major, one.minor), one.multi_processor_count) for one in found]
+
+
+def check_bf16(gpus: list[Gpu], dtype: str) -> None:
+    for gpu in gpus:
+        require(
+            dtype == "float32" or gpu.capability >= FIRST_WITH_BF16,
+            f"The {gpu.name} has compute capability {gpu.capability[0]}.{gpu.capability[1]}, and bf16 needs 8.0. "
+            "Use a newer GPU, or try cluster.dtype=float32 target.engine=transformers, or set cluster.device=cpu.",
+        )
 
 
 def check_driver() -> None:
@@ -53,6 +79,7 @@ class NodeCheck:
 
     def __init__(self, hardware: Hardware) -> None:
         """Take nothing over: this one keeps no log."""
+        self._dtype = hardware.dtype
 
     def run(self, uses_triton: bool) -> None:
         check_driver()
@@ -65,6 +92,7 @@ class NodeCheck:
                 f"torch cannot use a GPU on {socket.gethostname()} ({first_line(error)}). "
                 "Check nvidia-smi and the build of torch there, or set cluster.device=cpu."
             ) from error
+        check_bf16(visible_gpus(), self._dtype)
 
     def close(self) -> None:
         """Do nothing: the GPU is freed with the process."""

@@ -19,6 +19,7 @@ SPILL_THRESHOLD = 0.8  # Ray's
 TOKEN_AMOUNT = 0.01  # actors ask for almost no CPU, so that a small machine can hold them all
 SCALING_SECONDS = 1800
 MOST_NODES = 4096  # of a kind that an autoscaler may add without limit
+STORE = "object_store_memory"
 Resources = dict[str, float]
 
 
@@ -59,11 +60,11 @@ class Placement:
     node: str  # where it was first placed
 
 
-def _nodes() -> dict[str, Resources]:
+def present_nodes() -> dict[str, Resources]:
     return {node["NodeID"]: dict(node["Resources"]) for node in ray.nodes() if node["Alive"]}
 
 
-def _autoscaled_nodes() -> list[Resources]:
+def autoscaled_nodes() -> list[Resources]:
     """Return the nodes of the cluster at its largest, if it has an autoscaler."""
     config = cluster_state.get_cluster_config()
     return [
@@ -75,46 +76,78 @@ def _autoscaled_nodes() -> list[Resources]:
 
 def cluster_gpus() -> int:
     """Count those that the cluster has, or can get."""
-    return int(max(sum(node.get("GPU", 0) for node in nodes) for nodes in (_nodes().values(), _autoscaled_nodes())))
+    return int(
+        max(sum(node.get("GPU", 0) for node in nodes) for nodes in (present_nodes().values(), autoscaled_nodes()))
+    )
 
 
 def present_gpus() -> int:
-    return int(sum(node.get("GPU", 0) for node in _nodes().values()))
-
-
-def gpu_nodes() -> list[Resources]:
-    """Return the nodes with GPUs that the cluster has, or else those that it can get."""
-    present, possible = (
-        [node for node in nodes if node.get("GPU")] for nodes in (_nodes().values(), _autoscaled_nodes())
-    )
-    return present or possible
+    return int(sum(node.get("GPU", 0) for node in present_nodes().values()))
 
 
 def free_places(gpus_each: int, resource: str | None) -> int:
     """Count how many actors of this size the free GPUs have room for."""
     free = cluster_state.available_resources_per_node()
-    nodes = [name for name, resources in _nodes().items() if resource is None or resource in resources]
+    nodes = [name for name, resources in present_nodes().items() if resource is None or resource in resources]
     return sum(int(free.get(name, {}).get("GPU", 0)) // gpus_each for name in nodes)
 
 
 def single_node() -> bool:
-    return len(_nodes()) == 1
+    return len(present_nodes()) == 1
 
 
 def check_store(batch_bytes: int, window: int, *roles: list[Placement]) -> None:
     """A node's store holds what its own actors capture or train on."""
-    nodes = _nodes()
+    nodes = present_nodes()
     for name in {place.node for role in roles for place in role}:
         share = sum(sum(place.node == name for place in role) / len(role) for role in roles)
-        held = min(window, math.ceil(window * share))
-        size = nodes.get(name, {}).get("object_store_memory", math.inf)
+        check_held(min(window, math.ceil(window * share)), batch_bytes, nodes.get(name, {}).get(STORE, math.inf))
+
+
+def held_at_least(window: int, requests: list[ResourceRequest], nodes: list[Resources]) -> int:
+    """Count the micro-batches in the fullest node's store, with the actors spread as widely as they can be."""
+    open_nodes = sum(any(fits([request.bundle()], [node]) for request in requests) for node in nodes)
+    spread = min(open_nodes, len(bundles_for(requests)[0]))
+    return min(window, math.ceil(window * len(requests) / spread))
+
+
+def check_held(held: int, batch_bytes: int, store_bytes: float) -> None:
+    require(
+        held * batch_bytes <= SPILL_THRESHOLD * store_bytes,
+        f"The stream holds up to {held} micro-batches of {batch_bytes / 1e9:.2f} GB, "
+        f"{held * batch_bytes / 1e9:.2f} GB in all, but a node's object store has {store_bytes / 1e9:.2f} GB and "
+        f"spills to disk past {SPILL_THRESHOLD:.0%} of that. Lower cluster.window or train.row_tokens, or enlarge the "
+        "store (cluster.store_gb, or ray start --object-store-memory, and /dev/shm).",
+    )
+
+
+def check_resources(requests: list[ResourceRequest], nodes: list[Resources]) -> None:
+    for request in requests:
         require(
-            held * batch_bytes <= SPILL_THRESHOLD * size,
-            f"The stream holds up to {held} micro-batches of {batch_bytes / 1e9:.2f} GB, "
-            f"{held * batch_bytes / 1e9:.2f} GB in all, but a node's object store has {size / 1e9:.2f} GB and spills "
-            f"to disk past {SPILL_THRESHOLD:.0%} of that. Lower cluster.window or train.row_tokens, or enlarge the "
-            "store (cluster.store_gb, or ray start --object-store-memory, and /dev/shm).",
+            not request.count or not request.resource or any(request.resource in node for node in nodes),
+            f"The {request.role} ask for the resource '{request.resource}', which no node has. Join a cluster whose "
+            "nodes have it (ray start --resources), or unset cluster.trainer_resource and cluster.capturer_resource.",
         )
+
+
+def check_fit(requests: list[ResourceRequest], present: list[Resources], possible: list[Resources]) -> list[Resources]:
+    """Return the nodes that hold the actors: the present ones, or else those of the cluster at its largest."""
+    check_resources(requests, present + possible)
+    bundles, _ = bundles_for(requests)
+    if fits(bundles, present):
+        return present
+    require(
+        fits(bundles, possible),
+        f"{_needs(requests)}, and that does not fit the cluster's nodes, which have "
+        f"{[int(node.get('GPU', 0)) for node in present]} GPUs. Add nodes, or ask for less under cluster.*.",
+    )
+    return possible
+
+
+def _needs(requests: list[ResourceRequest]) -> str:
+    gpus = sum(bundle.get("GPU", 0) for bundle in bundles_for(requests)[0])
+    asked = ", ".join(request.describe() for request in requests if request.count)
+    return f"The job needs {gpus:g} GPUs ({asked})" if gpus else f"The job needs {asked}"
 
 
 def fits(bundles: list[Resources], nodes: list[Resources]) -> bool:
@@ -189,18 +222,10 @@ def reserve(
     on_scaling: Callable[[str], None] = print,
 ) -> Iterator[dict[str, list[Placement]]]:
     """Yield the placements by role. With no threads in `hardware`, each node's cores are shared among its actors."""
-    nodes = list(_nodes().values())
-    plain_bundles, _ = bundles_for(requests)
-    gpus = sum(bundle.get("GPU", 0) for bundle in plain_bundles)
-    asked = ", ".join(request.describe() for request in requests if request.count)
-    needs = f"The job needs {gpus:g} GPUs ({asked})" if gpus else f"The job needs {asked}"
-    if not fits(plain_bundles, nodes):
-        require(
-            fits(plain_bundles, _autoscaled_nodes()),
-            f"{needs}, and that does not fit the cluster's nodes, which have "
-            f"{[int(node.get('GPU', 0)) for node in nodes]} GPUs. Add nodes, or ask for less under cluster.*.",
-        )
-        nodes = _autoscaled_nodes()
+    present = list(present_nodes().values())
+    nodes = check_fit(requests, present, autoscaled_nodes())
+    needs = _needs(requests)
+    if nodes is not present:
         wait_seconds = max(wait_seconds, SCALING_SECONDS)
         on_scaling(f"{needs}. Waiting up to {wait_seconds / 60:.0f} minutes for the autoscaler to add nodes.")
     bundles, actors, strategy = _choose_bundles(requests, nodes)
@@ -214,7 +239,7 @@ def reserve(
         )
         node_of = placement_group_table(group)["bundles_to_node_id"]
         crowds = Counter(node_of[bundle] for _, bundle in actors)
-        alive = _nodes()
+        alive = present_nodes()
         placements: dict[str, list[Placement]] = {request.role: [] for request in requests}
         for request, bundle in actors:
             own = placements[request.role]

@@ -8,5 +8,5 @@ train: {steps: 2800, learning_rate: 1.5e-3, checkpoint_every: 200}
 cache: {budget_gb: 5}
 eval: {prompts: 0}
 decode: {max_new_tokens: 160}
-# Over twice as fast on a CPU with bf16 instructions, and slower on one without: there, set float32.
-cluster: {dtype: bfloat16, threads: 1}
+# bf16 is over twice as fast on a CPU with instructions for it. Any other gets fp32.
+cluster: {dtype: auto, threads: 1}

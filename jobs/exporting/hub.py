@@ -5,12 +5,15 @@ import re
 import shlex
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from http import HTTPStatus
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import CommitOperationAdd, HfApi, ModelCard, get_session
 from huggingface_hub.errors import HfHubHTTPError, LocalTokenNotFoundError, RepositoryNotFoundError
+from huggingface_hub.utils import build_hf_headers
 
 from jobs.config.schema import ExportSettings
 from jobs.inputs.origin import origin_of
@@ -26,6 +29,7 @@ from pipeline.serving.origin import PREFIX, Origin
 from pipeline.serving.pair import Pair
 
 UPLOAD_SECONDS = 60  # of silence from the Hub
+TOKEN_CURE = "To upload, set HF_TOKEN to a token that may write there."
 
 
 def check_push(chosen: ExportSettings, origin: Origin, drafter: Drafter | None = None) -> None:
@@ -34,13 +38,23 @@ def check_push(chosen: ExportSettings, origin: Origin, drafter: Drafter | None =
     if name is None:
         return
     api = HfApi()
+    with _asking_hub(name, ANSWER_SECONDS):
+        account = api.whoami()
+        try:
+            there = api.model_info(name, timeout=ANSWER_SECONDS)
+        except RepositoryNotFoundError:
+            there = None
+    _check_account(account, name, is_new=there is None)
+    require(
+        chosen.license is None or _hub_takes(chosen.license, name),
+        f"export.license: the Hub does not take '{chosen.license}'. Use its spelling, such as apache-2.0 or mit.",
+    )
+    if there is None:
+        return
     with tempfile.TemporaryDirectory() as scratch:
         with _asking_hub(name, ANSWER_SECONDS):
-            api.whoami()
-            try:
-                there = api.model_info(name, timeout=ANSWER_SECONDS)
-            except RepositoryNotFoundError:
-                return
+            with suppress(RepositoryNotFoundError):  # from a mirror that does not know the question
+                api.auth_check(name, write=True)
             files = {file.rfilename for file in there.siblings or ()} - {".gitattributes"}
             for file in files & {"config.json", CARD}:
                 api.hf_hub_download(name, file, local_dir=scratch)
@@ -62,6 +76,39 @@ def check_push(chosen: ExportSettings, origin: Origin, drafter: Drafter | None =
     )
 
 
+def _check_account(account: dict[str, Any], name: str, is_new: bool) -> None:
+    """Judge by what the Hub says of the token, since trying would leave an empty repository."""
+    owner = name.partition("/")[0]
+    token = account.get("auth", {}).get("accessToken", {})
+    require(token.get("role") != "read", f"export.push_to: the token may only read. {TOKEN_CURE}")
+    scopes = token.get("fineGrained", {}).get("scoped")
+    if scopes is not None:
+        writable = {
+            str(scope["entity"].get("name")).lower()
+            for scope in scopes
+            if any(re.fullmatch(r"repo\..*write", right) for right in scope["permissions"])
+        }
+        require(
+            writable & {owner.lower(), name.lower()}, f"export.push_to: the token may not write to {name}. {TOKEN_CURE}"
+        )
+        return
+    # One who may only read in an organisation can still have been given a repository there.
+    teams = [team["name"] for team in account.get("orgs", ()) if not (is_new and team.get("roleInOrg") == "read")]
+    owners = [account["name"], *teams]
+    require(
+        owner.lower() in map(str.lower, owners),
+        f"export.push_to: the token may not write under {owner}. Choose a name under {' or '.join(owners)}.",
+    )
+
+
+def _hub_takes(licence: str, name: str) -> bool:
+    """Ask what the Hub's client asks of a card before it uploads one."""
+    card = {"content": f"---\nlicense: {json.dumps(licence)}\n---\n", "repoType": "model"}
+    with _asking_hub(name, ANSWER_SECONDS):
+        answer = get_session().post(f"{HfApi().endpoint}/api/validate-yaml", json=card, headers=build_hf_headers())
+    return answer.status_code != HTTPStatus.BAD_REQUEST
+
+
 def push(chosen: ExportSettings, pair: Pair, folder: Path, run: Path | None, edited: Path | None = None) -> str | None:
     """Upload the drafter in `folder`, if that is asked for, and return its address.
 
@@ -76,7 +123,7 @@ def push(chosen: ExportSettings, pair: Pair, folder: Path, run: Path | None, edi
     if card_file(folder).name != CARD:
         edited = folder / CARD
     if edited is None:
-        licence = chosen.license or _licence_of(str(pair.origin.target))
+        licence = chosen.license or _licence_of(str(pair.origin.target), name)
         card = sealed_card(_without_paths(pair), name, folder, read_findings(run, pair, folder), licence)
     else:
         card = _edited_card(edited, pair, folder, name, chosen.license)
@@ -131,13 +178,14 @@ def _edited_card(file: Path, pair: Pair, folder: Path, name: str, licence: str |
     return str(card)
 
 
-def _licence_of(target_path: str) -> str | None:
+def _licence_of(target_path: str, name: str) -> str | None:
     source = target_path if looks_like_hub_id(target_path) else Path(target_path) / CARD
     try:
         licence = ModelCard.load(source, ignore_metadata_errors=True).data.get("license")
     except Exception:  # the Hub client's, YAML's and the system's
         licence = None
-    if not isinstance(licence, str) or licence == "other":  # which needs a name and a link of its own
+    # The licence "other" needs a name and a link of its own.
+    if not isinstance(licence, str) or licence == "other" or not _hub_takes(licence, name):
         warn("The target's card names no usual licence, so the drafter's names none. Set export.license to add one.")
         return None
     return licence
@@ -157,12 +205,11 @@ def _asking_hub(name: str, seconds: float) -> Iterator[None]:
 
 
 def _cause_and_cure(error: Exception) -> str:
-    token = "To upload, set HF_TOKEN to a token that may write there."
     if isinstance(error, LocalTokenNotFoundError):
-        return f"(there is no token). {token}"
+        return f"(there is no token). {TOKEN_CURE}"
     if not isinstance(error, HfHubHTTPError):
         return f"({first_line(error)}). Check that, and the network, and run the same command again."
     status = error.response.status_code
     cure = "Run the same command again later." if status >= 500 or status == 429 else "Mend that, and run again."
     reason = joined_lines(error.server_message or error.response.reason_phrase)
-    return f"(HTTP {status}: {reason}). {token if status in (401, 403) else cure}"
+    return f"(HTTP {status}: {reason}). {TOKEN_CURE if status in (401, 403) else cure}"

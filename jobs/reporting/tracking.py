@@ -36,6 +36,28 @@ PANELS = {
 }
 
 
+def check_tracking(chosen: WandbSettings) -> None:
+    """Refuse a key that W&B's server does not take, without starting a run there."""
+    if chosen.mode != "online":
+        return
+    import wandb
+
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        try:
+            with environment({"TMPDIR": scratch, "WANDB_MODE": chosen.mode}):
+                has_key = wandb.login(verify=True)
+        except Exception as error:  # its own errors, pydantic's, and those of the socket to its process
+            raise _cannot_start(first_line(error)) from error
+        finally:
+            _end_service()
+    if not has_key:
+        raise _cannot_start("there is no key")
+
+
+def _cannot_start(cause: str) -> UserError:
+    return UserError(f"W&B cannot start ({cause}). Check wandb.* and WANDB_API_KEY, or set wandb.mode=offline.")
+
+
 class Tracker:
     """Charts run along our own `step`. W&B's holds one value of each key, and cannot go back after a restart."""
 
@@ -51,9 +73,7 @@ class Tracker:
             self._run = self._start(WandbSettings(**config["wandb"]), folder, run_id, config)
         except Exception as error:  # its own errors, pydantic's, and those of the socket to its process
             self._cleanup.close()
-            raise UserError(
-                f"W&B cannot start ({first_line(error)}). Check wandb.* and WANDB_API_KEY, or set wandb.mode=offline."
-            ) from error
+            raise _cannot_start(first_line(error)) from error
 
     def __enter__(self) -> Self:
         return self

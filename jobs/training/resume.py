@@ -23,7 +23,8 @@ def resumed(invocation: Invocation, target: TargetSpec, state: RunState) -> tupl
     record = stored or rebuilt_record(invocation, target, state)
     settings, warnings = as_begun(invocation, record.kept)
 
-    found: Values = {TARGET: target.fingerprint[:16], "cluster.dtype": settings.cluster.dtype or state.dtype}
+    dtype = state.dtype if settings.cluster.dtype in (None, "auto") else settings.cluster.dtype
+    found: Values = {TARGET: target.fingerprint[:16], "cluster.dtype": dtype}
     if INIT_FROM in invocation.written.keys:
         found[INIT_FROM] = record.beginning.identity[INIT_FROM] or settings.train.init_from
         with suppress(UserError):  # a run that began from it no longer needs it

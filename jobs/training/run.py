@@ -5,14 +5,11 @@ from pathlib import Path
 
 from jobs.config.loading import Invocation
 from jobs.config.saving import save_config
-from jobs.exporting.hub import check_push
 from jobs.folders.outputs import RUN_ID
 from jobs.inputs.prompts import PromptReader
 from jobs.inputs.sources import prepare_sources, refuse_test_sets
-from jobs.inputs.target import as_served, open_target
 from jobs.migrations.checkpoints import checkpoints_in
 from jobs.reporting.console import counted, say, warn
-from jobs.resolving.drafter import choose_drafter
 from jobs.resolving.job import Job, resolve
 from jobs.training.beginning import (
     files_digest,
@@ -22,15 +19,12 @@ from jobs.training.beginning import (
     split_data,
     training_sources,
 )
-from jobs.training.checks import check_training, first_weights
-from jobs.training.prompts import Prompts, given_prompts, given_sets, own_prompts, prompt_sources
+from jobs.training.checks import check_run
+from jobs.training.prompts import Prompts, given_prompts, own_prompts
 from jobs.training.record import RunRecord, TrainingData, write_record
-from jobs.training.resume import resumed
-from pipeline.data.chat.template import today
 from pipeline.data.sampling.sampler import Part, Sampler, SamplerOptions
 from pipeline.errors import require
 from pipeline.files import replacing
-from pipeline.serving.origin import Origin
 from pipeline.training.checkpoint import Checkpoint, Checkpoints, RunState
 from pipeline.training.initialisation import Initialisation
 
@@ -71,39 +65,25 @@ def open_run(invocation: Invocation, gpus: int, unanswered: dict[str, int] | Non
         require_inputs(settings, "train")
         sources = training_sources(settings)
         refuse_test_sets(sources)
-    asked = prompt_sources(settings)
-    target = as_served(open_target(settings.target), settings)
-    if checkpoint is None:
-        record, date = None, today()
-        initialisation = first_weights(settings, target, choose_drafter(settings, target))
-    else:
-        settings, record = resumed(invocation, target, checkpoint.state)
-        date = str(record.beginning.date)
-        initialisation = Initialisation(record.identity.drafter, target, settings.seed)
-    drafter = initialisation.config
-    check_training(settings, target, drafter, gpus)
-    check_push(settings.export, Origin.of_run(checkpoint.state) if checkpoint else Origin())
-    reader = PromptReader(settings.data, settings.decode, target, settings.seed, drafter.proposals, date)
-    holds_its_own = record is not None and record.data.split.prompts and not settings.eval.path
-    sets = {} if holds_its_own else given_sets(settings, asked, reader)
-
+    checked = check_run(invocation, gpus, checkpoint.state if checkpoint else None)
+    job, record, reader, sets = checked.job, checked.record, checked.reader, checked.sets
+    settings = job.settings
     if record is None:
-        prepared = prepare_sources(settings.data, target, sources, date)
+        prepared = prepare_sources(settings.data, job.target, sources, checked.date)
         split = split_data(settings, prepared, reader.as_measured(sets))
         data = TrainingData(prepared, split, files_digest(sources), unanswered or {})
-    else:
-        data = record.data
-    job = resolve(settings, target, data.size, gpus, stored=record.identity if record else None)
-    record = record or new_record(job, data, date, folder, invocation.written.choices)
+        job = resolve(settings, job.target, data.size, gpus)
+        record = new_record(job, data, checked.date, folder, invocation.written.choices)
+    data = record.data
     prompts = given_prompts(sets, reader, data) if sets else own_prompts(settings.eval.prompts, reader, data)
     say(
         f"Plan: {counted(job.identity.steps, 'step')} of {counted(settings.train.batch_size, 'sample')}, "
         f"out of {counted(data.size.samples, 'sample')} to train on."
     )
     if checkpoint is not None:
-        job = replace(job, layout=replace(job.layout, dtype=checkpoint.state.dtype))
         say(f"Resuming from step {checkpoint.state.step} of {job.identity.steps}.")
-    return Run(job, record, folder, checkpoints, checkpoint, initialisation, _sampler(job, record), reader, prompts)
+    sampler = _sampler(job, record)
+    return Run(job, record, folder, checkpoints, checkpoint, checked.initialisation, sampler, reader, prompts)
 
 
 def _sampler(job: Job, record: RunRecord) -> Sampler:

@@ -14,9 +14,11 @@ WITH_TWO_GPUS = """
 import json, os, pathlib, sys
 from actors.runtime.actor import Actor
 from actors.runtime.cluster import connected
+from actors.runtime.gpus import Gpu
 from actors.runtime.hardware import Hardware
 from actors.runtime.placement import ResourceRequest, reserve
 from jobs.cluster.places import reserve_places
+from jobs.planning import machine
 from jobs.resolving.layout import resolve_layout
 from pipeline.errors import UserError
 from tests import runs, tiny
@@ -30,18 +32,30 @@ class Seen:
         pathlib.Path(cache_dir(), "kernel").touch()
         return os.environ.get("CUDA_VISIBLE_DEVICES"), cache_dir()
 
+def as_cuda_would():
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") == ""
+    return [] if is_hidden else [Gpu("NVIDIA A100-SXM4-40GB", 42_285_268_992, (8, 0), 108)] * 2
+
+def planned_for():
+    joining = runs.settings("cluster.address=auto")
+    found = machine.find_machine(joining.plan, joining.cluster)
+    return found.gpus, found.card.name, found.card.memory
+
 settings = runs.settings("cluster.device=cuda", "cluster.max_restarts=0")
 tiny.spec()  # which imports Inductor, as a job does
 with connected("local", store_gb=0.2):
     with reserve([ResourceRequest("trainers", 2, 1)], Hardware("cuda", "bfloat16", 1), 20) as places:
         actors = [Actor(place, Seen) for place in places["trainers"]]
         seen = [call.result() for call in [actor.call(Seen.look) for actor in actors]]
+        by_label = planned_for()
+        machine.visible_gpus = as_cuda_would
+        by_asking = planned_for()
     try:
         with reserve_places(resolve_layout(settings, 2, trains=True), settings, pathlib.Path(sys.argv[1])):
             refusal = None
     except UserError as error:
         refusal = str(error)
-print(json.dumps({"seen": seen, "refusal": refusal}))
+print(json.dumps({"seen": seen, "refusal": refusal, "by_label": by_label, "by_asking": by_asking}))
 """
 WITH_CUDA_13 = """
 import sys, torch
@@ -55,7 +69,7 @@ main()
 def node(tmp_path_factory):
     folder = tmp_path_factory.mktemp("node")
     environment = runs.user_environment(
-        RAY_OVERRIDE_RESOURCES='{"GPU": 2}',
+        RAY_OVERRIDE_RESOURCES='{"GPU": 2, "accelerator_type:GeForce-RTX-4090": 1}',
         RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES="1",
         CC=str(folder / "no-compiler"),
     )
@@ -69,6 +83,12 @@ def node(tmp_path_factory):
 @pytest.mark.system
 def test_each_actor_takes_its_own_gpu_though_ray_is_told_to_leave_that(node):
     assert sorted(gpu for gpu, _ in node["seen"]) == ["0", "1"]
+
+
+@pytest.mark.system
+def test_a_node_whose_gpus_are_busy_is_asked_for_its_card(node):
+    assert node["by_asking"] == [2, "a100", 42_285_268_992]
+    assert node["by_label"] == [2, "rtx4090", 24_080 * 2**20]
 
 
 @pytest.mark.system
