@@ -185,6 +185,8 @@ def test_a_key_that_wandb_does_not_take(command, knows_key, start, tmp_path, mon
         own = {"BASE_URL": f"http://127.0.0.1:{server.server_port}", "API_KEY": "a" * 40, "ERROR_REPORTING": "false"}
         for name, value in {**own, "CONFIG_DIR": str(tmp_path)}.items():
             monkeypatch.setenv(f"WANDB_{name}", value)
-        with pytest.raises(LongWork) if knows_key else pytest.raises(UserError, match=r"W&B cannot start .*401"):
+        with (
+            pytest.raises(LongWork) if knows_key else pytest.raises(UserError, match=r"W&B cannot start .*Unknown key")
+        ):
             start(command, "wandb.mode=online")
         server.shutdown()
