@@ -40,7 +40,7 @@ class Nodes:
         if self.is_private:
             return [question()] if self.present else []
         variables = {**import_variables(), "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
-        task = ray.remote(num_cpus=0, max_calls=1, runtime_env={"env_vars": variables})(lambda: question())
+        task = ray.remote(num_cpus=0, runtime_env={"env_vars": variables})(lambda: question())
         places = [NodeAffinitySchedulingStrategy(name, soft=False) for name in self.present]
         try:
             return ray.get([task.options(scheduling_strategy=one).remote() for one in places], timeout=ANSWER_SECONDS)
