@@ -15,30 +15,25 @@ from jobs.config.saving import save_config
 from jobs.config.schema import DataSettings, Settings
 from jobs.config.validation import with_values
 from jobs.config.values import input_paths
-from jobs.exporting.hub import check_push
 from jobs.folders.outputs import ANSWERS, has_begun
 from jobs.folders.ownership import check_free, owned
 from jobs.inputs.sources import data_sources, outputs_but_answers
-from jobs.inputs.target import as_served, open_target
 from jobs.launch.cli import main
 from jobs.migrations.checkpoints import reads_prompts_as_today
 from jobs.planning.account import Account, duration, read_account, revise_plan, write_plan
 from jobs.planning.choices import Choices
-from jobs.planning.machine import find_machine
 from jobs.planning.planner import make_plan
 from jobs.planning.pricing import open_choices, open_pricer
 from jobs.planning.timekeeper import Timekeeper
 from jobs.regenerate import Answering
 from jobs.reporting.console import say
-from jobs.resolving.drafter import choose_drafter
-from jobs.training.beginning import require_inputs
-from jobs.training.checks import check_training, first_weights
+from jobs.resolving.job import DataSize
+from jobs.training.beginning import require_inputs, require_unmeasured
+from jobs.training.checks import LEAST_DATA, check_run
 from jobs.training.driver import Driver
 from jobs.training.finishing import publish
-from jobs.training.prompts import prompt_sources
 from jobs.training.run import open_run
 from pipeline.errors import UserError, require
-from pipeline.serving.origin import Origin
 from pipeline.training.checkpoint import Checkpoints
 
 PHASES = ("plan", "regenerate", "train", "export", "evaluate")
@@ -56,20 +51,22 @@ def run(invocation: Invocation) -> dict[str, Any]:
     for command in ("regenerate", "train"):
         check_free(folder, command, input_paths(invocation.settings))
     _announce("plan", {})
-    planned, account = _plan(invocation)
+    planned, account, expected = _plan(invocation)
     hours = account.hours
     has_trained = bool(Checkpoints(folder / "checkpoints").steps())
     keeper = None
     if planned.plan.hours and not has_trained:
         check_free(folder, "plan", {})
-        keeper = Timekeeper(invocation, account, find_machine(planned.plan, planned.cluster), began)
+        keeper = Timekeeper(invocation, account, began)
     are_answers_final = has_trained and (folder / ANSWERS).exists()
 
     with gpus_at_hand(planned, trains=True) as gpus:
         if are_answers_final and reads_prompts_as_today(folder) and _has_prompts(planned.data, folder):
             Answering(replace(invocation, settings=planned), gpus).check_unchanged()
         if not has_trained:
-            _check_later_phases(_on_answers(planned, folder), gpus)
+            training = replace(invocation, settings=_on_answers(planned, folder))
+            checked = check_run(training, gpus, data=expected, eval_columns=planned.data.columns)
+            require_unmeasured(planned.data, folder, checked.reader, checked.sets)
         if not has_begun(folder):
             save_config(planned, folder, "build")
         with connected(planned.cluster.address, planned.cluster.store_gb, report_loss):
@@ -84,7 +81,8 @@ def run(invocation: Invocation) -> dict[str, Any]:
                 planned = _revised(planned, keeper.fit_training(_on_answers(planned, folder)), keeper, folder)
                 hours = keeper.account.hours
             with owned(folder, "train", {}):
-                opened = open_run(replace(invocation, settings=_on_answers(planned, folder)), gpus, unanswered)
+                training = replace(invocation, settings=_on_answers(planned, folder))
+                opened = open_run(training, gpus, unanswered, eval_columns=planned.data.columns)
                 # Only now is it known that the settings continue what the folder holds.
                 save_config(replace(opened.job.settings, data=planned.data), folder, "build")
                 _announce("train", hours)
@@ -98,19 +96,19 @@ def run(invocation: Invocation) -> dict[str, Any]:
     return asdict(result.summary)
 
 
-def _plan(invocation: Invocation) -> tuple[Settings, Account]:
-    """Return the settings with the plan's choices."""
+def _plan(invocation: Invocation) -> tuple[Settings, Account, DataSize]:
+    """Return the settings with the plan's choices, its account, and the data that it expects."""
     settings = invocation.settings
     folder = invocation.folder
     if has_begun(folder) and (account := read_account(folder)):
         say("Going on with the plan that this build began with.")
-        return with_values(settings, open_choices(account.chosen, settings, invocation.given)), account
-    pricer = open_pricer(settings, invocation.given, find_machine(settings.plan, settings.cluster), folder)
+        return with_values(settings, open_choices(account.chosen, settings, invocation.given)), account, LEAST_DATA
+    pricer = open_pricer(settings, invocation.given, folder, will_run=True)
     plan = make_plan(pricer)
     with owned(folder, "plan", {}):
         account = write_plan(pricer, plan, folder)
     require(account.fits, account.misfit)
-    return plan.settings, account
+    return plan.settings, account, plan.estimate.job.identity.data
 
 
 def _answer(invocation: Invocation, gpus: int, keeper: Timekeeper | None) -> tuple[Settings, dict[str, int]]:
@@ -140,16 +138,6 @@ def _on_answers(settings: Settings, folder: Path) -> Settings:
     usual = DataSettings()
     reading = {name: getattr(usual, name) for name in ("config", "split", "revision", "limit", "columns")}
     return replace(settings, data=replace(settings.data, path=str(folder / ANSWERS), **reading))
-
-
-def _check_later_phases(settings: Settings, gpus: int) -> None:
-    """Find now what would otherwise stop the job only after all the answers are written."""
-    target = as_served(open_target(settings.target), settings)
-    drafter = choose_drafter(settings, target)
-    first_weights(settings, target, drafter)
-    check_training(settings, target, drafter, gpus)
-    check_push(settings.export, Origin())
-    prompt_sources(settings)
 
 
 def _has_prompts(data: DataSettings, folder: Path) -> bool:

@@ -2,27 +2,32 @@
 
 import shlex
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from jobs.config.loading import Invocation
 from jobs.config.saving import save_config
 from jobs.config.schema import DEMO_CORPUS
 from jobs.folders.outputs import RECIPE
+from jobs.inputs.prompts import PromptReader
 from jobs.launch.cli import main
 from jobs.planning.account import write_plan
-from jobs.planning.machine import find_machine
 from jobs.planning.planner import make_plan
-from jobs.planning.pricing import open_pricer
+from jobs.planning.pricing import Plan, open_pricer
 from jobs.reporting.console import say, warn
+from jobs.training.beginning import require_unmeasured
+from jobs.training.prompts import given_sets, prompt_sources
+from pipeline.target.spec import TargetSpec
 
 
 def run(invocation: Invocation) -> dict[str, Any]:
     settings = invocation.settings
     folder = invocation.folder
-    machine = find_machine(settings.plan, settings.cluster)
-    pricer = open_pricer(settings, invocation.given, machine, folder)
+    pricer = open_pricer(settings, invocation.given, folder)
     is_assumed = pricer.workload.basis == "assumed"
     plan = make_plan(pricer)
+    if plan.fits and pricer.tokenising is not None:
+        _check_prompts(plan, pricer.tokenising, folder)
     save_config(settings, folder, "plan")
     account = write_plan(pricer, plan, folder)
     if account.fits:
@@ -37,6 +42,14 @@ def run(invocation: Invocation) -> dict[str, Any]:
     else:
         warn(account.misfit)
     return asdict(account)
+
+
+def _check_prompts(plan: Plan, target: TargetSpec, folder: Path) -> None:
+    """Try any grammar, and the prompts of eval.path, as `build` will."""
+    settings = plan.settings
+    proposals = plan.estimate.job.identity.drafter.proposals
+    reader = PromptReader(settings.data, settings.decode, target, settings.seed, proposals)
+    require_unmeasured(settings.data, folder, reader, given_sets(settings, prompt_sources(settings), reader))
 
 
 if __name__ == "__main__":

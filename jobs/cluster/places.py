@@ -18,11 +18,12 @@ from actors.runtime.logs import Log
 from actors.runtime.placement import Placement, cluster_gpus, free_places, reserve
 from actors.runtime.pool import Pool, Supervision
 from actors.target_worker import CacheSetup, TargetWorker
-from jobs.config.schema import Settings, TargetSettings
+from jobs.cluster.fitness import warn_of_emulated_bf16
+from jobs.config.schema import ClusterSettings, Settings, TargetSettings
 from jobs.config.secrets import known_secrets
 from jobs.reporting.console import say, warn
 from jobs.reporting.outcome import report_failure
-from jobs.resolving.layout import Layout
+from jobs.resolving.layout import Layout, uses_gpus
 from pipeline.drafters.config import DrafterConfig
 from pipeline.target.spec import TargetSpec
 
@@ -80,12 +81,18 @@ def gpus_at_hand(settings: Settings, trains: bool = False) -> Iterator[int]:
     cluster = settings.cluster
     if cluster_address(cluster.address) is not None:  # where only the actors' nodes need the engine
         with connected(cluster.address, on_loss=report_loss):
-            yield cluster_gpus()
+            yield _noting_dtype(cluster, cluster_gpus())
         return
     ENGINES[settings.target.engine].check_installation(for_capture=trains)
     if cluster.device != "cpu":
         check_driver()
-    yield torch.cuda.device_count()
+    yield _noting_dtype(cluster, torch.cuda.device_count())
+
+
+def _noting_dtype(cluster: ClusterSettings, gpus: int) -> int:
+    if cluster.dtype == "bfloat16" and not uses_gpus(cluster, gpus):
+        warn_of_emulated_bf16(cluster, "For a new run, set cluster.dtype=auto.")
+    return gpus
 
 
 @contextmanager

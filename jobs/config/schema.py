@@ -309,8 +309,11 @@ class ExportSettings:
 @dataclass(frozen=True)
 class PlanSettings:
     gpus: Annotated[int, Field(ge=0, le=4096)] | None = option(None, "How many GPUs to plan for. Unset: those at hand")
-    gpu: Literal["h100", "h200", "b200", "a100", "l40s", "rtx4090"] | None = option(
-        None, "`h100`, `h200`, `b200`, `a100`, `l40s` or `rtx4090`. Unset: the kind at hand, or else `h100`"
+    gpu: Annotated[str, Field(min_length=1)] | None = option(
+        None, "`h100`, `h200`, `b200`, `a100`, `l40s`, `rtx4090` or another. Unset: the kind at hand, or else `h100`"
+    )
+    gpu_gb: Annotated[float, Field(ge=1, le=10**4)] | None = option(
+        None, "Each GPU's memory, for a kind that is neither listed nor at hand. Unset: what CUDA reports"
     )
     hours: Annotated[float, Field(gt=0, le=10**5)] | None = option(
         None, "A budget for the whole build, which the plan shares between answering and training"
@@ -331,7 +334,9 @@ class RegenerateSettings:
 class ClusterSettings:
     address: str | None = option(None, "A Ray cluster. Unset: `RAY_ADDRESS`, or else a private one, as `local` forces")
     device: Literal["auto", "cpu", "cuda"] = option("auto", "`cpu`, `cuda`, or `auto` for GPUs if there are any")
-    dtype: Literal["float32", "bfloat16"] | None = option(None, "Unset: `bfloat16` on GPUs, and `float32` on a CPU")
+    dtype: Literal["float32", "bfloat16", "auto"] | None = option(
+        None, "Unset: `bfloat16` on GPUs, and `float32` on a CPU. `auto` takes `bfloat16` on a CPU that has it too"
+    )
     trainers: Processes = option(1, "Actors that train")
     capturers: Processes = option(1, "Actors that run the target, in `eval` and `regenerate` too")
     threads: Processes | None = option(None, "CPU threads for each actor. Unset: the cores, shared out")

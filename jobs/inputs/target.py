@@ -19,13 +19,17 @@ from pipeline.target.vocabulary import locate_vocabulary
 SPARE_POSITIONS = 8  # SGLang keeps this many between the longest sequence and the target's limit
 
 
-def open_target(chosen: TargetSettings, with_weights: bool = True) -> TargetSpec:
+def check_engine_settings(chosen: TargetSettings) -> None:
     servers = " or ".join(name for name, engine in ENGINES.items() if engine.is_server)
     require(
         ENGINES[chosen.engine].is_server or (chosen.tensor_parallel == 1 and not chosen.options),
         "target.tensor_parallel and target.options are for a serving engine. "
         f"Set target.engine={servers}, or leave them out.",
     )
+
+
+def open_target(chosen: TargetSettings, with_weights: bool = True) -> TargetSpec:
+    check_engine_settings(chosen)
     path = chosen.path or DEMO_TARGET
     files = find_target(path, chosen.revision)
     if files.commit:

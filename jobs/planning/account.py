@@ -203,6 +203,8 @@ def _assumptions(estimate: Estimate, basis: Basis) -> list[str]:
         f"The target has {size.parameters / 1e9:,.1f}B parameters by its config, and takes "
         f"{size.weight_bytes / 1e9:,.1f} GB {weights}.",
     ]
+    if estimate.machine.remark:
+        lines.append(estimate.machine.remark)
     if estimate.machine.gpus == 0:
         return [*lines, "Times are estimates, scaled from a moment's timing of this processor."]
     return [

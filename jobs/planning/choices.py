@@ -20,7 +20,7 @@ def _of_recipe(name: str, *keys: str) -> Choices:
     return {key: values[key] for key in keys}
 
 
-def on_a_cpu(target: TargetSpec) -> Choices:
+def on_a_cpu(target: TargetSpec, machine: Machine) -> Choices:
     """Follow the demo, which is tuned for a few hundred samples."""
     demo = _of_recipe(
         "demo",
@@ -30,6 +30,7 @@ def on_a_cpu(target: TargetSpec) -> Choices:
     return {
         **demo,
         "cluster.device": "cpu",
+        "cluster.dtype": machine.dtype,
         "drafter.intermediate_size": min(demo["drafter.intermediate_size"], target.hidden_size),
         "cache.budget_gb": 10,
         "decode.timed_prompts": 0,

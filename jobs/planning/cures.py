@@ -7,11 +7,14 @@ from dataclasses import replace
 
 from jobs.config.validation import with_values
 from jobs.config.values import default_values, flatten, values_of
-from jobs.planning.machine import CARDS, Machine
-from jobs.planning.planner import make_plan
+from jobs.planning.cards import CARDS
+from jobs.planning.machine import Machine
+from jobs.planning.planner import choose, make_plan
 from jobs.planning.pricing import LAYOUT_KEYS, Plan, Pricer
+from pipeline.errors import UserError
 
 MOST_GPUS = 64  # that a cure may name
+LARGER = 1.05  # a card with less than this times the memory is no cure
 # The user's keys for which a cure may name other values.
 SIZING_KEYS = (
     *(*LAYOUT_KEYS, "cluster.evaluator_gpus", "data.max_length", "train.row_tokens", "train.row_blocks"),
@@ -27,19 +30,33 @@ def what_would_fit(pricer: Pricer, plan: Plan) -> list[str]:
     if plan.estimate.load.excess:  # which no hardware mends
         return [" ".join(here)] if here else []
     found = [here] if here else []
-    for card, machines in _other_machines(pricer.machine):
+    for card, machines in _other_machines(pricer):
         for machine in machines:
-            there = [] if make_plan(pricer.on(machine)).fits else _overrides(pricer.on(machine))
+            there = [] if _fits(pricer.on(machine)) else _overrides(pricer.on(machine))
             if there is not None and not (here and there):
-                found.append([f"plan.gpus={machine.gpus}", f"plan.gpu={card}", *there])
+                found.append([f"plan.gpus={machine.gpus}", *card, *there])
                 break
     return [" ".join(overrides) for overrides in found]
 
 
-def _other_machines(machine: Machine) -> Iterator[tuple[str, list[Machine]]]:
-    for card in sorted(CARDS.values(), key=lambda card: card.memory):
-        if card.name == machine.card.name or not machine.gpus or card.memory > machine.card.memory:
-            yield card.name, [Machine(card, 2**power) for power in range(MOST_GPUS.bit_length())]
+def _other_machines(pricer: Pricer) -> Iterator[tuple[list[str], list[Machine]]]:
+    """Yield the overrides that name a card, with ever more of it."""
+    machine = pricer.machine
+    counts = [2**power for power in range(MOST_GPUS.bit_length())]
+    listed = sorted(CARDS.values(), key=lambda card: card.memory)
+    if machine.gpus:
+        named = [f"plan.gpu={machine.card.name}"] if machine.card == CARDS.get(machine.card.name) else []
+        yield named, [Machine(machine.card, count) for count in counts]
+    for card in (card for card in listed if not machine.gpus or card.memory > LARGER * machine.card.memory):
+        unset = ["plan.gpu_gb=null"] if pricer.settings.plan.gpu_gb else []
+        yield [f"plan.gpu={card.name}", *unset], [Machine(card, count) for count in counts]
+
+
+def _fits(pricer: Pricer) -> bool:
+    try:
+        return make_plan(pricer).fits
+    except UserError:
+        return False
 
 
 def _overrides(pricer: Pricer) -> list[str] | None:
@@ -49,9 +66,9 @@ def _overrides(pricer: Pricer) -> list[str] | None:
         return None
     defaults = dict(flatten(default_values()))
     freed = with_values(pricer.settings, {key: defaults[key] for key in keys})
-    plan = make_plan(replace(pricer, settings=freed, given=pricer.given - set(keys)))
+    plan = choose(replace(pricer, settings=freed, given=pricer.given - set(keys)))
     theirs, ours = (dict(flatten(values_of(settings))) for settings in (pricer.settings, plan.settings))
     changes = {key: ours[key] for key in keys if ours[key] != theirs[key]}
-    if not changes or not make_plan(replace(pricer, settings=with_values(pricer.settings, changes))).fits:
+    if not changes or not _fits(replace(pricer, settings=with_values(pricer.settings, changes))):
         return None
     return [f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in changes.items()]

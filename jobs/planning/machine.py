@@ -34,7 +34,9 @@ class Machine:
         return f"{self.gpus} {self.card.name}" if self.gpus else f"{self.cores} CPU cores"
 
 
-def find_machine(plan: PlanSettings, cluster: ClusterSettings, will_run: bool = False) -> Machine:
+def find_machine(
+    plan: PlanSettings, cluster: ClusterSettings, will_run: bool = False, prefers_bf16: bool = True
+) -> Machine:
     """Look at the hardware for what the settings leave open. A job that `will_run` on it gets no more than it has."""
     require(cluster.device != "cpu" or not plan.gpus, "plan.gpus is set, and cluster.device is cpu. Unset one of them.")
     wants_cpu = plan.gpus == 0 or cluster.device == "cpu"
@@ -48,7 +50,7 @@ def find_machine(plan: PlanSettings, cluster: ClusterSettings, will_run: bool = 
                 return found
             if plan.gpus or names_card:
                 return _described(plan)
-        return _processor(nodes, cluster)
+        return _processor(nodes, cluster, cluster.dtype or ("auto" if prefers_bf16 else "float32"))
 
 
 def _described(plan: PlanSettings) -> Machine:
@@ -109,7 +111,7 @@ def _labelled_card(label: str, plan: PlanSettings) -> tuple[Card, str | None]:
     return card_of(label, memory)[0], remark
 
 
-def _processor(every: Nodes, cluster: ClusterSettings) -> Machine:
+def _processor(every: Nodes, cluster: ClusterSettings, dtype: str) -> Machine:
     """Where the nodes differ, the weakest counts."""
     roles = one_of_each(cluster, gpus_each=0)
     check_resources(roles, [*every.present.values(), *every.possible])
@@ -118,8 +120,7 @@ def _processor(every: Nodes, cluster: ClusterSettings) -> Machine:
     if not nodes.present:
         nodes = Nodes({"this machine": nodes.possible[0] if nodes.possible else {"CPU": 1}})
         remark = "The cluster has no node for the job yet, so this machine's processor stands in."
-    dtype = cluster.dtype
-    if dtype is None or dtype == "auto":
+    if dtype == "auto":
         dtype = "bfloat16" if nodes.have_bf16() else "float32"
     found = nodes.ask(partial(timed_processor, dtype))
     slowest = min(found, key=lambda one: one.flops)

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from actors.engines.registry import ENGINES, SERVERS, planned_engine
-from jobs.exporting.vocabulary import check_draft_vocabulary
 from jobs.planning import choices
 from jobs.planning.budget import within_budget
 from jobs.planning.choices import Choices
 from jobs.planning.lengths import answer_limits, sample_lengths
 from jobs.planning.pricing import Plan, Pricer
+from jobs.training.checks import check_job
 from pipeline.errors import require
 from pipeline.serving.pair import Pair
 
@@ -17,7 +17,7 @@ OUTLIERS = 0.01  # the share of the prompts that may be left out for the sake of
 WORTH_LEAVING_OUT = 0.8  # if that brings the hours down to this share
 
 
-def make_plan(pricer: Pricer) -> Plan:
+def choose(pricer: Pricer) -> Plan:
     """Return the best plan that fits, or else the one that comes nearest."""
     plan = _longest_that_fits(pricer)
     plan = within_budget(pricer, plan) if pricer.settings.plan.hours and plan.fits else pricer.paced(plan.chosen)
@@ -27,9 +27,16 @@ def make_plan(pricer: Pricer) -> Plan:
         plan = pricer.price(
             plan.chosen | choices.store(pricer.machine, actors, plan.estimate.memory.micro_batch_in_store)
         )
+    return plan
+
+
+def make_plan(pricer: Pricer) -> Plan:
+    """Choose, and refuse a job that fits but would be refused later."""
+    plan = choose(pricer)
     drafter = plan.estimate.job.identity.drafter
     vocabulary = pricer.settings.export.draft_vocabulary
-    check_draft_vocabulary(vocabulary, drafter, pricer.target)
+    if plan.fits:
+        check_job(plan.estimate.job, pricer.machine.nodes)
     server = SERVERS[pricer.settings.plan.serve_with]
     reason = server.refusal(Pair.of_target(drafter, pricer.target, vocabulary))
     require(
@@ -72,7 +79,7 @@ def _common_choices(pricer: Pricer) -> Choices:
     if pricer.machine.gpus:
         common |= {"target.engine": planned_engine(server.name, keeps_tokens), **choices.on_gpus()}
     else:
-        common |= choices.on_a_cpu(pricer.target)
+        common |= choices.on_a_cpu(pricer.target, pricer.machine)
     common |= answer_limits(pricer, common)
     return common | choices.batch(pricer.machine, pricer.price(common).estimate.load.samples)
 

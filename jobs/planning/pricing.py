@@ -14,7 +14,7 @@ from jobs.planning import choices
 from jobs.planning.choices import Choices
 from jobs.planning.counting import count_workload
 from jobs.planning.estimate import Estimate
-from jobs.planning.machine import Machine
+from jobs.planning.machine import Machine, find_machine
 from jobs.planning.workload import ASSUMED_PROMPTS, AssumedWorkload, Workload
 from jobs.resolving.job import DataSize, resolve
 from pipeline.data.chat.template import ChatFormat
@@ -25,6 +25,9 @@ from pipeline.target.contents import TOKENIZER, WEIGHT_INDEX
 from pipeline.target.size import QUANTISATION_FILE, TargetSize, target_size
 from pipeline.target.spec import TargetSpec, describe, find_target, read_target
 
+GAINS_BY_BF16 = (
+    1e9  # parameters. On a CPU, a smaller target spends its time elsewhere, and keeps the exactness of fp32.
+)
 LAYOUT_KEYS = ("target.tensor_parallel", "cluster.capturers", "cluster.trainers", "cluster.share_gpu")
 # A warm start has its own drafter, and a run of given length or layer types needs no other.
 SETTLED_BY = (
@@ -66,6 +69,7 @@ class Pricer:
     size: TargetSize
     workload: Workload
     machine: Machine
+    tokenising: TargetSpec | None  # the target with its tokenizer, if the data was read with that
 
     def is_open(self, key: str) -> bool:
         return bool(open_choices({key: None}, self.settings, self.given))
@@ -88,7 +92,9 @@ class Pricer:
         return replace(self, machine=machine)
 
 
-def open_pricer(settings: Settings, given: Collection[str], machine: Machine, folder: Path | None = None) -> Pricer:
+def open_pricer(
+    settings: Settings, given: Collection[str], folder: Path | None = None, will_run: bool = False
+) -> Pricer:
     """Read the target's config, and the data. Without any, a plan for GPUs assumes some. `folder` is the job's own."""
     chosen = settings.target
     path = chosen.path or DEMO_TARGET
@@ -97,14 +103,14 @@ def open_pricer(settings: Settings, given: Collection[str], machine: Machine, fo
     local = model.fetch(model.matching("config.json", QUANTISATION_FILE, WEIGHT_INDEX))
     config = read_config(local, trust_remote_code=False)
     target = describe(config, files.name)
-    workload: Workload
-    if settings.data.path is None and machine.gpus:
-        workload = AssumedWorkload(settings.data.limit or ASSUMED_PROMPTS)
-    elif model.matching(*TOKENIZER):
-        tokenising = as_served(
-            read_target(path, chosen.trust_remote_code, chosen.revision, with_weights=False), settings
-        )
-        workload = count_workload(settings.data, folder, ChatFormat(tokenising, settings.data.template_options))
-    else:
-        workload = count_workload(settings.data, folder, None)
-    return Pricer(settings, frozenset(given), config, target, target_size(target, config, local), workload, machine)
+    size = target_size(target, config, local)
+    machine = find_machine(settings.plan, settings.cluster, will_run, prefers_bf16=size.parameters >= GAINS_BY_BF16)
+    workload: Workload = AssumedWorkload(settings.data.limit or ASSUMED_PROMPTS)
+    tokenising = None
+    if settings.data.path is not None or machine.gpus == 0:
+        if model.matching(*TOKENIZER):
+            tokenising = read_target(path, chosen.trust_remote_code, chosen.revision, with_weights=False)
+            tokenising = as_served(tokenising, settings)
+        chat = ChatFormat(tokenising, settings.data.template_options) if tokenising else None
+        workload = count_workload(settings.data, folder, chat)
+    return Pricer(settings, frozenset(given), config, target, size, workload, machine, tokenising)

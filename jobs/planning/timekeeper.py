@@ -11,7 +11,6 @@ from jobs.config.values import flatten, values_of
 from jobs.planning.account import Account, duration
 from jobs.planning.budget import FEWEST_PROMPTS, with_steps_for
 from jobs.planning.choices import Choices
-from jobs.planning.machine import Machine
 from jobs.planning.pricing import open_pricer
 from jobs.reporting.console import counted, say
 
@@ -23,11 +22,10 @@ PACE_KEYS = ("eval.every", "train.checkpoint_every")
 class Timekeeper:
     """It changes only what the plan chose, and revises `account` as it does."""
 
-    def __init__(self, invocation: Invocation, account: Account, machine: Machine, began: float) -> None:
+    def __init__(self, invocation: Invocation, account: Account, began: float) -> None:
         self.account = account
         self._written = invocation.written.keys
         self._hours = invocation.settings.plan.hours or math.inf
-        self._machine = machine
         self._began = began  # by time.monotonic
 
     def start_answering(self, settings: Settings, share_left: float) -> Callable[[int], bool]:
@@ -59,7 +57,7 @@ class Timekeeper:
         if self._written & set(LENGTH_KEYS) or not any(self._is_the_plans(key, training) for key in LENGTH_KEYS):
             return {}
         opened = {*LENGTH_KEYS, *(key for key in PACE_KEYS if self._is_the_plans(key, training))}
-        pricer = open_pricer(training, dict(flatten(values_of(training))).keys() - opened, self._machine)
+        pricer = open_pricer(training, dict(flatten(values_of(training))).keys() - opened, will_run=True)
         spent = (time.monotonic() - self._began) / 3600
         plan = with_steps_for(pricer, {}, self._hours - spent, ("train", "evaluate"))
         steps = plan.estimate.job.identity.steps

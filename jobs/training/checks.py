@@ -30,6 +30,7 @@ from jobs.training.record import RunRecord
 from jobs.training.resume import resumed
 from pipeline.data.chat.answering import SHORTEST_ANSWER
 from pipeline.data.chat.template import today
+from pipeline.data.reading.columns import Columns
 from pipeline.drafters.config import DrafterConfig
 from pipeline.drafters.registry import drafter_types
 from pipeline.errors import UserError, first_line, require
@@ -62,10 +63,17 @@ class Checked:
     sets: dict[str, list[Prompt]]  # to measure on, unless prompts are held out
 
 
-def check_run(invocation: Invocation, gpus: int, state: RunState | None = None, data: DataSize = LEAST_DATA) -> Checked:
+def check_run(
+    invocation: Invocation,
+    gpus: int,
+    state: RunState | None = None,
+    data: DataSize = LEAST_DATA,
+    eval_columns: Columns | None = None,
+) -> Checked:
     """Make every check that needs no training data: of a new run, or of one that goes on from `state`.
 
-    Those that need no target come first, as fetching it may take an hour.
+    Those that need no target come first, as fetching it may take an hour. `eval_columns` are for eval.path, where
+    they are not the data's own.
     """
     settings = invocation.settings
     asked = prompt_sources(settings)
@@ -94,7 +102,8 @@ def check_run(invocation: Invocation, gpus: int, state: RunState | None = None, 
     elif job.layout.device == "cpu" and state.dtype == "bfloat16" != settings.cluster.dtype:
         warn_of_emulated_bf16(settings.cluster, "The run keeps the dtype that it began with.")
 
-    reader = PromptReader(settings.data, settings.decode, target, settings.seed, job.identity.drafter.proposals, date)
+    reading = replace(settings.data, columns=eval_columns or settings.data.columns)
+    reader = PromptReader(reading, settings.decode, target, settings.seed, job.identity.drafter.proposals, date)
     holds_its_own = record is not None and record.data.split.prompts and not settings.eval.path
     sets = {} if holds_its_own else given_sets(settings, asked, reader)
     return Checked(job, record, initialisation, date, reader, sets)

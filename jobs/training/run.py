@@ -22,6 +22,7 @@ from jobs.training.beginning import (
 from jobs.training.checks import check_run
 from jobs.training.prompts import Prompts, given_prompts, own_prompts
 from jobs.training.record import RunRecord, TrainingData, write_record
+from pipeline.data.reading.columns import Columns
 from pipeline.data.sampling.sampler import Part, Sampler, SamplerOptions
 from pipeline.errors import require
 from pipeline.files import replacing
@@ -54,7 +55,9 @@ class Run:
             write_record(self.record, self.folder)
 
 
-def open_run(invocation: Invocation, gpus: int, unanswered: dict[str, int] | None = None) -> Run:
+def open_run(
+    invocation: Invocation, gpus: int, unanswered: dict[str, int] | None = None, eval_columns: Columns | None = None
+) -> Run:
     """Resolve a new run, or load the record of the one that has a checkpoint in the folder."""
     settings = invocation.settings
     folder = invocation.folder
@@ -65,7 +68,7 @@ def open_run(invocation: Invocation, gpus: int, unanswered: dict[str, int] | Non
         require_inputs(settings, "train")
         sources = training_sources(settings)
         refuse_test_sets(sources)
-    checked = check_run(invocation, gpus, checkpoint.state if checkpoint else None)
+    checked = check_run(invocation, gpus, checkpoint.state if checkpoint else None, eval_columns=eval_columns)
     job, record, reader, sets = checked.job, checked.record, checked.reader, checked.sets
     settings = job.settings
     if record is None:

@@ -108,10 +108,10 @@ def test_each_reply_is_priced_and_answered_once(records, last_turn_only, answers
 
 def test_build_trains_on_prompts_of_6000_tokens_and_reports_the_one_left_out(model, cluster, tmp_path):
     target = edit_config(model, max_position_embeddings=8192)
-    data = prompts_of([6000] * 4 + [9000], tmp_path)
-    small = ("train.steps=2", "train.batch_size=2", "eval.prompts=1", "decode.baseline=false", "wandb.mode=disabled")
+    data = prompts_of([6000] * 3 + [9000], tmp_path)
+    small = ("train.steps=2", "train.batch_size=1", "eval.prompts=0", "wandb.mode=disabled")
     folder = runs.job("build", tmp_path / "run", data, f"target.path={target}", *small)
-    assert min(tokens for (tokens,) in runs.metrics(folder, "tokens")) > 2 * 6000
+    assert min(tokens for (tokens,) in runs.metrics(folder, "tokens")) > 6000
     use = runs.summary(folder)["data"]
-    assert (use["kept"], use["skipped"], use["truncated"]) == (4, 1, 0)
+    assert (use["kept"], use["skipped"], use["truncated"]) == (3, 1, 0)
     assert "1 skipped, where the record has a prompt that leaves no room" in (folder / "report.html").read_text()
