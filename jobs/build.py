@@ -71,7 +71,7 @@ def run(invocation: Invocation) -> dict[str, Any]:
             save_config(planned, folder, "build")
         with connected(planned.cluster.address, planned.cluster.store_gb, report_loss):
             _announce("regenerate", hours)
-            unanswered = {}
+            unanswered: dict[str, int] = {}
             if are_answers_final:
                 say("The drafter has begun to train on the answers, so they stay as they are.")
             elif not has_trained or _has_prompts(planned.data, folder):

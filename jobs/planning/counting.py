@@ -14,7 +14,7 @@ import numpy as np
 
 from jobs.config.schema import DataSettings
 from jobs.inputs.sources import data_sources, outputs_but_answers, refuse_test_sets
-from jobs.planning.workload import FAULTY, CountedWorkload, Lengths
+from jobs.planning.workload import FAULTY, Basis, CountedWorkload, Lengths
 from pipeline.data.chat.answering import without_replies
 from pipeline.data.chat.template import ChatFormat
 from pipeline.data.conversations.joining import Conversations, Membership
@@ -53,7 +53,7 @@ def count_workload(data: DataSettings, folder: Path | None, chat: ChatFormat | N
     members = iter(Conversations((outline for reader in readers for outline in reader.read()), to_answer=True))
     lengths = [reader.lengths(members) for reader in readers]
     stored = [tokens for reader in readers for tokens in reader.stored_answers]
-    basis = "tokenizer" if chat else "characters"
+    basis: Basis = "tokenizer" if chat else "characters"
     return CountedWorkload(lengths, basis, sum(stored) / len(stored) if stored else None, data.max_skipped)
 
 

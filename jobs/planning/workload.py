@@ -46,7 +46,7 @@ class Workload(Protocol):
         """Return the tokens before the last answer, of the longest prompt that can be answered and of shorter ones."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class AssumedWorkload:
     records: int = ASSUMED_PROMPTS
     basis: Basis = "assumed"
