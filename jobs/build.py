@@ -65,7 +65,7 @@ def run(invocation: Invocation) -> dict[str, Any]:
             Answering(replace(invocation, settings=planned), gpus).check_unchanged()
         if not has_trained:
             training = replace(invocation, settings=_on_answers(planned, folder))
-            checked = check_run(training, gpus, data=expected, eval_columns=planned.data.columns)
+            checked = check_run(training, gpus, data=expected, eval_reading=planned.data)
             require_unmeasured(planned.data, folder, checked.reader, checked.sets)
         if not has_begun(folder):
             save_config(planned, folder, "build")
@@ -82,7 +82,7 @@ def run(invocation: Invocation) -> dict[str, Any]:
                 hours = keeper.account.hours
             with owned(folder, "train", {}):
                 training = replace(invocation, settings=_on_answers(planned, folder))
-                opened = open_run(training, gpus, unanswered, eval_columns=planned.data.columns)
+                opened = open_run(training, gpus, unanswered, eval_reading=planned.data)
                 # Only now is it known that the settings continue what the folder holds.
                 save_config(replace(opened.job.settings, data=planned.data), folder, "build")
                 _announce("train", hours)
@@ -134,10 +134,10 @@ def _revised(settings: Settings, changes: Choices, keeper: Timekeeper, folder: P
 
 
 def _on_answers(settings: Settings, folder: Path) -> Settings:
-    """Keep how samples are made, and drop how the prompts were read."""
+    """Keep how samples are made, and drop how the prompts were read. An answer too short to use is only counted."""
     usual = DataSettings()
     reading = {name: getattr(usual, name) for name in ("config", "split", "revision", "limit", "columns")}
-    return replace(settings, data=replace(settings.data, path=str(folder / ANSWERS), **reading))
+    return replace(settings, data=replace(settings.data, path=str(folder / ANSWERS), max_skipped=1.0, **reading))
 
 
 def _has_prompts(data: DataSettings, folder: Path) -> bool:

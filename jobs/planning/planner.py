@@ -10,6 +10,7 @@ from jobs.planning.choices import Choices
 from jobs.planning.lengths import answer_limits, sample_lengths
 from jobs.planning.pricing import Plan, Pricer
 from jobs.training.checks import check_job
+from pipeline.data.chat.answering import SHORTEST_ANSWER
 from pipeline.errors import require
 from pipeline.serving.pair import Pair
 
@@ -33,6 +34,10 @@ def choose(pricer: Pricer) -> Plan:
 def make_plan(pricer: Pricer) -> Plan:
     """Choose, and refuse a job that fits but would be refused later."""
     plan = choose(pricer)
+    require(
+        plan.estimate.longest_answer >= SHORTEST_ANSWER,
+        "An answer of one token gives a drafter nothing to predict. Raise regenerate.max_new_tokens.",
+    )
     drafter = plan.estimate.job.identity.drafter
     vocabulary = pricer.settings.export.draft_vocabulary
     if plan.fits:

@@ -13,7 +13,7 @@ from actors.runtime.nodes import Nodes, nodes_at_hand
 from actors.runtime.placement import present_gpus
 from jobs.cluster.fitness import check_nodes, check_room, warn_of_emulated_bf16
 from jobs.config.loading import Invocation
-from jobs.config.schema import Settings, TrainSettings
+from jobs.config.schema import DataSettings, Settings, TrainSettings
 from jobs.evaluation.measure import check_decode_settings
 from jobs.exporting.hub import check_push
 from jobs.exporting.vocabulary import check_draft_vocabulary
@@ -30,7 +30,6 @@ from jobs.training.record import RunRecord
 from jobs.training.resume import resumed
 from pipeline.data.chat.answering import SHORTEST_ANSWER
 from pipeline.data.chat.template import today
-from pipeline.data.reading.columns import Columns
 from pipeline.drafters.config import DrafterConfig
 from pipeline.drafters.registry import drafter_types
 from pipeline.errors import UserError, first_line, require
@@ -68,12 +67,12 @@ def check_run(
     gpus: int,
     state: RunState | None = None,
     data: DataSize = LEAST_DATA,
-    eval_columns: Columns | None = None,
+    eval_reading: DataSettings | None = None,
 ) -> Checked:
     """Make every check that needs no training data: of a new run, or of one that goes on from `state`.
 
-    Those that need no target come first, as fetching it may take an hour. `eval_columns` are for eval.path, where
-    they are not the data's own.
+    Those that need no target come first, as fetching it may take an hour. `eval_reading` is for eval.path,
+    where that is not read as the data is.
     """
     settings = invocation.settings
     asked = prompt_sources(settings)
@@ -102,7 +101,7 @@ def check_run(
     elif job.layout.device == "cpu" and state.dtype == "bfloat16" != settings.cluster.dtype:
         warn_of_emulated_bf16(settings.cluster, "The run keeps the dtype that it began with.")
 
-    reading = replace(settings.data, columns=eval_columns or settings.data.columns)
+    reading = eval_reading or settings.data
     reader = PromptReader(reading, settings.decode, target, settings.seed, job.identity.drafter.proposals, date)
     holds_its_own = record is not None and record.data.split.prompts and not settings.eval.path
     sets = {} if holds_its_own else given_sets(settings, asked, reader)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from jobs.config.loading import Invocation
 from jobs.config.saving import save_config
+from jobs.config.schema import DataSettings
 from jobs.folders.outputs import RUN_ID
 from jobs.inputs.prompts import PromptReader
 from jobs.inputs.sources import prepare_sources, refuse_test_sets
@@ -22,7 +23,6 @@ from jobs.training.beginning import (
 from jobs.training.checks import check_run
 from jobs.training.prompts import Prompts, given_prompts, own_prompts
 from jobs.training.record import RunRecord, TrainingData, write_record
-from pipeline.data.reading.columns import Columns
 from pipeline.data.sampling.sampler import Part, Sampler, SamplerOptions
 from pipeline.errors import require
 from pipeline.files import replacing
@@ -56,7 +56,10 @@ class Run:
 
 
 def open_run(
-    invocation: Invocation, gpus: int, unanswered: dict[str, int] | None = None, eval_columns: Columns | None = None
+    invocation: Invocation,
+    gpus: int,
+    unanswered: dict[str, int] | None = None,
+    eval_reading: DataSettings | None = None,
 ) -> Run:
     """Resolve a new run, or load the record of the one that has a checkpoint in the folder."""
     settings = invocation.settings
@@ -68,7 +71,7 @@ def open_run(
         require_inputs(settings, "train")
         sources = training_sources(settings)
         refuse_test_sets(sources)
-    checked = check_run(invocation, gpus, checkpoint.state if checkpoint else None, eval_columns=eval_columns)
+    checked = check_run(invocation, gpus, checkpoint.state if checkpoint else None, eval_reading=eval_reading)
     job, record, reader, sets = checked.job, checked.record, checked.reader, checked.sets
     settings = job.settings
     if record is None:
