@@ -7,20 +7,33 @@ from typing import Any
 
 from pipeline.errors import first_line
 from pipeline.files import read_json
+from pipeline.target.loading import empty_model
 
 TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
 # A config class may keep these under other names, or work them out.
 DERIVED = ("num_hidden_layers", "hidden_size", "num_attention_heads", "max_position_embeddings", "vocab_size")
 LAYER_LISTS = ("layers_block_type", "hybrid_override_pattern", "layer_types")
+QUANTISATION_FILE = "hf_quant_config.json"
 CURE = "Copy or download the target again."
 
 
 @dataclass(frozen=True)
 class TargetConfig:
-    outer: dict[str, Any]  # the whole file
+    stored: dict[str, Any]  # the file as it is
+    outer: dict[str, Any]  # the same, with its class's defaults
     text: dict[str, Any]  # the text model's part, which is the whole unless the model is multimodal
     quantisation: str | None  # the method's name
     unknown_because: str | None  # why Transformers cannot read it
+
+    @property
+    def tied(self) -> bool:
+        """Whether the head is the embedding. Where a wrapper and its text model disagree, the model's class decides."""
+        text = bool(self.text.get("tie_word_embeddings"))
+        outer = bool(self.outer.get("tie_word_embeddings", text))
+        model = None if text == outer else empty_model(self.stored)
+        if model is None:
+            return text or outer
+        return model.get_output_embeddings().weight is model.get_input_embeddings().weight
 
 
 def read_config(folder: Path, trust_remote_code: bool) -> TargetConfig:
@@ -37,18 +50,18 @@ def read_config(folder: Path, trust_remote_code: bool) -> TargetConfig:
     except Exception as error:  # config validation has exception types of its own
         depths = [len(stored_text[name]) for name in LAYER_LISTS if isinstance(stored_text.get(name), list | str)]
         text = {"model_type": stored.get("model_type"), "num_hidden_layers": next(iter(depths), None), **stored_text}
-        return TargetConfig(stored, text, quantisation, unknown_because=first_line(error))
+        return TargetConfig(stored, stored, text, quantisation, unknown_because=first_line(error))
     if text_config is config and stored_text is not stored:  # a wrapper that does not say where its text model is
         text = {"model_type": config.model_type, **stored_text}
     for name in DERIVED:
         if text.get(name) is None:
             with suppress(AttributeError):
                 text[name] = getattr(text_config, name)
-    return TargetConfig(outer, text, quantisation, unknown_because=None)
+    return TargetConfig(stored, outer, text, quantisation, unknown_because=None)
 
 
 def _quantisation(folder: Path, outer: dict[str, Any], text: dict[str, Any]) -> str | None:
     section = outer.get("quantization_config") or text.get("quantization_config")
     if isinstance(section, dict):
         return str(section.get("quant_method") or ("bitsandbytes" if "load_in_4bit" in section else "modelopt"))
-    return "modelopt" if (folder / "hf_quant_config.json").exists() else None
+    return "modelopt" if (folder / QUANTISATION_FILE).exists() else None

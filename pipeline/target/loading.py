@@ -1,8 +1,10 @@
 """Load a model in Transformers, and find its parts by their structure."""
 
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from pipeline.errors import require
@@ -23,6 +25,26 @@ def load_config(folder: Path, trust_remote_code: bool) -> Any:
     from transformers import AutoConfig
 
     return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+
+
+def empty_model(stored: dict[str, Any]) -> Any:
+    """Build all of a config.json's model on the meta device, or return None if Transformers has no code for it."""
+    import transformers
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    # Engines go by the architecture, so a model may have a type of its own and be a known one.
+    by_class = [
+        kind for kind, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items() if [name] == stored.get("architectures")
+    ]
+    try:
+        kind = next(kind for kind in (stored.get("model_type"), *by_class) if kind in transformers.CONFIG_MAPPING)
+        config = transformers.CONFIG_MAPPING[kind].from_dict({**deepcopy(stored), "model_type": kind})
+        has_tower = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        builder = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
+        with torch.device("meta"):
+            return builder.from_config(config, trust_remote_code=False, attn_implementation="eager")
+    except Exception:  # configs and models raise whatever they like
+        return None
 
 
 def can_dequantise(method: str | None) -> bool:

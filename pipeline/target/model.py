@@ -16,7 +16,7 @@ from pipeline.errors import UserError, first_line, require
 from pipeline.target.cpu_products import speed_up_products
 from pipeline.target.loading import auto_class, can_dequantise, decoder_layers, load_config, residual_of, text_decoder
 from pipeline.target.spec import TargetSpec
-from pipeline.target.vocabulary import Vocabulary
+from pipeline.target.vocabulary import Vocabulary, has_quantised_head, load_vocabulary
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,10 @@ class TargetModel:
         if getattr(self.decoder.config, "attn_logit_softcapping", None):
             model.set_attn_implementation("eager")  # SDPA would leave the cap out without a word
         head = model.get_output_embeddings()
-        self.vocabulary = Vocabulary.of(spec, model.get_input_embeddings().weight, head.weight, head.bias)
+        if spec.quantisation and has_quantised_head(spec):  # the model's own may hold raw bits
+            self.vocabulary = load_vocabulary(spec, device, dtype)
+        else:
+            self.vocabulary = Vocabulary.of(spec, model.get_input_embeddings().weight, head.weight, head.bias)
 
     def capture(self, input_ids: Ints, taps: Sequence[int]) -> tuple[Tensor, Tensor]:
         """Run one unpadded sample [T], and return features [T, taps, H] and final hidden states [T, H]."""

@@ -209,7 +209,7 @@ def describe(config: TargetConfig, path: str, trust_remote_code: bool = False) -
                 values.get("rope_parameters") or values.get("rope_scaling"),
                 max(theta) if isinstance(theta, list) else theta,
             ),
-            tied=bool(values.get("tie_word_embeddings") or config.outer.get("tie_word_embeddings")),
+            tied=config.tied,
             embedding_scale=hidden**0.5 if family.scales_embedding else 1.0,
             logit_scale=family.logit_scale(values),
             logit_cap=values.get("final_logit_softcapping") or values.get("logits_soft_cap"),

@@ -1,8 +1,10 @@
 """Single tensors out of the target's files, so that a trainer never loads the whole model."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -10,6 +12,8 @@ from pipeline.errors import UserError, first_line
 from pipeline.target.spec import TargetSpec
 
 PLAIN_TYPES = ("F64", "F32", "F16", "BF16")
+# The tensors of what can be dequantised: 8 bits with scales, by either name, and ModelOpt's NVFP4.
+SCALED = ({"weight_scale"}, {"weight_scale_inv"}, {"weight_scale", "weight_scale_2"})
 
 
 @dataclass(frozen=True)
@@ -44,10 +48,45 @@ def stored_modules(target: TargetSpec) -> dict[str, Module]:
     return modules
 
 
+def beside_the_weight(names: Collection[str]) -> set[str]:
+    """Return those of a module's tensors that say how its weight is quantised."""
+    return {name for name in names if name not in ("weight", "bias") and not name.startswith("input_")}
+
+
 def is_quantised(module: Module) -> bool:
     """A weight is plain if it is stored in floats of 16 bits or more, with no scale or codebook beside it."""
-    has_more = any(not name.startswith("input_") for name in module.keys() - {"weight", "bias"})
-    return has_more or "weight" not in module or module["weight"].dtype not in PLAIN_TYPES
+    return bool(beside_the_weight(module)) or "weight" not in module or module["weight"].dtype not in PLAIN_TYPES
+
+
+def is_scaled(module: Module, width: int) -> bool:
+    """Whether `read_matrix` can dequantise it: it has one scale, or one for each row or each whole block."""
+    scales = beside_the_weight(module)
+    if "weight" not in module or scales not in SCALED:
+        return False
+    weight = module["weight"]
+    grid = module[min(scales)].shape
+    is_packed = len(scales) == 2
+    types, columns = (("U8",), width // 2) if is_packed else (("F8_E4M3", "I8"), width)
+    if weight.dtype not in types or weight.shape[1:] != (columns,) or len(grid) > 2:
+        return False
+    sides = zip((weight.shape[0], width), grid, strict=False)
+    return all(count == 1 or (size % count == 0 and (size // count).bit_count() == 1) for size, count in sides)
+
+
+def read_matrix(module: Module) -> Tensor:
+    """Read a weight that is plain or `is_scaled`."""
+    weight = module["weight"].read()
+    if not is_quantised(module):
+        return weight
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    scale, *overall = (module[name].read() for name in sorted(beside_the_weight(module)))
+    if overall:  # it takes int8 for pairs of 4-bit floats
+        weight, scale = weight.view(torch.int8), scale.float() * overall[0]
+    elif weight.dtype == torch.int8:
+        weight = weight.float()
+    grid = scale if scale.ndim == 2 else scale.reshape(-1, 1)
+    return Fp8Dequantize(None).convert({"weight$": weight, "weight_scale_inv": grid})["weight"]
 
 
 def layer_weights(modules: dict[str, Module], prefix: str, names: list[str]) -> dict[str, Tensor]:

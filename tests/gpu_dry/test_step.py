@@ -1,22 +1,28 @@
 """A micro-batch of each Qwen3-8B recipe on the meta device. `trace_step` raises at any fault that it sees."""
 
-import json
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
 import torch
 
 from actors.engines.registry import ENGINES
-from jobs.launch import cli
-from jobs.resolving.drafter import choose_drafter
+from jobs.planning.drafter import DrafterSize
 from pipeline.drafters import dfly
-from pipeline.target.config import read_config
-from pipeline.target.spec import describe
 from tests import runs, tiny
 from tests.configs import save_config
 from tests.gpu_dry.held import bytes_per_parameter
-from tests.gpu_dry.trace import fullest_micro_batch, meta_as_gpu, meta_model, micro_batch, recipe_model, trace_step
+from tests.gpu_dry.plans import check_plan
+from tests.gpu_dry.trace import (
+    fullest_micro_batch,
+    largest_micro_batches,
+    meta_as_gpu,
+    meta_model,
+    micro_batch,
+    recipe_model,
+    trace_step,
+)
 
 pytestmark = pytest.mark.gpu_dry
 GB = 1e9
@@ -48,6 +54,16 @@ def memory_needed(model, trace, settings, held):
     return total
 
 
+def assert_planned_bounds_traced(model, settings):
+    for recompute, longest in product((False, True), (4096, 9000, 131_072)):
+        train = replace(settings.train, activation_checkpointing=recompute)
+        model.drafter.recompute_layers = recompute
+        batches = largest_micro_batches(train, longest)
+        traced = max(trace_step(model, batch, settings.schedule.stages["e2e_tv"]).peak_bytes for batch in batches)
+        planned = DrafterSize(model.drafter.config).micro_batch_bytes(train, longest)
+        assert traced <= planned < (1.25 if recompute else 1.1) * traced, (recompute, longest)
+
+
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 @pytest.mark.parametrize("kind", tiny.KINDS)
 def test_both_stages_stay_on_the_device_and_fit_every_layout(kind, compiled, held):
@@ -59,6 +75,7 @@ def test_both_stages_stay_on_the_device_and_fit_every_layout(kind, compiled, hel
         ]
         with torch.compiler.set_stance("fail_on_recompile"):
             trace_step(model, micro_batch([900, 331], settings), settings.schedule.stages["lk"])
+        assert_planned_bounds_traced(model, settings)
     for trace in traces:
         assert bool(trace.graphs) == compiled
         assert trace.peak_bytes > 5 * GB
@@ -109,26 +126,26 @@ def test_a_degenerate_product_is_caught(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "overrides"),
+    ("name", "gpu", "gpus", "overrides"),
     [
-        ("qwen3-32b", ["plan.gpus=8", "plan.gpu=h100"]),
-        ("llama-70b-fp8", ["plan.gpus=8", "plan.gpu=h100", "plan.serve_with=vllm"]),
-        ("qwen3-1.7b", ["plan.gpus=1", "plan.gpu=rtx4090", "plan.serve_with=llamacpp", "train.compile=false"]),
+        ("llama-70b-fp8", "h100", 8, ["drafter=dflash2"]),
+        ("qwen3-32b", "h100", 8, ["data.max_length=32768", "train.compile=false"]),
+        ("qwen3.5-35b-a3b", "h200", 16, ["data.max_length=20000", "train.compile=false", "drafter=dflash"]),
+        ("qwen3-1.7b", "rtx4090", 1, ["plan.serve_with=llamacpp", "train.compile=false"]),
     ],
 )
-def test_a_plans_trainer_memory_is_the_traces(name, overrides, held, tmp_path):
-    folder = save_config(name, tmp_path / "target")
-    cli.run("plan", [f"target.path={folder}", f"output_dir={tmp_path}", *overrides])
-    settings = runs.settings("--config-dir", str(tmp_path), "--config-name", "recipe")
-    config = choose_drafter(settings, describe(read_config(folder, False), name))
+def test_a_plan_that_fits_has_a_trainer_that_fits_in_the_trace(name, gpu, gpus, overrides, held, tmp_path):
+    planned, traced, limit = check_plan(save_config(name, tmp_path / "target"), gpu, gpus, overrides, held, tmp_path)
+    print(f"{name}: planned {planned:.1f} GB, traced {traced:.1f} GB")
+    assert traced <= planned < 1.1 * traced
+    assert traced < limit
+
+
+def test_the_frequent_head_saves_products_and_memory():
+    settings = recipe("dspark", "train.compile=false", "drafter.layers=1")
     with meta_as_gpu():
-        model = meta_model(config, settings, frequent_tokens=np.arange(32_768))
-        batch = fullest_micro_batch(settings)
-        trace = trace_step(model, batch, settings.schedule.stages["lk"])
-        frequent = trace_step(model, batch, settings.schedule.stages["lk"], whole_head=False)
-    assert frequent.product_flops < trace.product_flops
-    assert frequent.peak_bytes <= trace.peak_bytes
-    traced = memory_needed(model, trace, replace(settings, cluster=replace(settings.cluster, share_gpu=False)), held)
-    planned = json.loads((tmp_path / "plan.json").read_text())["memory_gb"]["trainer"] * GB
-    print(f"{name}: planned {planned / GB:.1f} GB, traced {traced / GB:.1f} GB")
-    assert planned == pytest.approx(traced, rel=0.15)
+        model = meta_model(recipe_model(settings).drafter.config, settings, frequent_tokens=np.arange(32_768))
+        step = (model, fullest_micro_batch(settings), settings.schedule.stages["lk"])
+        whole, frequent = trace_step(*step), trace_step(*step, whole_head=False)
+    assert frequent.product_flops < whole.product_flops
+    assert frequent.peak_bytes <= whole.peak_bytes

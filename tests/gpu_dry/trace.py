@@ -13,7 +13,6 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.decomposition import select_decomp_table
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from pipeline.attention import flex
 from pipeline.blocks import MicroBatch
@@ -39,22 +38,58 @@ QWEN3_8B = {
 PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.addmm_)
 GATHERS = (aten.index, aten.embedding, aten._embedding_bag_forward_only)  # they read only the rows that they return
 PROMPT_TOKENS = 200
+PLAIN = (torch.Tensor, torch.nn.Parameter)  # and not the compiler's fakes
+known_results = {}
 active = []  # the trace that is recording, for the stand-ins below
 
 
 def tensors_in(*values):
-    return [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += tensors_in(*value)
+    return found
+
+
+def layout_of(value):
+    if isinstance(value, list | tuple):
+        return tuple(map(layout_of, value))
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.dtype
+    return type(value), value
+
+
+def call_on_shapes(operation, arguments, options, inputs):
+    """Remember the layout of each new tensor. Most meta kernels are slow Python, and layers and chunks repeat them."""
+    if not inputs or not all(type(tensor) in PLAIN and tensor.is_meta for tensor in inputs):
+        return operation(*arguments, **options)
+    call = (operation, layout_of(arguments), layout_of(list(options.items())))
+    if call in known_results:
+        shape, stride, dtype = known_results[call]
+        return torch.empty_strided(shape, stride, dtype=dtype, device=META)
+    result = operation(*arguments, **options)
+    if (
+        isinstance(result, torch.Tensor)
+        and result.is_meta
+        and not any(torch._C._is_alias_of(result, x) for x in inputs)
+    ):
+        known_results[call] = layout_of(result)
+    return result
 
 
 class Trace(TorchDispatchMode):
-    def __init__(self):
+    def __init__(self, device=META):
         super().__init__()
+        self._device = device
         self.product_flops = 0
         self.traffic = Counter()  # bytes read and written outside products, by operation
         self.graphs = []  # each call of a compiled graph, with the layouts of its inputs
         self.inside_graph = False
         self.peak_bytes = 0
         self._storages = {}
+        self._live_bytes = 0
 
     @classmethod
     def ignore_compile_internals(cls):
@@ -62,10 +97,10 @@ class Trace(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, arguments=(), options=None):
         options = options or {}
-        inputs = tensors_in(arguments, options)
+        inputs = tensors_in(*arguments, *options.values())
         self._check_devices(operation, inputs, options)
-        result = operation(*arguments, **options)
-        outputs = [tensor for tensor in tensors_in(result) if tensor.is_meta]
+        result = call_on_shapes(operation, arguments, options, inputs)
+        outputs = [tensor for tensor in tensors_in(result) if tensor.device == self._device]
         if outputs and operation.overloadpacket in PRODUCTS:
             self._count_product(*tensors_in(arguments)[-2:])
         elif outputs and not self.inside_graph:
@@ -94,7 +129,7 @@ class Trace(TorchDispatchMode):
         self.product_flops += 2 * left.numel() * right.shape[-1]
         sides = sorted([*left.shape[-2:], right.shape[-1]])
         # With two short sides, a GPU has either no tiles to fill or no tiles to share out.
-        if left.dim() == 2 and sides[1] < 16:
+        if left.is_meta and left.dim() == 2 and sides[1] < 16:
             raise AssertionError(f"the product of {tuple(left.shape)} and {tuple(right.shape)} is degenerate")
 
     def _count_traffic(self, operation, inputs, outputs):
@@ -113,8 +148,12 @@ class Trace(TorchDispatchMode):
         for storage in (tensor.untyped_storage() for tensor in outputs):
             if storage._cdata not in given and storage._cdata not in self._storages:
                 self._storages[storage._cdata] = storage.nbytes()
-                weakref.finalize(storage, self._storages.pop, storage._cdata)
-        self.peak_bytes = max(self.peak_bytes, sum(self._storages.values()))
+                self._live_bytes += storage.nbytes()
+                weakref.finalize(storage, self._free, storage._cdata)
+        self.peak_bytes = max(self.peak_bytes, self._live_bytes)
+
+    def _free(self, address):
+        self._live_bytes -= self._storages.pop(address)
 
 
 class FlexKernel(torch.autograd.Function):
@@ -185,12 +224,13 @@ def run_graph(graph, example_inputs):
 
 
 @contextmanager
-def meta_as_gpu():
+def meta_as_gpu(dynamic=True):
     backend = aot_autograd(
         fw_compiler=run_graph, decompositions=select_decomp_table(), partition_fn=min_cut_rematerialization_partition
     )
+    compile_with = partial(torch.compile, backend=backend, dynamic=dynamic)
     stand_ins = [
-        (torch, "compile", partial(torch.compile, backend=backend)),
+        (torch, "compile", lambda function, **options: compile_with(function)),
         (torch.Tensor, "pin_memory", lambda tensor: tensor),
         (torch.nn.RMSNorm, "forward", norm),
         (flex, "compiled_flex", lambda: lambda *inputs, **options: FlexKernel.apply(*inputs)),
@@ -221,11 +261,15 @@ def meta_model(config, settings, frequent_tokens=None):
 
 
 def micro_batch(lengths, settings):
+    return batch_of(lengths, settings.train.anchors)
+
+
+def batch_of(lengths, most_anchors, prompt=PROMPT_TOKENS):
     random = np.random.default_rng(0)
     samples = []
     for length in lengths:
-        anchors = np.sort(random.permutation(np.arange(PROMPT_TOKENS, length - 1))[: settings.train.anchors])
-        supervised = np.arange(length) >= PROMPT_TOKENS
+        anchors = np.sort(random.permutation(np.arange(prompt, length - 1))[:most_anchors])
+        supervised = np.arange(length) >= prompt
         samples.append(MicroBatch.of_sample(random.integers(0, 1000, length), supervised, anchors, 7))
     return MicroBatch.join(samples)
 
@@ -235,18 +279,25 @@ def fullest_micro_batch(settings):
     return micro_batch([length] * (settings.train.row_tokens // length), settings)
 
 
+def largest_micro_batches(train, longest):
+    """One that is packed up to both caps, and the longest sample where that passes one."""
+    samples = max(-(-train.row_tokens // longest), -(-train.row_blocks // train.anchors))
+    batches = [batch_of([train.row_tokens // samples] * samples, train.row_blocks // samples, prompt=0)]
+    if longest > train.row_tokens or train.anchors > train.row_blocks:
+        batches.append(batch_of([longest], train.anchors))
+    return batches
+
+
 def trace_step(model, batch, objective, whole_head=True):
     """Trace forward and backward, after a pass that compiles and warms up. A fault raises AssertionError."""
     config = model.drafter.config
+    weight = model.drafter.fc.weight
     totals = objective.denominators(batch.valid_counts, config.proposals)
 
     def step():
-        features = torch.empty(
-            len(batch.input_ids), len(config.taps), config.hidden_size, dtype=torch.bfloat16, device=META
-        )
-        loss, _ = model(
-            batch, features, features.new_empty(len(features), config.hidden_size), objective, totals, whole_head
-        )
+        features = weight.new_empty(len(batch.input_ids), len(config.taps), config.hidden_size)
+        final_hidden = weight.new_empty(len(features), config.hidden_size)
+        loss, _ = model(batch, features, final_hidden, objective, totals, whole_head)
         loss.backward()
 
     reached = set()
@@ -259,8 +310,8 @@ def trace_step(model, batch, objective, whole_head=True):
     with ExitStack() as stack:
         for parameter in model.parameters():
             stack.enter_context(parameter.register_post_accumulate_grad_hook(release))
-        trace = Trace()
-        with Trace():  # the first pass compiles, and moves constants to the device
+        trace = Trace(weight.device)
+        with Trace(weight.device):  # the first pass compiles, and moves constants to the device
             step()
         active.append(trace)
         stack.callback(active.clear)

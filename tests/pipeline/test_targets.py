@@ -59,10 +59,33 @@ def test_a_quantised_target_is_captured_as_it_is_served_and_its_raw_weights_are_
     assert drafter.layers[-1].mlp.up_proj.weight.abs().max() < 1
 
 
+def test_a_head_in_blocks_of_fp8_is_dequantised(tmp_path):
+    meant = save_fp8(tmp_path / "head", also=["lm_head.weight"])
+    target = read_target(str(tmp_path / "head"))
+    assert_close(load_vocabulary(target, tiny.CPU, torch.float32).head, meant["lm_head.weight"])
+    assert capturer(target).check_capture() is None
+
+
+def test_modelopts_heads_are_dequantised_and_others_are_refused(model):
+    def head_from(**tensors):
+        weights = load_file(tiny.TARGET / "model.safetensors") | {f"lm_head.{k}": v for k, v in tensors.items()}
+        save_file(weights, model / "model.safetensors")
+        return load_vocabulary(read_target(str(model)), tiny.CPU, torch.float32).head
+
+    fp8 = torch.full((48, 32), 3.0).to(torch.float8_e4m3fn)
+    assert head_from(weight=fp8, weight_scale=torch.tensor(0.5), input_scale=torch.tensor(9.0)).unique() == 1.5
+    packed = torch.full((48, 16), 0xF1, dtype=torch.uint8)  # 0.5 in the low half, which comes first, and then -6
+    groups = torch.tensor([[2.0, 4.0]] * 48).to(torch.float8_e4m3fn)
+    head = head_from(weight=packed, weight_scale=groups, weight_scale_2=torch.tensor(0.25))
+    assert head.tolist() == [[0.25, -3.0] * 8 + [0.5, -6.0] * 8] * 48
+    with pytest.raises(UserError, match=r"The lm_head of .* is quantised"):
+        head_from(weight=fp8, weight_scale=torch.ones(48, 1), weight_zero_point=torch.ones(48, 1))
+
+
 def test_quantisation_that_would_be_misread_is_refused(tmp_path):
-    save_fp8(tmp_path / "head", also=["lm_head.weight"])
-    with pytest.raises(UserError, match=r"The lm_head of .* is quantised \(weight in F8_E4M3"):
-        load_vocabulary(read_target(str(tmp_path / "head")), tiny.CPU, torch.float32)
+    save_fp8(tmp_path / "table", also=["embed_tokens.weight"])
+    with pytest.raises(UserError, match=r"embed_tokens of .* is quantised"):
+        load_vocabulary(read_target(str(tmp_path / "table")), tiny.CPU, torch.float32)
     folder = tmp_path / "fp8"
     save_fp8(folder)
     with pytest.raises(UserError, match=r"quantised with modelopt.* target\.engine=sglang"):
