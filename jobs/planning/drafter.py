@@ -95,7 +95,7 @@ class DrafterSize:
         context = tokens * ((len(config.taps) + 1 + normed * contexts) * hidden + 3 * config.head_dim)
         context += tokens * layers * (normed - 1) * self._keys
         context_keys = 2 * layers * tokens * self._keys  # until the last layer has run for the last time
-        states = 2 * normed * hidden + (normed - 1) * (self._queries + self._keys) + config.head_dim
+        states: float = 2 * normed * hidden + (normed - 1) * (self._queries + self._keys) + config.head_dim
         if group := self._option("conv_group_size"):
             states += hidden * self._option("conv_kernel_size") * ((5.5 if train.compile else 9) + 4 / group)
         activations = (3 if train.compile else 4) * positions * width

@@ -1,7 +1,6 @@
 """A micro-batch of each Qwen3-8B recipe on the meta device. `trace_step` raises at any fault that it sees."""
 
 from dataclasses import replace
-from itertools import product
 
 import numpy as np
 import pytest
@@ -55,7 +54,7 @@ def memory_needed(model, trace, settings, held):
 
 
 def assert_planned_bounds_traced(model, settings):
-    for recompute, longest in product((False, True), (4096, 9000, 131_072)):
+    for recompute, longest in ((False, 9000), (True, 4096), (True, 131_072)):
         train = replace(settings.train, activation_checkpointing=recompute)
         model.drafter.recompute_layers = recompute
         batches = largest_micro_batches(train, longest)

@@ -289,7 +289,7 @@ def largest_micro_batches(train, longest):
 
 
 def trace_step(model, batch, objective, whole_head=True):
-    """Trace forward and backward, after a pass that compiles and warms up. A fault raises AssertionError."""
+    """Trace forward and backward, after any pass that compiles. A fault raises AssertionError."""
     config = model.drafter.config
     weight = model.drafter.fc.weight
     totals = objective.denominators(batch.valid_counts, config.proposals)
@@ -311,8 +311,9 @@ def trace_step(model, batch, objective, whole_head=True):
         for parameter in model.parameters():
             stack.enter_context(parameter.register_post_accumulate_grad_hook(release))
         trace = Trace(weight.device)
-        with Trace(weight.device):  # the first pass compiles, and moves constants to the device
-            step()
+        if model.drafter.layers[0]._compiled_call_impl:
+            with Trace(weight.device):  # the first pass compiles
+                step()
         active.append(trace)
         stack.callback(active.clear)
         with trace:
