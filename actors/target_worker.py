@@ -16,8 +16,9 @@ import torch
 from actors.capture import Capture, Receipt
 from actors.capture_buffer import CaptureBuffer
 from actors.capturing import Capturing
+from actors.engines.budget import shortfall
 from actors.engines.protocol import Draft, Engine, EngineSetup, Purpose
-from actors.engines.registry import ENGINES
+from actors.engines.registry import ENGINES, serving_budget
 from actors.runtime.hardware import Hardware
 from pipeline.blocks import Ints, MicroBatch
 from pipeline.data.chat.answering import Dialogue, Question
@@ -25,7 +26,8 @@ from pipeline.data.chat.template import ChatFormat
 from pipeline.data.chat.thinking import ThinkingFinder
 from pipeline.data.feature_cache import FeatureCache
 from pipeline.decoding.requests import DecodeOptions, Generation, Request
-from pipeline.errors import UserError, in_one_line
+from pipeline.errors import UserError, in_one_line, require
+from pipeline.serving.pair import ServingBudget
 from pipeline.target.first_layers import NoReference, first_layer_states
 from pipeline.target.probe import check_logits, check_taps, probe_tokens
 from pipeline.target.vocabulary import load_vocabulary
@@ -94,6 +96,21 @@ class TargetWorker:
     def check_installation(self) -> str | None:
         return ENGINES[self._setup.name].check_installation(for_capture=bool(self._setup.taps))
 
+    def check_serving(self) -> None:
+        """Refuse now an engine that would have no room for the drafter once that is trained."""
+        engine = ENGINES[self._setup.name]
+        demand = self._setup.demand("serve", self._hardware, self._setup.drafter)
+        reason = shortfall(engine.title, engine.budget(demand), demand)
+        require(
+            reason is None,
+            f"The drafter could not be measured. {reason} Raise target.tensor_parallel, lower drafter.layers or "
+            "data.max_length, or set eval.prompts=0.",
+        )
+
+    def serving_budget(self) -> ServingBudget:
+        demand = self._setup.demand("serve", self._hardware, self._setup.drafter)
+        return serving_budget(demand, self._setup.name, torch.cuda.get_device_properties(0).name)
+
     def check_capture(self) -> str | None:
         """Refuse an engine whose captures are not the target's states. Return a warning if that is not fully known."""
         target = self._setup.target
@@ -157,6 +174,9 @@ class TargetWorker:
         requests = [self._thinking.marked(request) for request in requests]
         start = time.perf_counter()
         return engine.generate(requests, options), time.perf_counter() - start
+
+    def most_running(self, tokens_each: float, draft: Draft | None) -> int | None:
+        return self._engine(draft or "plain").most_running(tokens_each)
 
     def answer(
         self, questions: list[Question], options: DecodeOptions, seed: int, longest: int

@@ -6,11 +6,11 @@ from typing import Any
 
 from actors.engines.protocol import Draft
 from actors.engines.registry import ENGINES
-from jobs.cluster.places import gpus_at_hand, reserve_places
+from jobs.cluster.places import check_split, gpus_at_hand, reserve_places
 from jobs.config.loading import Invocation
 from jobs.config.saving import save_config
 from jobs.config.schema import DrafterSettings, Settings
-from jobs.evaluation.measure import MeasurementSetup, check_decode_settings, evaluate
+from jobs.evaluation.measure import MeasurementSetup, check_decode_settings, evaluate, longest_request
 from jobs.folders.paths import existing_path
 from jobs.inputs.origin import origin_of, trained_options
 from jobs.inputs.prompts import PromptReader
@@ -43,9 +43,13 @@ def run(invocation: Invocation) -> dict[str, Any]:
         layout = resolve_layout(settings, gpus)
         target, reader, setup = _prepared(settings, files, origin)
         save_config(settings, folder, "eval")
+        decode = settings.decode
+        longest = longest_request(setup.sets, decode)
         with (
             reserve_places(layout, settings, folder) as places,
-            places.target_pool(target, settings.decode.most_requests, template_options=options) as pool,
+            places.target_pool(
+                target, decode.most_requests, longest=longest, measures=True, template_options=options
+            ) as pool,
         ):
             measured = evaluate(setup, pool, reader, folder)
     show_measurement(measured)
@@ -65,6 +69,7 @@ def _prepared(
     del drafter
     _check_unchanged(settings.drafter, config)
     ENGINES[settings.target.engine].check_target(target, config)
+    check_split(settings.target, target, config)
     check_decode_settings(settings.decode, settings.target.engine, pair)
     reader = PromptReader(settings.data, settings.decode, target, settings.seed, config.proposals)
     sets = reader.prompt_sets(sources)

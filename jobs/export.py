@@ -18,6 +18,7 @@ from jobs.inputs.origin import saved_values, trained_options, with_stored_option
 from jobs.inputs.sources import data_sources, outputs_but_answers, prepare_sources
 from jobs.launch.cli import main
 from jobs.migrations.splits import hold_out_first_prompts
+from jobs.reporting.card import with_runs_budget
 from jobs.reporting.closing import show_serving
 from jobs.training.record import RunRecord, read_record
 from pipeline.blocks import Ints
@@ -45,6 +46,7 @@ def run(invocation: Invocation) -> dict[str, Any]:
         counts = _token_counts(settings, target, origin, record, original.run)
         keep_frequent_tokens(drafter, settings.export.draft_vocabulary, target, counts)
     pair = replace(original.pair, draft_vocabulary=drafter.draft_vocabulary, origin=origin)
+    pair = with_runs_budget(pair, original.run)
 
     save_config(settings, folder, "export")
     show_serving(pair, write_export(folder, drafter, original.dtype, pair, original.target, original.run))

@@ -9,18 +9,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from packaging.version import Version
 
+from actors.engines.budget import Budget, Demand, decoder_budget
 from pipeline.errors import require
 
 if TYPE_CHECKING:
     from pipeline.drafters.config import DrafterConfig
     from pipeline.serving.pair import Pair
     from pipeline.target.spec import TargetSpec
-
-
-@dataclass(frozen=True)
-class Memory:
-    share: float = 0.9  # the most that the weights and the cache take of a GPU
-    tokens: int | None = None  # the most that the cache holds. Without this bound, it fills the share.
 
 
 @dataclass(frozen=True)
@@ -45,8 +40,9 @@ class Description:
     runner: str | None = None  # its `Engine`, as module:class
     distributions: tuple[str, ...] = ()  # the first is its makers' own
     tested_version: str
-    own_gpu = Memory()
-    shared_gpu = Memory()  # beside a trainer
+    # The options with which its GPUs take whole experts, and whole requests, in place of a slice of each.
+    expert_options: tuple[str, ...] = ()
+    request_options: tuple[str, ...] = ()
 
     @property
     def is_server(self) -> bool:
@@ -65,6 +61,35 @@ class Description:
     def refusal(self, pair: Pair) -> str | None:
         """Say why the engine cannot decode with this drafter as it was trained, if it cannot."""
         return None if self.method(pair.config) else f"It does not know {pair.config.kind} drafters."
+
+    def budget(self, demand: Demand) -> Budget:
+        """Share a GPU's memory out. A plan prices with this, and an engine is started with its arguments."""
+        return decoder_budget(demand, demand.weight_bytes)
+
+    def uneven_split(
+        self, target: TargetSpec, drafter: DrafterConfig | None, ways: int, options: dict[str, Any]
+    ) -> str | None:
+        """Say why the target, or the drafter that is served with it, cannot be spread over so many GPUs."""
+        from pipeline.target.splitting import SplitPart
+
+        if any(map(options.get, self.request_options)):
+            return None
+        keeps_experts = any(map(options.get, self.expert_options))
+        parts = [("target", part) for part in target.split_parts if not (part.of_experts and keeps_experts)]
+        if drafter is not None:
+            parts += [
+                ("drafter", SplitPart("attention heads", drafter.num_attention_heads)),
+                ("drafter", SplitPart("key and value heads", drafter.num_key_value_heads, may_repeat=True)),
+                ("drafter", SplitPart("channels in an MLP", drafter.intermediate_size)),
+            ]
+        for owner, part in parts:
+            if not part.splits(ways):
+                even = [count for count in range(1, max(9, ways)) if all(one.splits(count) for _, one in parts)]
+                return (
+                    f"target.tensor_parallel is {ways}, and the {owner}'s {part} cannot be shared evenly between "
+                    f"{ways} GPUs. Set it to {' or '.join(map(str, even))}."
+                )
+        return None
 
     def launch(self, pair: Pair, draft: str) -> Launch:
         """Say how to serve the pair. `draft` is a folder's absolute path, or a Hub id."""

@@ -5,13 +5,17 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, Protocol
 
+import torch
 from torch import Tensor
 
 from actors.capture_buffer import CaptureBuffer
+from actors.engines.budget import Demand, Use
 from actors.runtime.hardware import Hardware
 from pipeline.blocks import Ints
 from pipeline.decoding.requests import DecodeOptions, Generation, Request
 from pipeline.drafters.config import DrafterConfig
+from pipeline.drafters.registry import drafter_types
+from pipeline.target.size import TargetSize
 from pipeline.target.spec import TargetSpec
 
 
@@ -27,6 +31,29 @@ class EngineSetup:
     capture_requests: int = 1
     decode_requests: int = 1
     drafter: DrafterConfig | None = None  # being trained. The method that will serve it decides what a tap is.
+    longest: int = 1  # the tokens of the longest sample, or prompt with its answer
+    measures: bool = False  # whether plain decoding is compared with a drafter's
+    size: TargetSize | None = None  # only on GPUs
+
+    def demand(self, use: Use, hardware: Hardware, drafter: DrafterConfig | None) -> Demand:
+        """Say what is asked of the calling actor's own GPUs."""
+        assert self.size is not None
+        with torch.device("meta"):
+            weights = drafter_types()[type(drafter)](drafter).parameters() if drafter else ()
+        return Demand(
+            use=use,
+            target=self.target,
+            size=self.size,
+            card_bytes=torch.cuda.get_device_properties(0).total_memory,
+            requests=self.capture_requests if use == "capture" else self.decode_requests,
+            longest=self.longest,
+            itemsize=getattr(torch, hardware.dtype).itemsize,
+            ways=self.tensor_parallel,
+            options=self.options,
+            drafter=drafter,
+            drafter_parameters=sum(weight.numel() for weight in weights),
+            beside_trainer=self.shares_gpu and use == "capture",
+        )
 
 
 @dataclass(frozen=True)
@@ -46,6 +73,10 @@ class Engine(Protocol):
     def starter(cls: Any, setup: EngineSetup, hardware: Hardware) -> Callable[[Purpose], "Engine"]:
         """Return the function that starts an engine. It may hold what one engine can leave to the next."""
         return partial(cls, setup, hardware)
+
+    def most_running(self, tokens_each: float) -> int | None:
+        """Return how many such requests the engine has room for, by its own word. None: as many as it is given."""
+        return None
 
     def capture(self, samples: dict[int, Ints], buffer: CaptureBuffer) -> None:
         """Write each sample's states into the buffer, from the token that is its key on."""

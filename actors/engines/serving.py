@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from actors.engines.budget import Use
 from actors.engines.description import Description
 from actors.engines.destinations import OWNER
 from actors.engines.protocol import Draft, Engine, EngineSetup, Purpose
@@ -21,7 +22,7 @@ from actors.runtime.hardware import Hardware
 from actors.runtime.pulse import kill_children
 from pipeline.decoding.requests import DecodeOptions, Generation, Request
 from pipeline.drafters.config import DrafterConfig
-from pipeline.errors import StartFailed, UserError, first_line, in_one_line
+from pipeline.errors import StartFailed, UserError, first_line, in_one_line, require
 from pipeline.serving.folder import drafter_folder, is_our_export, read_drafter, write_drafter
 from pipeline.serving.pair import Pair
 
@@ -30,6 +31,7 @@ class ServingEngine(Engine):
     description: Description
     reads_exports_in_place = False
     _watch: Watch
+    _longest: int  # the tokens that a request may have, as the started engine says
     _refusals: tuple[type[Exception], ...] = (ValueError,)  # what it raises at a bad request
 
     def __init__(self, setup: EngineSetup, hardware: Hardware, purpose: Purpose) -> None:
@@ -41,8 +43,9 @@ class ServingEngine(Engine):
         elif purpose == "capture":
             with environment({OWNER: str(os.getpid())}):
                 self._start_capturing()
+            self._check_room(setup.longest, "the longest sample has")
         else:
-            self._start({})
+            self._start(self._memory("baseline" if setup.measures else "answer"))
 
     def generate(self, requests: list[Request], options: DecodeOptions) -> list[Generation]:
         done: dict[str, Generation] = {}
@@ -65,6 +68,27 @@ class ServingEngine(Engine):
     @abstractmethod
     def _start_capturing(self) -> None: ...
 
+    def _memory(self, use: Use) -> dict[str, Any]:
+        """Return the arguments that share a GPU's memory out."""
+        if self._hardware.device != "cuda":
+            return {}
+        demand = self._setup.demand(use, self._hardware, self._served or self._setup.drafter)
+        return self.description.budget(demand).arguments
+
+    def _longest_answer(self, request: Request, options: DecodeOptions) -> int:
+        """An engine would cut an answer that outgrows its cache, without a word."""
+        tokens = request.longest_answer(options)
+        self._check_room(len(request.input_ids) + tokens, "a prompt with its answer may have")
+        return tokens
+
+    def _check_room(self, tokens: int, what: str) -> None:
+        require(
+            tokens <= self._longest,
+            f"{self.description.title} has room for {self._longest:,} tokens in a request, and {what} {tokens:,}. "
+            "Lower data.max_length or decode.max_new_tokens, or give it more memory by target.tensor_parallel or "
+            "target.options.",
+        )
+
     def _start_drafting(self, draft: Draft) -> None:
         drafter = read_drafter(draft.path, self._setup.target, proposals=draft.proposals, commit=draft.commit)
         self._served = drafter.config
@@ -74,7 +98,7 @@ class ServingEngine(Engine):
                 folder = Path(scratch)  # in our form: engines misread some dialects without a word
                 write_drafter(folder, drafter, getattr(torch, self._hardware.dtype))
             pair = Pair.of_target(drafter.config, self._setup.target)
-            self._start(self.description.launch(pair, str(folder)).arguments)
+            self._start({**self._memory("serve"), **self.description.launch(pair, str(folder)).arguments})
 
     def _accepted_counts(self, histogram: list[int]) -> list[int]:
         """Give the engine's count of rounds an entry for every number of accepted proposals."""

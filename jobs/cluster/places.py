@@ -24,6 +24,9 @@ from jobs.reporting.console import say, warn
 from jobs.reporting.outcome import report_failure
 from jobs.resolving.layout import Layout
 from pipeline.drafters.config import DrafterConfig
+from pipeline.errors import UserError
+from pipeline.target.config import read_config
+from pipeline.target.size import TargetSize, target_size
 from pipeline.target.spec import TargetSpec
 
 
@@ -41,6 +44,8 @@ class Places:
         target: TargetSpec,
         decode_requests: int,
         *,
+        longest: int = 1,
+        measures: bool = False,
         template_options: dict[str, Any] | None = None,
         date: str | None = None,
         drafter: DrafterConfig | None = None,
@@ -57,6 +62,9 @@ class Places:
             shares_gpu=self.layout.shares_gpu,
             capture_requests=capture_requests,
             decode_requests=decode_requests,
+            longest=longest,
+            measures=measures,
+            size=_size_of(target) if self.layout.device == "cuda" else None,
         )
         pool = Pool(
             self.capturers,
@@ -65,6 +73,16 @@ class Places:
         )
         pool.on_every_start(TargetWorker.check_installation)
         return pool
+
+
+def _size_of(target: TargetSpec) -> TargetSize:
+    folder = target.folder()
+    return target_size(target, read_config(folder, target.trust_remote_code), folder)
+
+
+def check_split(chosen: TargetSettings, target: TargetSpec, served: DrafterConfig | None) -> None:
+    if reason := ENGINES[chosen.engine].uneven_split(target, served, chosen.tensor_parallel, chosen.options):
+        raise UserError(reason)
 
 
 def report_loss(loss: str) -> None:

@@ -77,6 +77,12 @@ def check_decode_settings(decode: DecodeSettings, engine: str, pair: Pair) -> No
     )
 
 
+def longest_request(sets: dict[str, list[Request]], decode: DecodeSettings) -> int:
+    """Return the most tokens that a prompt can have with its answer."""
+    options = decode_options(decode)
+    return max((len(one.input_ids) + one.longest_answer(options) for own in sets.values() for one in own), default=1)
+
+
 def evaluate(setup: MeasurementSetup, pool: Pool[TargetWorker], reader: PromptReader, folder: Path) -> Measurement:
     """Decode with and without the drafter, and write summary.json and generations.jsonl."""
     decode = setup.decode
@@ -86,17 +92,24 @@ def evaluate(setup: MeasurementSetup, pool: Pool[TargetWorker], reader: PromptRe
     requests = [one.request for one in asked]
     timed = requests[: decode.timed_prompts]
     single = _single_speed(pool, timed, options, setup.draft)
-    loaded = _under_load(pool, requests, decode, setup.draft)
+    tokens = sum(len(one.input_ids) for one in requests) + sum(len(one.output_ids) for one in ours.generations)
+    tokens_each = tokens / len(requests)
+    most_running = _most_running(pool, tokens_each, setup.draft)
+    loaded = _under_load(pool, requests, decode, setup.draft, most_running)
     plain = plain_single = identical = None
     speed = []
     if decode.baseline:
         _warm_up(pool, requests[0], options, None)
         plain = _decode_all(pool, requests, options, None)
         plain_single = _single_speed(pool, timed, options, None)
-        plain_loaded = _under_load(pool, requests, decode, None)
+        if most_running:
+            most_running = min(most_running, _most_running(pool, tokens_each, None) or most_running)
+        plain_loaded = _under_load(pool, requests, decode, None, most_running)
         if single and plain_single and not decode.concurrency:
             loaded, plain_loaded = {1: single}, {1: plain_single}
-        speed = [_compare_at(load, loaded[load], plain_loaded[load], accepted, setup.drafter_share) for load in loaded]
+        speed = [
+            _compare_at(load, loaded[load], own, accepted, setup.drafter_share) for load, own in plain_loaded.items()
+        ]
         if options.sampling.greedy:
             pairs = zip(ours.generations, plain.generations, strict=True)
             identical = sum(one.output_ids == other.output_ids for one, other in pairs)
@@ -114,11 +127,14 @@ def evaluate(setup: MeasurementSetup, pool: Pool[TargetWorker], reader: PromptRe
         identical_prompts=identical,
         identical_to_plain=None if identical is None else identical == len(requests),
         batched=BatchedSpeed(
-            **asdict(_compare(ours.speed, plain.speed if plain else None)), batch_size=ours.batch_size
+            **asdict(_compare(ours.speed, plain.speed if plain else None)),
+            batch_size=min(ours.batch_size, most_running or ours.batch_size),
         ),
         speed=speed,
         break_even_concurrency=break_even({one.concurrency: one.speedup for one in speed}),
         sets={name: _set_figures(name, asked, ours.generations) for name in setup.sets},
+        most_running=most_running,
+        loads_not_run=sorted(set(decode.concurrency or ()) - {one.concurrency for one in speed}),
     )
     folder.mkdir(parents=True, exist_ok=True)
     with replacing(folder / "generations.jsonl") as file, file.open("w", encoding="utf-8") as lines:
@@ -192,12 +208,16 @@ def _single_speed(
     return _Pass(generations, 1, seconds).speed
 
 
+def _most_running(pool: Pool[TargetWorker], tokens_each: float, draft: Draft | None) -> int | None:
+    return pool.result(pool.submit_to(0, TargetWorker.most_running, tokens_each, draft))
+
+
 def _under_load(
-    pool: Pool[TargetWorker], requests: list[Request], decode: DecodeSettings, draft: Draft | None
+    pool: Pool[TargetWorker], requests: list[Request], decode: DecodeSettings, draft: Draft | None, most: int | None
 ) -> dict[int, float]:
-    """Return one engine's tokens a second at each concurrency. Prompts repeat where there are too few."""
+    """Return one engine's tokens a second at each load that it has room for. Prompts repeat where there are too few."""
     speeds = {}
-    for concurrency in sorted(set(decode.concurrency or ())):
+    for concurrency in sorted({load for load in decode.concurrency or () if most is None or load <= most}):
         options = replace(decode_options(decode), batch_size=concurrency)
         brief = replace(options, max_new_tokens=min(WARM_UP_TOKENS, options.max_new_tokens))
         asked = list(islice(cycle(requests), max(2 * concurrency, FEWEST_TIMED)))

@@ -1,22 +1,24 @@
 """The memory that a resolved job takes, and whether the machine has it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 
-from actors.engines.description import Memory
-from actors.engines.registry import ENGINES
+from actors.engines.budget import Budget, Demand, Use, decoder_budget, shortfall
+from actors.engines.description import Description
+from actors.engines.registry import ENGINES, SERVERS, serving_budget
 from jobs.config.schema import Settings
+from jobs.inputs.target import SPARE_POSITIONS
 from jobs.planning.drafter import DrafterSize
 from jobs.planning.machine import Machine
 from jobs.resolving.job import Job
+from pipeline.serving.pair import Pair
 from pipeline.target.size import TargetSize
 from pipeline.target.spec import TargetSpec
 
-USABLE = 0.9  # of a GPU's memory. The rest goes to CUDA contexts, NCCL and fragmentation.
-WORKSPACE = 0.05  # of a GPU's memory, for an engine's activations
-CACHED_TOKENS = 32_768  # the least that an engine's cache should hold
+USABLE = 0.9  # of the memory, beside a trainer. The rest goes to CUDA contexts, NCCL and fragmentation.
 
 
 @dataclass(frozen=True)
@@ -38,25 +40,6 @@ class Footprint:
     def drafter(self) -> DrafterSize:
         return DrafterSize(self.job.identity.drafter)
 
-    @property
-    def _answering_batch(self) -> int:
-        asked = self.settings.regenerate.batch_size or self.settings.decode.batch_size
-        return min(asked, self.job.identity.data.samples)
-
-    @cached_property
-    def answered_at_once(self) -> float:
-        """How many requests an engine really runs while it answers."""
-        if self.machine.gpus == 0:
-            return self._answering_batch
-        ways = self.settings.target.tensor_parallel
-        room = ways * (USABLE - WORKSPACE) * self.machine.card.memory - self.weight_bytes
-        return max(1, min(self._answering_batch, room / self.request_bytes))
-
-    @cached_property
-    def request_bytes(self) -> float:
-        """The cache and the state of a usual request, over all of an engine's GPUs."""
-        return self.sample_tokens * self.size.cache_bytes * self.itemsize / 2 + self.size.state_bytes
-
     @cached_property
     def itemsize(self) -> int:
         return getattr(torch, self.job.layout.dtype).itemsize
@@ -68,24 +51,75 @@ class Footprint:
         return self.size.parameters * self.itemsize
 
     @cached_property
-    def capturer_bytes(self) -> float:
-        """On each of an engine's GPUs, with the smallest cache that will do."""
-        if self.machine.gpus == 0:
-            return self.weight_bytes + self._answering_batch * self.sample_tokens * 2 * self.size.cache_bytes
-        ways = self.settings.target.tensor_parallel
-        cache_ways = 1 if self.target.has_latent_attention else min(ways, self.target.num_key_value_heads or ways)
-        tokens = self._memory.tokens or CACHED_TOKENS
-        cache = tokens * self.size.cache_bytes / cache_ways + 16 * self.size.state_bytes / ways
-        return self.weight_bytes / ways + cache + WORKSPACE * self.machine.card.memory
+    def request_bytes(self) -> float:
+        """The cache and the state of a usual request, over all of an engine's GPUs."""
+        return self.sample_tokens * self.target.cache.numbers() * self.itemsize + self.target.cache.state_bytes
 
     @cached_property
-    def engine_fits(self) -> bool:
-        return self.capturer_bytes <= min(USABLE, self._memory.share + WORKSPACE) * self.machine.card.memory
+    def demands(self) -> dict[Use, Demand]:
+        """What the target's engine is asked for in each phase."""
+        settings = self.settings
+        data = self.job.identity.data
+        answering = Demand(
+            use="answer",
+            target=self.target,
+            size=self.size,
+            card_bytes=self.machine.card.memory,
+            requests=min(settings.regenerate.batch_size or settings.decode.batch_size, data.samples),
+            longest=data.longest,
+            itemsize=self.itemsize,
+            ways=settings.target.tensor_parallel,
+            options=settings.target.options,
+            drafter=self.job.identity.drafter,
+            drafter_parameters=self.drafter.parameters,
+        )
+        longest = data.longest + (settings.decode.max_new_tokens if settings.eval.prompts else 0)
+        later = replace(answering, longest=min(longest, self.target.max_position_embeddings - SPARE_POSITIONS))
+        shares_gpu = self.job.layout.shares_gpu
+        measured = max([min(settings.decode.batch_size, settings.eval.prompts), *(settings.decode.concurrency or [1])])
+        if self._engine.is_server:
+            measured = settings.decode.most_requests
+        return {
+            "answer": answering,
+            "capture": replace(later, use="capture", requests=settings.train.batch_size, beside_trainer=shares_gpu),
+            "baseline": replace(later, use="baseline", requests=measured),
+            "serve": replace(later, use="serve", requests=measured),
+        }
+
+    @cached_property
+    def budgets(self) -> dict[Use, Budget]:
+        if self.machine.gpus:
+            return {use: self._engine.budget(demand) for use, demand in self.demands.items()}
+        with_drafter = self.weight_bytes + self.drafter.parameters * self.itemsize
+        return {
+            use: decoder_budget(demand, with_drafter if demand.served else self.weight_bytes)
+            for use, demand in self.demands.items()
+        }
 
     @property
-    def _memory(self) -> Memory:
-        engine = ENGINES[self.settings.target.engine]
-        return engine.shared_gpu if self.job.layout.shares_gpu else engine.own_gpu
+    def engine_arguments(self) -> dict[str, dict[str, Any]]:
+        """Those that decide the engine's memory, for each use."""
+        return {use: budget.arguments for use, budget in self.budgets.items()}
+
+    def launch(self, draft: str) -> str:
+        """Return the command with which `plan.serve_with` serves the drafter in this folder."""
+        target = self.settings.target
+        pair = Pair.of_target(
+            self.job.identity.drafter, self.target, self.settings.export.draft_vocabulary, target.tensor_parallel
+        )
+        if self.machine.gpus:
+            pair = replace(pair, budget=serving_budget(self.demands["serve"], target.engine, self.machine.card.name))
+        return SERVERS[self.settings.plan.serve_with].launch(pair, draft).command
+
+    @cached_property
+    def answered_at_once(self) -> int:
+        """How many requests an engine really runs while it answers."""
+        return self.budgets["answer"].running(self.sample_tokens)
+
+    @cached_property
+    def most_served(self) -> int:
+        """The highest load that can be measured, with the drafter and without."""
+        return min(self.budgets["serve"].running(self.sample_tokens), self.budgets["baseline"].requests)
 
     @cached_property
     def trainer_bytes(self) -> float:
@@ -97,21 +131,27 @@ class Footprint:
     def micro_batch_in_store(self) -> float:
         return self.job.micro_batch_tokens * self.job.token_bytes
 
+    @property
+    def engine_fits(self) -> bool:
+        return self._engine_obstacle is None
+
     @cached_property
     def obstacle(self) -> str | None:
         """Why the job does not fit, if it does not."""
         machine = self.machine
-        usable = USABLE * machine.card.memory
         ways = self.settings.target.tensor_parallel
-        needs = {"An engine": self.capturer_bytes, "A trainer": self.trainer_bytes}
+        if self._engine_obstacle:
+            return self._engine_obstacle
+        usable = USABLE * machine.card.memory
+        needs = {"A trainer": self.trainer_bytes}
         if machine.gpus == 0 or self.job.layout.shares_gpu:
-            needs = {"The target beside a trainer": self.capturer_bytes + self.trainer_bytes}
+            needs = {"The target beside a trainer": self.budgets["capture"].least_bytes + self.trainer_bytes}
+        if self.job.layout.evaluators.count:
+            whole = replace(self.demands["serve"], ways=1, options={}, requests=self._scored_at_once)
+            needs["The evaluator"] = decoder_budget(whole, whole.weight_bytes).least_bytes
         for who, need in needs.items():
             if need > usable:
-                where = f"on each of {ways} GPUs" if who == "An engine" and ways > 1 else "of memory"
-                return f"{who} needs {need / 1e9:,.0f} GB {where}, and {usable / 1e9:,.0f} GB can be used."
-        if machine.gpus and not self.engine_fits:
-            return f"An engine needs {self.capturer_bytes / 1e9:,.0f} GB, and takes {self._memory.share:.0%} of a GPU."
+                return f"{who} needs {need / 1e9:,.0f} GB of memory, and {usable / 1e9:,.0f} GB can be used."
         if self.job.layout.gpus > machine.gpus:
             return f"The engines and the trainers need {self.job.layout.gpus} GPUs."
         if machine.gpus and ways > machine.gpus_a_node:
@@ -121,9 +161,48 @@ class Footprint:
     @cached_property
     def gb(self) -> dict[str, float]:
         sizes = {
-            "capturer": self.capturer_bytes,
+            "capturer": max(budget.least_bytes for budget in self.budgets.values()),
             "trainer": self.trainer_bytes,
             "store": self.job.layout.window * self.micro_batch_in_store,
             "checkpoint_copy": 12 * self.drafter.parameters,
         }
         return {name: size / 1e9 for name, size in sizes.items()}
+
+    @property
+    def _engine(self) -> Description:
+        return ENGINES[self.settings.target.engine]
+
+    @property
+    def _scored_at_once(self) -> int:
+        return min(self.settings.decode.batch_size, self.settings.eval.prompts)
+
+    @cached_property
+    def _engine_obstacle(self) -> str | None:
+        chosen = self.settings.target
+        if reason := self._engine.uneven_split(
+            self.target, self.job.identity.drafter, chosen.tensor_parallel, chosen.options
+        ):
+            return reason
+        if self.machine.gpus == 0 or not self._engine.is_server:
+            reasons = [self._decoder_obstacle(use) for use in ("capture", "answer", "serve")]
+        else:
+            reasons = [shortfall(self._engine.title, self.budgets[use], one) for use, one in self.demands.items()]
+        server = SERVERS[self.settings.plan.serve_with]
+        if self.machine.gpus and server.runner and server is not self._engine:
+            served = replace(self.demands["serve"], options={})
+            reasons.append(shortfall(server.title, server.budget(served), served))
+        return next(filter(None, reasons), None)
+
+    def _decoder_obstacle(self, use: Use) -> str | None:
+        demand, budget = self.demands[use], self.budgets[use]
+        usable = USABLE * self.machine.card.memory
+        if budget.least_bytes <= usable:
+            return None
+        batch = {
+            "answer": f" in a batch of {budget.requests} (regenerate.batch_size)",
+            "serve": f" in a batch of {budget.requests} (decode.batch_size and decode.concurrency)",
+        }
+        return (
+            f"The target needs {budget.least_bytes / 1e9:,.0f} GB of memory for samples of up to {demand.longest:,} "
+            f"tokens{batch.get(use, '')}, and {usable / 1e9:,.0f} GB can be used."
+        )

@@ -10,6 +10,16 @@ FEWEST_SCORES = 3
 
 
 def load_advice(measured: Measurement) -> str:
+    if not measured.loads_not_run:
+        return _advice_on_loads(measured)
+    unmeasured = (
+        f"The engine has room for {counted(measured.most_running or 0, 'request')} at once, so the speed at "
+        f"{' and '.join(map(str, measured.loads_not_run))} was not measured."
+    )
+    return f"{_advice_on_loads(measured)} {unmeasured}" if measured.speed else unmeasured
+
+
+def _advice_on_loads(measured: Measurement) -> str:
     speed = measured.speed
     if not speed:
         return "Its speed was not compared with plain decoding's. Set decode.concurrency=[1,8,32] to measure that."
@@ -21,10 +31,8 @@ def load_advice(measured: Measurement) -> str:
             "load measured. Measure it with the engine and the hardware that will serve it before you deploy it."
         )
     if paying == loads:
-        return (
-            f"It pays at every load measured, up to {counted(loads[-1], 'request')} at once. "
-            "Add larger loads to decode.concurrency to find where it breaks even."
-        )
+        more = "" if measured.loads_not_run else " Add larger loads to decode.concurrency to find where it breaks even."
+        return f"It pays at every load measured, up to {counted(loads[-1], 'request')} at once.{more}"
     if loads[0] not in paying or measured.break_even_concurrency is None:
         return f"It pays only at {', '.join(map(str, paying))} running requests, which may be noise. Measure again."
     even = counted(round(measured.break_even_concurrency), "request")

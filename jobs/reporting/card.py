@@ -11,14 +11,14 @@ from typing import TypeVar
 from huggingface_hub import ModelCardData
 from pydantic import TypeAdapter, ValidationError
 
-from actors.engines.registry import refusals, remarks, serve_commands
+from actors.engines.registry import refusals, remarks, serve_commands, sizing
 from jobs.reporting.console import counted
 from pipeline.files import digest, replacing
 from pipeline.hub import looks_like_hub_id
 from pipeline.serving.figures import Measurement
 from pipeline.serving.folder import weights_digest
 from pipeline.serving.origin import Origin
-from pipeline.serving.pair import Pair
+from pipeline.serving.pair import Pair, ServingBudget
 
 CARD = "README.md"
 TAG = "blockdraft"
@@ -68,6 +68,7 @@ class Findings:
     data: DataCounts | None = None
     start_up_check: str | None = None  # set where it was not whole
     measured: Measurement | None = None
+    serving: ServingBudget | None = None
 
 
 def read_findings(run: Path | None, pair: Pair, exported: Path) -> Findings:
@@ -84,6 +85,13 @@ def read_findings(run: Path | None, pair: Pair, exported: Path) -> Findings:
         and measured.weights_sha256 == weights_digest(exported)
     )
     return replace(findings, measured=measured if is_same else None)
+
+
+def with_runs_budget(pair: Pair, run: Path | None) -> Pair:
+    """Give the commands the memory arguments of the drafter's run, if they load the target as that did."""
+    findings = _read(Findings, run / "summary.json") if run and not pair.is_retargeted else None
+    budget = findings.serving if findings else None
+    return replace(pair, budget=budget) if budget and budget.tensor_parallel == pair.tensor_parallel else pair
 
 
 def _read(kind: type[Summary], file: Path) -> Summary | None:
@@ -148,7 +156,7 @@ def card_text(pair: Pair, draft: str, findings: Findings | None, licence: str | 
     paragraphs += _template_options(origin)
     if pair.draft_vocabulary:
         paragraphs.append(f"It proposes only the {pair.draft_vocabulary:,} tokens that the target's answers use most.")
-    paragraphs += ["## Accepted length", *_findings(findings or Findings(), pair), "## Serving"]
+    paragraphs += ["## Accepted length", *_findings(findings or Findings(), pair), "## Serving", sizing(pair)]
     for engine, command in serve_commands(pair, draft).items():
         paragraphs += [f"{engine}:", _as_code(command), remarks(pair)[engine]]
     paragraphs += [f"Not with {engine}. {reason}" for engine, reason in refusals(pair).items()]

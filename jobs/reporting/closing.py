@@ -3,7 +3,7 @@
 import textwrap
 from pathlib import Path
 
-from actors.engines.registry import refusals, serve_commands
+from actors.engines.registry import refusals, serve_commands, sizing
 from jobs.reporting.advice import load_advice
 from jobs.reporting.card import CARD
 from jobs.reporting.console import counted, say, warn
@@ -34,7 +34,7 @@ def show_measurement(measured: Measurement) -> None:
     if len(measured.speed) > 1:
         loads = ", ".join(f"{one.speedup:.2f} at {one.concurrency}" for one in measured.speed)
         say(f"Speed-up by the number of running requests: {loads}")
-    if measured.speed:
+    if measured.speed or measured.loads_not_run:
         say(load_advice(measured))
 
 
@@ -45,6 +45,8 @@ def show_serving(pair: Pair, card: Path) -> None:
     say(f"The drafter is in {folder}")
     for engine, command in serve_commands(pair, folder).items():
         say(f"Serve it with {engine}:\n{textwrap.indent(command, '  ')}")
+    if sized := sizing(pair):
+        say(sized)
     for engine, reason in refusals(pair).items():
         say(f"Not with {engine}. {reason}")
 

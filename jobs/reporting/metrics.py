@@ -17,6 +17,7 @@ from jobs.reporting.data_use import DataUse
 from pipeline.decoding.statistics import Score
 from pipeline.files import replacing, sync
 from pipeline.serving.figures import SpeedUnderLoad
+from pipeline.serving.pair import ServingBudget
 
 BALANCED = 0.1  # the difference between the two sides' shares of waiting
 
@@ -71,6 +72,7 @@ class RunSummary(TimeSpent):
     speed: list[SpeedUnderLoad]
     data: DataUse
     start_up_check: str | None = None  # what it left out, and why
+    serving: ServingBudget | None = None  # only on GPUs
 
 
 Entry = TypeVar("Entry", StepMetrics, Score)

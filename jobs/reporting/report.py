@@ -12,7 +12,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from actors.engines.registry import refusals, serve_commands
+from actors.engines.registry import refusals, serve_commands, sizing
 from jobs.config.values import Values, flatten
 from jobs.reporting.advice import difference_advice, load_advice, training_advice
 from jobs.reporting.metrics import RunSummary, StepMetrics
@@ -132,6 +132,7 @@ def write_report(
         spent=spent,
         samples=samples,
         commands=serve_commands(pair, folder / "draft"),
+        sizing=sizing(pair),
         refusals=refusals(pair),
         load_advice=load_advice(measured) if measured else None,
         difference_advice=difference_advice(measured) if measured else None,

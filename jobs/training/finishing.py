@@ -1,6 +1,6 @@
 """What follows the last step: export the drafter, measure it, report, and publish."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from actors.engines.protocol import Draft
@@ -60,11 +60,15 @@ def measure_export(run: Run, pool: Pool[TargetWorker]) -> Measurement:
     return evaluate(setup, pool, run.reader, run.folder / "eval")
 
 
-def report_run(run: Run, log: RunLog, state: RunState, measured: Measurement | None, unchecked: str | None) -> Result:
+def report_run(
+    run: Run, log: RunLog, state: RunState, measured: Measurement | None, pool: Pool[TargetWorker]
+) -> Result:
     """Write the model card, summary.json and report.html."""
     settings = run.job.settings
     folder = run.folder
-    pair = pair_of_run(state, settings, run.job.target, folder / "draft")
+    unchecked = pool.finding(TargetWorker.check_capture)
+    budget = pool.result(pool.submit(TargetWorker.serving_budget)) if run.job.layout.device == "cuda" else None
+    pair = replace(pair_of_run(state, settings, run.job.target, folder / "draft"), budget=budget)
     metrics = log.metrics.read()
     summary = RunSummary(
         **asdict(time_spent(metrics, on_gpus=run.job.layout.device == "cuda")),
@@ -77,6 +81,7 @@ def report_run(run: Run, log: RunLog, state: RunState, measured: Measurement | N
         speed=measured.speed if measured else [],
         data=run.record.data.use,
         start_up_check=unchecked,
+        serving=budget,
     )
     write_json(folder / "summary.json", asdict(summary))
     card = write_model_card(pair, folder / "draft", read_findings(folder, pair, folder / "draft"))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from actors.engines.registry import ENGINES
 from actors.evaluator import Evaluator
 from actors.runtime.actor import Actor
 from actors.runtime.placement import check_store
@@ -16,6 +17,7 @@ from actors.target_worker import CacheSetup, TargetWorker
 from actors.trainer import TrainerSetup
 from actors.trainer_group import TrainerGroup
 from jobs.cluster.places import Places, reserve_places
+from jobs.evaluation.measure import longest_request
 from jobs.folders.paths import lasting_path
 from jobs.inputs.prompts import decode_options
 from jobs.training.checks import warn_of_idle_gpus
@@ -44,6 +46,8 @@ def open_workers(run: Run) -> Iterator[Workers]:
         warn_of_idle_gpus(job.layout)
         check_store(job.micro_batch_tokens * job.token_bytes, job.layout.window, places.capturers, places.trainers)
         capturers = pools.enter_context(_start_capturers(run, places))
+        if job.layout.device == "cuda" and run.prompts.sets and ENGINES[job.settings.target.engine].is_server:
+            capturers.result(capturers.submit(TargetWorker.check_serving))
         evaluators = pools.enter_context(_start_evaluators(run, places)) if places.evaluators else None
         yield Workers(
             run.folder, capturers, evaluators, partial(_start_trainers, run, places), job.layout.window, stopper
@@ -59,6 +63,8 @@ def _start_capturers(run: Run, places: Places) -> Pool[TargetWorker]:
     return places.target_pool(
         run.job.target,
         settings.decode.most_requests,
+        longest=max(run.job.identity.data.longest, longest_request(run.prompts.sets, settings.decode)),
+        measures=True,
         drafter=run.job.identity.drafter,
         capture_requests=run.sampler.most_samples(),
         cache=cache,

@@ -1,6 +1,6 @@
 """What a drafter was measured to do. The fields are the keys that docs/evaluation.md explains."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -56,3 +56,5 @@ class Measurement(Speed, Acceptance):
     speed: list[SpeedUnderLoad]
     break_even_concurrency: float | None
     sets: dict[str, AcceptanceByTurn | Acceptance]
+    most_running: int | None = None  # the requests that a serving engine had room for
+    loads_not_run: list[int] = field(default_factory=list)

@@ -1,11 +1,22 @@
 """A drafter and its target, as far as launch commands and model cards need to know them."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from pipeline.drafters.config import DrafterConfig
 from pipeline.serving.origin import Origin
 from pipeline.target.spec import TargetSpec
 from pipeline.training.checkpoint import RunState
+
+
+@dataclass(frozen=True)
+class ServingBudget:
+    """The arguments that decide a server's memory, on the card that the pair was planned or trained on."""
+
+    card: str
+    card_gb: float
+    tensor_parallel: int
+    arguments: dict[str, dict[str, Any]]  # by engine, for those that have room on it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +32,7 @@ class Pair:
     origin: Origin = field(default_factory=Origin)
     is_retargeted: bool = False  # whether the drafter is known to have been trained for another target
     is_unchecked: bool = False  # whether its former card said that its run had no full start-up check
+    budget: ServingBudget | None = None
 
     @classmethod
     def of_run(cls, state: RunState, draft_vocabulary: int | None = None) -> "Pair":
@@ -50,6 +62,16 @@ class Pair:
             trust_remote_code=target.trust_remote_code,
             draft_vocabulary=draft_vocabulary,
         )
+
+    def memory_flags(self, engine: str) -> list[str]:
+        flags = []
+        for name, value in (self.budget.arguments.get(engine, {}) if self.budget else {}).items():
+            flag = name.replace("_", "-")
+            if not isinstance(value, bool):
+                flags += [f"--{flag}", str(value)]
+            elif value or name.startswith("enable"):
+                flags.append(f"--{flag}" if value else f"--no-{flag}")
+        return flags
 
     def loading_flags(self) -> list[str]:
         """Return the flags that SGLang and vLLM, which spell them alike, need to load the target."""

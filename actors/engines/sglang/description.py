@@ -5,9 +5,11 @@ from __future__ import annotations
 import importlib.metadata
 import os
 import shlex
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from actors.engines.description import Description, Launch, Memory
+from actors.engines.budget import Budget, Demand
+from actors.engines.description import Description, Launch
+from actors.engines.sglang.memory import sglang_budget
 from actors.engines.sglang.switches import switches_of
 from pipeline.errors import require
 
@@ -43,8 +45,11 @@ class SGLang(Description):
     runner = "actors.engines.sglang.engine:SGLangEngine"
     distributions = ("sglang",)
     tested_version = "1.0.1"
-    # It fills a share of whatever is free when it starts. Beside a trainer, a count of tokens has to bound it instead.
-    shared_gpu = Memory(share=0.9, tokens=32_768)
+    expert_options = ("ep_size", "moe_a2a_backend")
+    request_options = ("enable_dp_attention", "attn_dp_size")
+
+    def budget(self, demand: Demand) -> Budget:
+        return sglang_budget(demand)
 
     def refusal(self, pair: Pair) -> str | None:
         if self.method(pair.config) is None:
@@ -58,12 +63,13 @@ class SGLang(Description):
         words += ["python", "-m", "sglang.launch_server", "--model-path", pair.target_path, *pair.loading_flags()]
         for name, value in arguments.items():
             words += ["--" + name.replace("_", "-"), value]
-        return Launch(shlex.join(words), arguments)
+        return Launch(shlex.join([*words, *pair.memory_flags(self.name)]), arguments)
 
     def remark(self, pair: Pair) -> str:
         text = "With a drafter, SGLang runs at most 48 requests at once, unless `--max-running-requests` says more."
+        text = "" if pair.memory_flags(self.name) else text
         if model_package(pair.config, pair.target_type, pair.target_architecture):
-            return f"Install blockdraft beside SGLang first: it holds model code that this pair needs. {text}"
+            return f"Install blockdraft beside SGLang first: it holds model code that this pair needs. {text}".strip()
         return text
 
     def check_installation(self, for_capture: bool) -> str | None:
@@ -94,6 +100,18 @@ class SGLang(Description):
             f"SGLang taps {target.architecture} only for its DSPARK worker, which does not serve {drafter.kind}. "
             "Set drafter=dspark or drafter=dfly.",
         )
+
+    def capture_arguments(
+        self, target: TargetSpec, drafter: DrafterConfig | None, taps: tuple[int, ...]
+    ) -> dict[str, Any]:
+        return {
+            "enable_return_aux_hidden_states": True,
+            # This names the convention for taps. Nothing is drafted.
+            "speculative_algorithm": self.capture_algorithm(target, drafter),
+            "return_aux_hidden_state_layer_ids": list(taps),
+            "disable_radix_cache": True,  # a prefix hit would skip tokens
+            "disable_cuda_graph": True,  # nothing is decoded
+        }
 
     def capture_algorithm(self, target: TargetSpec, drafter: DrafterConfig | None) -> str:
         """Return the algorithm whose taps the drafter will get when it is served."""

@@ -25,6 +25,13 @@ class SGLangEngine(ServingEngine):
     description = ENGINE
     reads_exports_in_place = True
 
+    def most_running(self, tokens_each: float) -> int:
+        state = self._facts["internal_states"][0]
+        limits = [state["effective_max_running_requests_per_dp"], self._facts["max_total_num_tokens"] / tokens_each]
+        if sliding := state["memory_usage"]["token_capacity_swa"]:
+            limits.append(sliding / min(tokens_each, self._setup.target.cache.window or tokens_each))
+        return max(1, int(min(limits))) * len(self._facts["internal_states"])
+
     def capture(self, samples: dict[int, Ints], buffer: CaptureBuffer) -> None:
         with self._asking("a sample", "Lower data.max_length."):
             self._engine.generate(
@@ -53,7 +60,7 @@ class SGLangEngine(ServingEngine):
     def submit(self, key: str, request: Request, options: DecodeOptions) -> None:
         sampling = options.sampling
         parameters: dict[str, Any] = {
-            "max_new_tokens": request.longest_answer(options),
+            "max_new_tokens": self._longest_answer(request, options),
             "temperature": sampling.temperature,
             "top_k": sampling.top_k or -1,
             "top_p": sampling.top_p,
@@ -95,21 +102,13 @@ class SGLangEngine(ServingEngine):
 
     def _start_capturing(self) -> None:
         setup = self._setup
-        arguments = {
-            "enable_return_aux_hidden_states": True,
-            # This names the convention for taps. Nothing is drafted.
-            "speculative_algorithm": ENGINE.capture_algorithm(setup.target, setup.drafter),
-            "return_aux_hidden_state_layer_ids": list(setup.taps),
-            "disable_radix_cache": True,  # a prefix hit would skip tokens
-            "disable_cuda_graph": True,  # nothing is decoded
-            "max_running_requests": setup.capture_requests,
-        }
-        self._start(arguments)
+        arguments = ENGINE.capture_arguments(setup.target, setup.drafter, setup.taps)
+        self._start({**arguments, "max_running_requests": setup.capture_requests, **self._memory("capture")})
+        self._longest = self._facts["max_req_input_len"]
 
     def _start(self, arguments: dict[str, Any]) -> None:
         setup = self._setup
         os.environ.setdefault("SGLANG_HOST_IP", "127.0.0.1")  # an engine never spans nodes
-        shared = {"mem_fraction_static": ENGINE.shared_gpu.share, "max_total_tokens": ENGINE.shared_gpu.tokens}
         arguments = {
             "trust_remote_code": setup.target.trust_remote_code,
             "device": self._hardware.device,
@@ -121,12 +120,12 @@ class SGLangEngine(ServingEngine):
             "log_level": "error",
             "max_running_requests": setup.decode_requests,
             **arguments,
-            **(shared if setup.shares_gpu else {}),  # on its own GPU, it chooses a share itself
             **setup.options,
         }
         variables = model_package(self._served, setup.target.model_type, setup.target.architecture)
         with environment(variables), self._starting() as folder:
-            self._engine, self._watch = launch({"model_path": folder, **arguments}, self._hardware)
+            self._engine, self._watch, self._facts = launch({"model_path": folder, **arguments}, self._hardware)
+        self._longest = self._facts["max_req_len"]
         self._under_way: dict[asyncio.Task[Any], str] = {}
 
 

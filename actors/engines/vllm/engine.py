@@ -11,6 +11,7 @@ from actors.capture_buffer import UNWRITTEN, CaptureBuffer
 from actors.engines.destinations import destination
 from actors.engines.serving import ServingEngine
 from actors.engines.vllm.description import ENGINE
+from actors.engines.vllm.memory import AS_LONG_AS_FITS, request_bytes, states_of_a_request
 from actors.engines.watch import Watch
 from pipeline.blocks import Ints
 from pipeline.decoding.grammar import structural_tag
@@ -32,6 +33,25 @@ POLL_SECONDS = 0.0005
 
 class VLLMEngine(ServingEngine):
     description = ENGINE
+
+    def most_running(self, tokens_each: float) -> int:
+        """vLLM says only how many of its longest requests fit."""
+        config = self._llm.llm_engine.vllm_config
+        granted = config.cache_config
+        slots = config.scheduler_config.max_num_seqs
+        if granted.kv_cache_max_concurrency is None:  # for a target without attention
+            return slots
+        setup = self._setup
+        states = states_of_a_request(granted.enable_prefix_caching, config.num_speculative_tokens)
+        itemsize = 1 if "fp8" in granted.cache_dtype else config.model_config.dtype.itemsize
+        longest, usual = (
+            request_bytes(setup.target.cache, tokens, setup.tensor_parallel, itemsize, states, in_flight)
+            for tokens, in_flight in (
+                (self._longest, config.max_in_flight_tokens),
+                (tokens_each + granted.block_size, 0),
+            )
+        )
+        return max(1, min(slots, int(granted.kv_cache_max_concurrency * longest / usual)))
 
     def capture(self, samples: dict[int, Ints], buffer: CaptureBuffer) -> None:
         places = [{"kv_transfer_params": {"hidden_states_path": destination(buffer, start)}} for start in samples]
@@ -58,7 +78,7 @@ class VLLMEngine(ServingEngine):
         constraint = self._constraint(request)
         with self._asking("a request", "Check decode.*."):
             parameters = SamplingParams(
-                max_tokens=request.longest_answer(options),
+                max_tokens=self._longest_answer(request, options),
                 temperature=sampling.temperature,
                 top_k=sampling.top_k,
                 top_p=sampling.top_p,
@@ -120,8 +140,10 @@ class VLLMEngine(ServingEngine):
             "worker_extension_cls": f"{CONNECTOR}.WorkerExtension",
             "enable_prefix_caching": False,
             "max_num_seqs": setup.capture_requests,
+            **self._memory("capture"),
         }
         self._start(arguments)
+        self._longest -= 1  # for the token that it insists on writing
         require(
             all(self._llm.collective_rpc("lend_final_norm")),
             f"The final norm of vLLM's {setup.target.architecture} was not found. Set another target.engine.",
@@ -134,10 +156,9 @@ class VLLMEngine(ServingEngine):
             "trust_remote_code": setup.target.trust_remote_code,
             "dtype": self._hardware.dtype,
             "tensor_parallel_size": setup.tensor_parallel,
-            "max_model_len": -1,  # as much of the target's context as its cache has room for
+            "max_model_len": AS_LONG_AS_FITS,
             "max_num_seqs": setup.decode_requests,
             "generation_config": "vllm",
-            "gpu_memory_utilization": (ENGINE.shared_gpu if setup.shares_gpu else ENGINE.own_gpu).share,
             **({"distributed_executor_backend": "mp"} if setup.tensor_parallel > 1 else {}),  # and not our Ray
             **arguments,
             **setup.options,
@@ -148,4 +169,5 @@ class VLLMEngine(ServingEngine):
 
             self._llm = LLM(**{"model": folder, **arguments})
             self._watch = Watch("vLLM", self._hardware)
+        self._longest = self._llm.llm_engine.vllm_config.model_config.max_model_len
         self._refusals = (ValueError, VLLMClientError)
