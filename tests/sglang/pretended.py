@@ -3,6 +3,8 @@
 Importing this changes SGLang for the whole process.
 """
 
+# ruff: noqa: E402
+
 import argparse
 import sys
 from contextlib import contextmanager

@@ -31,6 +31,7 @@ from tests import runs, tiny
 from tests.dying_engine import assert_survives_its_engine
 from tests.families import edit_config, save_family
 from tests.sglang.on_cpu import OPTIONS, OVERRIDES
+from tests.short_cache import AnswersWhileItCaptures
 from tests.warm import engine_processes
 
 pytestmark = pytest.mark.sglang
@@ -107,9 +108,11 @@ def test_a_scheduler_that_raises_while_it_answers_gives_its_cause(cluster, chats
         failure.unlink()
 
 
-def test_two_tensor_parallel_ranks(cluster):
-    with engine(tiny.spec(), tensor_parallel=2) as pool:
+def test_two_tensor_parallel_ranks_and_a_cache_that_is_too_short(cluster):
+    with engine(tiny.spec(), AnswersWhileItCaptures, tensor_parallel=2, max_total_tokens=256) as pool:
         assert_equals_transformers(pool, tiny.spec(), mixed_batch())
+        with pytest.raises(UserError, match=r"SGLang has room for 2\d\d tokens in a request, .* may have 300"):
+            pool.result(pool.submit(AnswersWhileItCaptures.ask_for, 300))
         files = named_shared_memory(engines_actor())
     runs.wait_until(lambda: not any(map(Path.exists, files)), 30)
 
@@ -164,13 +167,14 @@ def test_an_engine_that_cannot_start_gives_its_first_cause_once(cluster, chats, 
 
 def test_train_gives_the_same_losses_and_measures_through_the_engine(cluster, chats, tmp_path):
     options = ("eval.prompts=2", "eval.every=3", "decode.batch_size=7", "train.row_tokens=500")
+    crowded = ("decode.concurrency=[2,300]", "target.options.max_total_tokens=1024")
     logged = ("target.options.log_level=info", "target.options.admin_api_key=s3cret-of-the-engine")
     theirs = runs.job("train", tmp_path / "transformers", chats, *options)
-    ours = runs.job("train", tmp_path / "sglang", chats, *options, *logged, *OVERRIDES)
+    ours = runs.job("train", tmp_path / "sglang", chats, *options, *logged, *OVERRIDES, *crowded)
 
     log = (ours / "logs" / "capturer-0.log").read_text()
     # Memory is set aside for the held-out answers' batch, then a micro-batch's samples, then each way of decoding.
-    assert re.findall(r"max_running_requests=(\d+), ", log) == ["7", "5", "7", "7"]
+    assert re.findall(r"max_running_requests=(\d+), ", log) == ["300", "5", "300", "300"]
     assert "admin_api_key" in log
     assert [file for file in ours.rglob("*") if file.is_file() and b"s3cret" in file.read_bytes()] == []
 
@@ -180,6 +184,10 @@ def test_train_gives_the_same_losses_and_measures_through_the_engine(cluster, ch
     runs.assert_same_run(ours, theirs, tolerance=1e-4)
     summary = json.loads((ours / "eval" / "summary.json").read_text())
     assert (summary["engine"], summary["identical_to_plain"]) == ("sglang", True)
+    assert ([one["concurrency"] for one in summary["speed"]], summary["loads_not_run"]) == ([2], [300])
+    rows = tiny.read_lines(ours / "eval" / "generations.jsonl")
+    assert summary["most_running"] == 1024 // np.mean([len(row["input_ids"] + row["output_ids"]) for row in rows])
+    assert "the speed at 300 was not measured" in (ours / "report.html").read_text()
     assert summary["speedup"] == pytest.approx(summary["tokens_per_second"] / summary["plain_tokens_per_second"])
     texts = [[row["text"] for row in tiny.read_lines(run / "eval" / "generations.jsonl")] for run in (ours, theirs)]
     assert texts[0] == texts[1]

@@ -57,6 +57,7 @@ def assert_same_proposals(target, draft, folder, verified_blocks, more_rows=(), 
     options = (*OVERRIDES, *engine_options, "target.options.constrained_json_disable_any_whitespace=true")
     runs.job("eval", folder / "eval", data, f"target.path={target}", f"draft={draft}", *settings, *options)
     theirs = tiny.read_lines(folder / "eval" / "generations.jsonl")
+    assert runs.summary(folder / "eval")["most_running"] == 1  # as SGLang says, for a batch of one
     served = [b[1:] for b in tiny.read_lines(verified_blocks)]
 
     expected = [one.proposed for generation in ours for one in generation.rounds]

@@ -170,7 +170,9 @@ def test_two_layers_a_plugin_and_a_smaller_vocabulary(kind, options, kept, clust
         ranked = target.spec.by_frequency(np.bincount(answer.output_ids, minlength=48))
         drafter.keep_tokens(torch.tensor(np.sort(ranked[:kept])), target.vocabulary)
     write_drafter(tmp_path / "draft", drafter, torch.float32)
-    assert_same_proposals(target, tmp_path / "draft", tmp_path, verified_blocks)
+    small = ("target.options.block_size=32", "target.options.num_gpu_blocks_override=20", "decode.batch_size=32")
+    assert_same_proposals(target, tmp_path / "draft", tmp_path, verified_blocks, *small)
+    assert 5 <= runs.summary(tmp_path / "eval")["most_running"] <= 10  # a request takes two blocks, or three
 
 
 def test_an_engine_that_cannot_start_says_why(cluster, target, tmp_path):

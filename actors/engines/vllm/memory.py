@@ -56,6 +56,8 @@ def _with_chunk(demand: Demand, chunk: int) -> Budget:
         "max_num_seqs": slots,
         "max_num_batched_tokens": chunk,
     }
+    if demand.options.get("enable_chunked_prefill") is False:  # then a pass must be as long as its context
+        del arguments["max_num_batched_tokens"]
     logits = slots * demand.logit_bytes
     cache = given.get("kv_cache_memory_bytes", room - logits)
     if demand.beside_trainer and not given.keys() & {"gpu_memory_utilization", "kv_cache_memory_bytes"}:
