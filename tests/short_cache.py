@@ -2,8 +2,14 @@
 
 from actors.target_worker import TargetWorker
 from pipeline.decoding.requests import DecodeOptions, Request
+from pipeline.errors import UserError
 
 
 class AnswersWhileItCaptures(TargetWorker):
-    def ask_for(self, tokens):
-        self._engine("capture").submit("long", Request([5] * 10), DecodeOptions(tokens - 10))
+    def refusal_of(self, tokens):
+        """Return it as text, since an error would end the pool."""
+        try:
+            self._engine("capture").submit("long", Request([5] * 10), DecodeOptions(tokens - 10))
+        except UserError as error:
+            return str(error)
+        return ""

@@ -108,21 +108,22 @@ def test_a_scheduler_that_raises_while_it_answers_gives_its_cause(cluster, chats
         failure.unlink()
 
 
-def test_two_tensor_parallel_ranks_and_a_cache_that_is_too_short(cluster):
-    with engine(tiny.spec(), AnswersWhileItCaptures, tensor_parallel=2, max_total_tokens=256) as pool:
+def test_two_tensor_parallel_ranks(cluster):
+    with engine(tiny.spec(), tensor_parallel=2) as pool:
         assert_equals_transformers(pool, tiny.spec(), mixed_batch())
-        with pytest.raises(UserError, match=r"SGLang has room for 2\d\d tokens in a request, .* may have 300"):
-            pool.result(pool.submit(AnswersWhileItCaptures.ask_for, 300))
         files = named_shared_memory(engines_actor())
     runs.wait_until(lambda: not any(map(Path.exists, files)), 30)
 
 
-def test_qwen2_is_captured_and_a_short_capture_is_an_error(cluster, tmp_path):
+def test_qwen2_is_captured_and_a_short_cache_or_capture_is_an_error(cluster, tmp_path):
     target = read_target(str(save_family(tmp_path, "qwen2")))
     row = tiny.whole_batch(range(20), [0], 1)
     # The teacher check sends its probe twice, so it would trip over the prefix cache before this test does.
-    with engine(target, check_capture=False, disable_radix_cache=False) as pool:
+    options = {"disable_radix_cache": False, "max_total_tokens": 256}
+    with engine(target, AnswersWhileItCaptures, check_capture=False, **options) as pool:
         assert_equals_transformers(pool, target, row)
+        refusal = pool.result(pool.submit(AnswersWhileItCaptures.refusal_of, 300))
+        assert "room for 250 tokens in a request, and a prompt with its answer may have 300" in refusal
         with pytest.raises(UserError, match="hidden states of 1 tokens for a sample of 20"):
             pool.result(submit_capture(pool, row))
 
