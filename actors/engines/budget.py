@@ -171,7 +171,7 @@ def decoder_budget(demand: Demand, weight_bytes: float) -> Budget:
     target = demand.target
     cache = target.cache
     lanes = 1 if demand.use == "capture" else demand.requests
-    token = cache.numbers() * demand.itemsize
+    token: float = cache.numbers() * demand.itemsize
     token += token / target.depth  # a layer is copied as it grows
     token += demand.drafter_layers * demand.drafter_layer_bytes
     states = cache.state_bytes * (2 if demand.served else 1)  # and a copy to go back to

@@ -37,7 +37,8 @@ def _with_chunk(demand: Demand, chunk: int) -> Budget:
     verified = state * (demand.served.proposals + 1 if demand.served else 0)  # a state after each token of a block
     request = states_each * state + verified
     fixed = demand.weight_bytes + state + verified + (IMAGE_CACHE_BYTES if demand.vision_bytes else 0)
-    token = cache.numbers(demand.ways) * demand.cache_itemsize + demand.drafter_layers * demand.drafter_layer_bytes
+    token: float = cache.numbers(demand.ways) * demand.cache_itemsize
+    token += demand.drafter_layers * demand.drafter_layer_bytes
     sliding = cache.sliding_numbers(demand.ways) * demand.cache_itemsize
     if sliding and has_no_prefixes:  # then it sets each request's window aside, and two passes
         request += sliding * (cache.window + SLIDING_MARGIN)
