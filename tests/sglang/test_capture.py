@@ -31,6 +31,7 @@ from tests import runs, tiny
 from tests.dying_engine import assert_survives_its_engine
 from tests.families import edit_config, save_family
 from tests.sglang.on_cpu import OPTIONS, OVERRIDES
+from tests.short_cache import AnswersWhileItCaptures
 from tests.warm import engine_processes
 
 pytestmark = pytest.mark.sglang
@@ -114,12 +115,15 @@ def test_two_tensor_parallel_ranks(cluster):
     runs.wait_until(lambda: not any(map(Path.exists, files)), 30)
 
 
-def test_qwen2_is_captured_and_a_short_capture_is_an_error(cluster, tmp_path):
+def test_qwen2_is_captured_and_a_short_cache_or_capture_is_an_error(cluster, tmp_path):
     target = read_target(str(save_family(tmp_path, "qwen2")))
     row = tiny.whole_batch(range(20), [0], 1)
     # The teacher check sends its probe twice, so it would trip over the prefix cache before this test does.
-    with engine(target, check_capture=False, disable_radix_cache=False) as pool:
+    options = {"disable_radix_cache": False, "max_total_tokens": 256}
+    with engine(target, AnswersWhileItCaptures, check_capture=False, **options) as pool:
         assert_equals_transformers(pool, target, row)
+        refusal = pool.result(pool.submit(AnswersWhileItCaptures.refusal_of, 300))
+        assert "room for 250 tokens in a request, and a prompt with its answer may have 300" in refusal
         with pytest.raises(UserError, match="hidden states of 1 tokens for a sample of 20"):
             pool.result(submit_capture(pool, row))
 
@@ -164,13 +168,14 @@ def test_an_engine_that_cannot_start_gives_its_first_cause_once(cluster, chats, 
 
 def test_train_gives_the_same_losses_and_measures_through_the_engine(cluster, chats, tmp_path):
     options = ("eval.prompts=2", "eval.every=3", "decode.batch_size=7", "train.row_tokens=500")
+    crowded = ("decode.concurrency=[2,300]", "target.options.max_total_tokens=1024")
     logged = ("target.options.log_level=info", "target.options.admin_api_key=s3cret-of-the-engine")
     theirs = runs.job("train", tmp_path / "transformers", chats, *options)
-    ours = runs.job("train", tmp_path / "sglang", chats, *options, *logged, *OVERRIDES)
+    ours = runs.job("train", tmp_path / "sglang", chats, *options, *logged, *OVERRIDES, *crowded)
 
     log = (ours / "logs" / "capturer-0.log").read_text()
     # Memory is set aside for the held-out answers' batch, then a micro-batch's samples, then each way of decoding.
-    assert re.findall(r"max_running_requests=(\d+), ", log) == ["7", "5", "7", "7"]
+    assert re.findall(r"max_running_requests=(\d+), ", log) == ["300", "5", "300", "300"]
     assert "admin_api_key" in log
     assert [file for file in ours.rglob("*") if file.is_file() and b"s3cret" in file.read_bytes()] == []
 
@@ -180,6 +185,10 @@ def test_train_gives_the_same_losses_and_measures_through_the_engine(cluster, ch
     runs.assert_same_run(ours, theirs, tolerance=1e-4)
     summary = json.loads((ours / "eval" / "summary.json").read_text())
     assert (summary["engine"], summary["identical_to_plain"]) == ("sglang", True)
+    assert ([one["concurrency"] for one in summary["speed"]], summary["loads_not_run"]) == ([2], [300])
+    rows = tiny.read_lines(ours / "eval" / "generations.jsonl")
+    assert summary["most_running"] == 1024 // np.mean([len(row["input_ids"] + row["output_ids"]) for row in rows])
+    assert "the speed at 300 was not measured" in (ours / "report.html").read_text()
     assert summary["speedup"] == pytest.approx(summary["tokens_per_second"] / summary["plain_tokens_per_second"])
     texts = [[row["text"] for row in tiny.read_lines(run / "eval" / "generations.jsonl")] for run in (ours, theirs)]
     assert texts[0] == texts[1]
