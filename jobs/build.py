@@ -106,7 +106,7 @@ def _plan(invocation: Invocation) -> tuple[Settings, Account, DataSize]:
     pricer = open_pricer(settings, invocation.given, folder, will_run=True)
     plan = make_plan(pricer)
     with owned(folder, "plan", {}):
-        account = write_plan(pricer, plan, folder)
+        account = write_plan(pricer, plan, folder, will_run=True)
     require(account.fits, account.misfit)
     return plan.settings, account, plan.estimate.job.identity.data
 

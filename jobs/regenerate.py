@@ -10,7 +10,7 @@ from typing import Any
 
 from actors.answering import answer_all
 from actors.engines.registry import ENGINES
-from jobs.cluster.places import gpus_at_hand, reserve_places
+from jobs.cluster.places import check_split, gpus_at_hand, reserve_places
 from jobs.config.keeping import KeptSettings, as_begun, deciding_values
 from jobs.config.loading import Invocation
 from jobs.config.saving import save_config
@@ -63,6 +63,7 @@ class Answering:
             refuse_test_sets(self._sources)
         target = self._target = as_served(open_target(settings.target), settings)
         ENGINES[settings.target.engine].check_target(target, None)
+        check_split(settings.target, target, None)
         reader = self._reader = PromptReader(settings.data, settings.decode, target, settings.seed)
         upgrade_journal(folder / JOURNAL, target, reader.chat)
         self._journal = Journal(folder / JOURNAL, _identity(settings, target, reader), reader.chat.date)
@@ -142,7 +143,11 @@ class Answering:
         with (
             reserve_places(self._layout, settings, self._folder, every_gpu=every_gpu, will_train=will_train) as places,
             places.target_pool(
-                self._target, options.batch_size, template_options=self._reader.chat.options, date=self._journal.date
+                self._target,
+                options.batch_size,
+                longest=self._longest,
+                template_options=self._reader.chat.options,
+                date=self._journal.date,
             ) as pool,
             Bar(count) as bar,
         ):

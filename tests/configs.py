@@ -35,6 +35,10 @@ CONFIGS = {
     "qwen3-32b": dense(QWEN3, 64, 5120, 25_600, 64),
     "llama-70b-fp8": dense(LLAMA, 80, 8192, 28_672, 64, quantization_config={"quant_method": "fp8"}),
     "llama-405b": dense(LLAMA, 126, 16_384, 53_248, 128),
+    "qwen3.5-27b": {
+        **dense({"model_type": "qwen3_5_text", "vocab_size": 248_320}, 64, 5120, 17_408, 24, head_dim=256),
+        **{"num_key_value_heads": 4, "full_attention_interval": 4, "linear_num_value_heads": 48},
+    },
     "qwen3.5-35b-a3b": {
         "model_type": "qwen3_5_moe_text",
         **{"vocab_size": 248_320, "num_hidden_layers": 40, "hidden_size": 2048, "full_attention_interval": 4},

@@ -45,12 +45,12 @@ class Demand:
 
     @property
     def vision_bytes(self) -> float:
-        return 0 if self.options.get("language_model_only") else getattr(self.size, "vision_bytes", 0)
+        return 0 if self.options.get("language_model_only") else self.size.vision_bytes
 
     @property
     def target_bytes(self) -> float:
         """Over all GPUs, without any vision tower."""
-        stored = self.size.weight_bytes - getattr(self.size, "vision_bytes", 0)
+        stored = self.size.weight_bytes - self.size.vision_bytes
         if self.target.quantisation:
             return stored
         tables = 2 * self.target.vocab_size * self.target.hidden_size * self.itemsize
@@ -176,9 +176,9 @@ def decoder_budget(demand: Demand, weight_bytes: float) -> Budget:
     token += demand.drafter_layers * demand.drafter_layer_bytes
     states = cache.state_bytes * (2 if demand.served else 1)  # and a copy to go back to
     lane = GROWTH * demand.longest * token + states + demand.logit_bytes
-    # A prompt is one pass. Its mask has a row for each head that shares a key, as booleans and again as numbers.
+    # A prompt is one pass. A window needs a mask, with a row for each head that shares a key, and again as numbers.
     group = target.num_attention_heads // max(1, target.num_key_value_heads)
-    mask = 0 if demand.use == "capture" else group * demand.longest**2 * (1 + demand.itemsize)
+    mask = group * demand.longest**2 * (1 + demand.itemsize) if cache.window else 0
     prefill = min(lanes * demand.longest, max(demand.longest, PREFILL_TOKENS)) * demand.activation_bytes + mask
     least = weight_bytes + lanes * lane + prefill
     return Budget(

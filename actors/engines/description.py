@@ -33,6 +33,7 @@ class Description:
     drafters: ClassVar[dict[str, str]] = {}  # the engine's own name for the method that computes each kind
     config_key = ""  # the attribute by which a drafter outside that table names its method
     best_drafter: str
+    untried_drafters: tuple[str, ...] = ()  # that no test of ours has run there
     reads_smaller_vocabulary = False
     part_separator = "\n"  # between a message's text parts, unless the chat template loops over them
 
@@ -99,9 +100,9 @@ class Description:
         """Return what a user should know before running the launch command."""
         return ""
 
-    def planned_drafter(self, target: TargetSpec, keeps_tokens: bool) -> dict[str, Any]:
-        """Return the settings of the drafter that a plan chooses. Only DSpark is widely served with fewer tokens."""
-        return {"drafter.kind": "dspark" if keeps_tokens else self.best_drafter}
+    def planned_drafter(self, target: TargetSpec) -> dict[str, Any]:
+        """Return the settings of the drafter that a plan chooses."""
+        return {"drafter.kind": self.best_drafter}
 
     def check_installation(self, for_capture: bool) -> str | None:
         """Refuse an engine that is absent or too old, and return a warning about a newer one."""
@@ -117,6 +118,10 @@ class Description:
             return None
         require(installed > tested, f"{found} Run {install}, or set {switch}=1 to try this older one.")
         return f"{found} Its captures must still pass the start-up check. If it fails you, run {install}."
+
+    def knows(self, target: TargetSpec) -> bool:
+        """Whether `check_target` has found the engine's class for this target, and so can be relied on."""
+        return False
 
     def check_target(self, target: TargetSpec, drafter: DrafterConfig | None) -> None:
         """Refuse, without loading anything, a target that the engine cannot run, or cannot tap for this drafter."""

@@ -18,12 +18,6 @@ ENGINES = {engine.name: engine for engine in _all if engine.runner}  # the choic
 SERVERS = {engine.name: engine for engine in _all if engine.is_server}  # the choices of `plan.serve_with`
 
 
-def planned_engine(serve_with: str, keeps_tokens: bool) -> str:
-    """Choose what runs the target on GPUs: the engine that will serve, or else the first that can measure for it."""
-    able = [one for one in (SERVERS[serve_with], *SERVERS.values()) if one.runner]
-    return next(one.name for one in able if one.reads_smaller_vocabulary or not keeps_tokens)
-
-
 def refusals(pair: "Pair") -> dict[str, str]:
     return {one.title: reason for one in SERVERS.values() if (reason := one.refusal(pair))}
 

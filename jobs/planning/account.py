@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -55,6 +56,8 @@ class Account:
     assumptions: list[str]
     records: int = 0
     left_out: dict[str, int] = field(default_factory=dict)
+    engine_arguments: dict[str, dict[str, Any]] = field(default_factory=dict)
+    launch: str | None = None
     chosen: Choices
 
     @property
@@ -63,7 +66,7 @@ class Account:
         return f"The job does not fit. {self.obstacle}{cure}"
 
 
-def write_plan(pricer: Pricer, plan: Plan, folder: Path) -> Account:
+def write_plan(pricer: Pricer, plan: Plan, folder: Path, will_run: bool = False) -> Account:
     """Show the plan, write plan.json and the recipe, and return the former."""
     estimate = plan.estimate
     job = estimate.job
@@ -87,6 +90,8 @@ def write_plan(pricer: Pricer, plan: Plan, folder: Path) -> Account:
         assumptions=_assumptions(estimate, pricer.workload.basis),
         records=estimate.load.records + estimate.load.past_limit,
         left_out={"too_long": estimate.load.too_long, "past_limit": estimate.load.past_limit},
+        engine_arguments={} if obstacle else estimate.memory.engine_arguments,
+        launch=None if obstacle else estimate.memory.launch(str(folder / "draft") if will_run else "DRAFT"),
         chosen=plan.chosen,
     )
     _show(estimate, account)
@@ -145,6 +150,8 @@ def _show(estimate: Estimate, account: Account) -> None:
     sizes += [[f"Disk: {name.replace('_', ' ')}", f"{size:,.1f}"] for name, size in estimate.disk_gb.items() if size]
     show_table(["Memory and disk", "GB"], sizes)
     show_table(["Phase", "Estimate"], [[phase, duration(hours)] for phase, hours in estimate.hours.items()])
+    if account.launch and machine.gpus:
+        say(f"The drafter will be served with:\n  {account.launch}")
     say("Assumptions:")
     for assumption in account.assumptions:
         say(f"- {assumption}")
@@ -203,6 +210,7 @@ def _assumptions(estimate: Estimate, basis: Basis) -> list[str]:
         f"The target has {size.parameters / 1e9:,.1f}B parameters by its config, and takes "
         f"{size.weight_bytes / 1e9:,.1f} GB {weights}.",
     ]
+    lines += estimate.engine.remarks
     if estimate.machine.remark:
         lines.append(estimate.machine.remark)
     if estimate.machine.gpus == 0:

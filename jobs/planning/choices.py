@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from jobs.config.schema import DecodeSettings
+from jobs.config.schema import Settings
 from jobs.config.values import flatten, shipped
 from jobs.planning.machine import Machine
 from pipeline.target.spec import TargetSpec
@@ -37,14 +37,15 @@ def on_a_cpu(target: TargetSpec, machine: Machine) -> Choices:
     }
 
 
-def decoding_batches(decode: DecodeSettings) -> Iterator[Choices]:
-    """Yield ever fewer requests at once, for a CPU."""
-    for size in (64, 32, 16, 8, 4, 2, 1):
-        loads = sorted({1, min(8, size)})
+def decoding_batches(settings: Settings) -> Iterator[Choices]:
+    """Yield ever fewer requests at once, from those of these settings on."""
+    decode = settings.decode
+    answering = settings.regenerate.batch_size or decode.batch_size
+    for power in reversed(range(max(answering, decode.most_requests).bit_length() + 1)):
         yield {
-            "regenerate.batch_size": size,
-            "decode.batch_size": min(size, decode.batch_size),
-            "decode.concurrency": loads,
+            "regenerate.batch_size": min(2**power, answering),
+            "decode.batch_size": min(2**power, decode.batch_size),
+            "decode.concurrency": sorted({min(2**power, load) for load in decode.concurrency or ()}) or None,
         }
 
 
@@ -83,10 +84,9 @@ def trainer_sizes() -> Iterator[Choices]:
         yield size
 
 
-def engine_sizes(target: TargetSpec, machine: Machine) -> list[int]:
-    """Return the numbers of GPUs that an engine can be spread over."""
-    powers = [2**power for power in range(machine.gpus_a_node.bit_length())]
-    return [ways for ways in powers if target.num_attention_heads % ways == 0]
+def engine_sizes(machine: Machine) -> list[int]:
+    """Return the numbers of GPUs that an engine can be spread over, and leave one for a trainer."""
+    return [2**power for power in range(max(1, min(machine.gpus_a_node, machine.gpus - 1)).bit_length())]
 
 
 def splits(machine: Machine, ways: int, capturers: int | None, trainers: int | None) -> Iterator[Choices]:

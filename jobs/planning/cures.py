@@ -26,6 +26,8 @@ def what_would_fit(pricer: Pricer, plan: Plan) -> list[str]:
     """Return overrides to add to the user's: for this machine, and for the fewest GPUs of each kind from its own up."""
     if plan.estimate.is_over_budget:
         return [f"plan.hours={math.ceil(100 * plan.estimate.hours['total']) / 100:g}"]
+    if plan.estimate.engine.obstacle:
+        return []
     here = _overrides(pricer)
     if plan.estimate.load.excess:  # which no hardware mends
         return [" ".join(here)] if here else []

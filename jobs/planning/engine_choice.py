@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from actors.engines.description import Description
 from actors.engines.registry import ENGINES, SERVERS
@@ -12,6 +11,7 @@ from jobs.config.validation import with_values
 from jobs.config.values import is_among
 from jobs.evaluation.measure import check_decode_settings
 from jobs.exporting.vocabulary import check_draft_vocabulary
+from jobs.planning.choices import Choices
 from jobs.resolving.drafter import choose_drafter
 from jobs.training.checks import SMALLEST_FLEX_HEAD
 from pipeline.drafters.derive import default_sizes
@@ -20,8 +20,6 @@ from pipeline.serving.pair import Pair
 from pipeline.target.config import TargetConfig
 from pipeline.target.spec import TargetSpec
 from pipeline.target.vocabulary import foresee_vocabulary
-
-Choices = dict[str, Any]
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from actors.engines.registry import ENGINES
 from jobs.config.schema import Settings
 from jobs.inputs.target import SPARE_POSITIONS
 from jobs.planning.drafter import DrafterSize
+from jobs.planning.engine_choice import EngineChoice
 from jobs.planning.machine import Machine
 from jobs.planning.memory import Footprint
 from jobs.planning.workload import USUAL_ANSWER, Load
@@ -45,6 +46,7 @@ class Estimate:
     machine: Machine
     load: Load
     known_answer_tokens: float | None
+    engine: EngineChoice
 
     @property
     def settings(self) -> Settings:
@@ -87,7 +89,7 @@ class Estimate:
     @cached_property
     def obstacle(self) -> str | None:
         """Why the job does not fit, if it does not. `is_over_budget` is another matter."""
-        return self._lost_data() or self._lacking_gpus() or self.memory.obstacle
+        return self.engine.obstacle or self._lost_data() or self._lacking_gpus() or self.memory.obstacle
 
     @property
     def is_over_budget(self) -> bool:

@@ -19,6 +19,7 @@ from pipeline.target.size import TargetSize
 from pipeline.target.spec import TargetSpec
 
 USABLE = 0.9  # of the memory, beside a trainer. The rest goes to CUDA contexts, NCCL and fragmentation.
+PROCESS_BYTES = 2e9  # of the driver, Ray and two actors, before they hold anything
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,8 @@ class Footprint:
     @cached_property
     def trainer_bytes(self) -> float:
         longest = self.job.identity.data.longest
-        own = self.drafter.trainer_bytes(self.settings.train, longest, self.job.layout.trainers.count, self.itemsize)
+        trainers = self.job.layout.trainers.count
+        own = self.drafter.trainer_bytes(self.settings.train, longest, trainers, self.itemsize, self.machine.gpus == 0)
         return own + self.micro_batch_in_store  # the next one
 
     @cached_property
@@ -137,25 +139,26 @@ class Footprint:
 
     @cached_property
     def obstacle(self) -> str | None:
-        """Why the job does not fit, if it does not."""
+        """Why the memory does not hold the job, if it does not."""
         machine = self.machine
-        ways = self.settings.target.tensor_parallel
         if self._engine_obstacle:
             return self._engine_obstacle
         usable = USABLE * machine.card.memory
         needs = {"A trainer": self.trainer_bytes}
         if machine.gpus == 0 or self.job.layout.shares_gpu:
-            needs = {"The target beside a trainer": self.budgets["capture"].least_bytes + self.trainer_bytes}
+            beside = self.budgets["capture"].least_bytes
+            if machine.gpus == 0:
+                beside += PROCESS_BYTES + 1e9 * (self.gb["store"] + self.gb["checkpoint_copy"])
+            needs = {"The target beside a trainer": beside + self.trainer_bytes}
         if self.job.layout.evaluators.count:
             whole = replace(self.demands["serve"], ways=1, options={}, requests=self._scored_at_once)
             needs["The evaluator"] = decoder_budget(whole, whole.weight_bytes).least_bytes
         for who, need in needs.items():
             if need > usable:
-                return f"{who} needs {need / 1e9:,.0f} GB of memory, and {usable / 1e9:,.0f} GB can be used."
-        if self.job.layout.gpus > machine.gpus:
-            return f"The engines and the trainers need {self.job.layout.gpus} GPUs."
-        if machine.gpus and ways > machine.gpus_a_node:
-            return f"An engine needs {ways} GPUs on one node."
+                return (
+                    f"{who} needs {need / 1e9:,.0f} GB of memory for samples of up to "
+                    f"{self.job.identity.data.longest:,} tokens, and {usable / 1e9:,.0f} GB can be used."
+                )
         return None
 
     @cached_property

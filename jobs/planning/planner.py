@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from actors.engines.registry import ENGINES, SERVERS, planned_engine
+from actors.engines.registry import ENGINES
 from jobs.planning import choices
 from jobs.planning.budget import within_budget
 from jobs.planning.choices import Choices
@@ -12,8 +12,8 @@ from jobs.planning.pricing import Plan, Pricer
 from jobs.training.checks import check_job
 from pipeline.data.chat.answering import SHORTEST_ANSWER
 from pipeline.errors import require
-from pipeline.serving.pair import Pair
 
+SEVERAL_REQUESTS = 8  # that an engine should run at once with the drafter
 OUTLIERS = 0.01  # the share of the prompts that may be left out for the sake of the others
 WORTH_LEAVING_OUT = 0.8  # if that brings the hours down to this share
 
@@ -38,16 +38,8 @@ def make_plan(pricer: Pricer) -> Plan:
         plan.estimate.longest_answer >= SHORTEST_ANSWER,
         "An answer of one token gives a drafter nothing to predict. Raise regenerate.max_new_tokens.",
     )
-    drafter = plan.estimate.job.identity.drafter
-    vocabulary = pricer.settings.export.draft_vocabulary
     if plan.fits:
         check_job(plan.estimate.job, pricer.machine.nodes)
-    server = SERVERS[pricer.settings.plan.serve_with]
-    reason = server.refusal(Pair.of_target(drafter, pricer.target, vocabulary))
-    require(
-        reason is None or "plan.serve_with" not in pricer.given,
-        f"{server.title} would not serve this drafter. {reason} Change it, or plan.serve_with.",
-    )
     return plan
 
 
@@ -77,42 +69,58 @@ def _is_much_better(plan: Plan, other: Plan) -> bool:
 
 def _common_choices(pricer: Pricer) -> Choices:
     """Return those that depend neither on the length of the samples nor on the layout."""
-    settings = pricer.settings
-    server = SERVERS[settings.plan.serve_with]
-    keeps_tokens = settings.export.draft_vocabulary is not None
-    common = server.planned_drafter(pricer.target, keeps_tokens)
-    if pricer.machine.gpus:
-        common |= {"target.engine": planned_engine(server.name, keeps_tokens), **choices.on_gpus()}
-    else:
-        common |= choices.on_a_cpu(pricer.target, pricer.machine)
+    recipe = choices.on_gpus() if pricer.machine.gpus else choices.on_a_cpu(pricer.target, pricer.machine)
+    common = recipe | pricer.engine.chosen
     common |= answer_limits(pricer, common)
     return common | choices.batch(pricer.machine, pricer.price(common).estimate.load.samples)
 
 
 def _on_a_cpu(pricer: Pricer, wanted: Choices) -> Plan:
-    for batches in choices.decoding_batches(pricer.settings.decode):
-        plan = pricer.price(wanted | batches)
-        if plan.fits:
+    return pricer.price(
+        _with_batches_that_fit(pricer, wanted | {"regenerate.batch_size": 64, "decode.concurrency": [1, 8]})
+    )
+
+
+def _with_batches_that_fit(pricer: Pricer, wanted: Choices) -> Choices:
+    """A serving engine runs as many requests as it has room for. Our own decoder runs all that it is given."""
+    for batches in choices.decoding_batches(pricer.price(wanted).settings):
+        estimate = pricer.price(wanted | batches).estimate
+        if estimate.memory.engine_fits or (pricer.machine.gpus and ENGINES[estimate.settings.target.engine].is_server):
             break
-    return plan
+    return wanted | batches
 
 
 def _on_gpus(pricer: Pricer, wanted: Choices) -> Plan:
-    wanted = {**wanted, "target.tensor_parallel": _fewest_ways(pricer, wanted)}
-    for size in choices.trainer_sizes():
-        plans = list(_each_split(pricer, wanted | size))
-        if fitting := [plan for plan in plans if plan.fits]:
-            return min(fitting, key=lambda plan: plan.estimate.hours["train"])
+    for ways in _engine_sizes(pricer, wanted):
+        spread = _with_batches_that_fit(pricer, {**wanted, "target.tensor_parallel": ways})
+        for size in choices.trainer_sizes():
+            plans = list(_each_split(pricer, spread | size))
+            if fitting := [plan for plan in plans if plan.fits]:
+                return _with_loads_that_run(pricer, min(fitting, key=lambda plan: plan.estimate.hours["train"]))
+            if not plans[0].estimate.memory.engine_fits:
+                break
     return plans[0]
 
 
-def _fewest_ways(pricer: Pricer, wanted: Choices) -> int:
-    """Return the fewest GPUs that hold an engine, or else the most that one can have."""
-    for ways in choices.engine_sizes(pricer.target, pricer.machine):
-        estimate = pricer.price({**wanted, "target.tensor_parallel": ways}).estimate
-        if estimate.memory.engine_fits or not ENGINES[estimate.settings.target.engine].is_server:
-            break
-    return estimate.settings.target.tensor_parallel
+def _engine_sizes(pricer: Pricer, wanted: Choices) -> list[int]:
+    """Return the fewest GPUs that serve several requests, and the fewest that serve one. Or else the most there are."""
+    job = pricer.price(wanted).estimate.job
+    chosen = job.settings.target
+    engine = ENGINES[chosen.engine]
+    if not (pricer.is_open("target.tensor_parallel") and engine.is_server):
+        return [chosen.tensor_parallel]
+    sizes = choices.engine_sizes(pricer.machine)
+    even = [ways for ways in sizes if not engine.uneven_split(job.target, job.identity.drafter, ways, chosen.options)]
+    memory = {ways: pricer.price({**wanted, "target.tensor_parallel": ways}).estimate.memory for ways in even}
+    fitting = [ways for ways in even if memory[ways].engine_fits]
+    roomy = [ways for ways in fitting if memory[ways].most_served >= SEVERAL_REQUESTS]
+    return list(dict.fromkeys(roomy[:1] + fitting[:1])) or even[-1:]
+
+
+def _with_loads_that_run(pricer: Pricer, plan: Plan) -> Plan:
+    most = plan.estimate.memory.most_served
+    loads = sorted({min(load, most) for load in plan.settings.decode.concurrency or ()})
+    return pricer.price({**plan.chosen, "decode.concurrency": loads or None})
 
 
 def _each_split(pricer: Pricer, wanted: Choices) -> Iterator[Plan]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from jobs.config.merging import OUTRANKED
@@ -13,6 +14,7 @@ from jobs.inputs.target import as_served
 from jobs.planning import choices
 from jobs.planning.choices import Choices
 from jobs.planning.counting import count_workload
+from jobs.planning.engine_choice import EngineChoice, choose_engine
 from jobs.planning.estimate import Estimate
 from jobs.planning.machine import Machine, find_machine
 from jobs.planning.workload import ASSUMED_PROMPTS, AssumedWorkload, Workload
@@ -20,9 +22,9 @@ from jobs.resolving.job import DataSize, resolve
 from pipeline.data.chat.template import ChatFormat
 from pipeline.data.sampling.split import HELD_OUT_SHARE
 from pipeline.target.adapter import base_of, is_adapter
-from pipeline.target.config import TargetConfig, read_config
+from pipeline.target.config import QUANTISATION_FILE, TargetConfig, read_config
 from pipeline.target.contents import TOKENIZER, WEIGHT_INDEX
-from pipeline.target.size import QUANTISATION_FILE, TargetSize, target_size
+from pipeline.target.size import TargetSize, target_size
 from pipeline.target.spec import TargetSpec, describe, find_target, read_target
 
 GAINS_BY_BF16 = (
@@ -65,11 +67,16 @@ class Pricer:
     settings: Settings
     given: frozenset[str]
     config: TargetConfig
+    folder: Path  # with the config
     target: TargetSpec
     size: TargetSize
     workload: Workload
     machine: Machine
     tokenising: TargetSpec | None  # the target with its tokenizer, if the data was read with that
+
+    @cached_property
+    def engine(self) -> EngineChoice:
+        return choose_engine(self.settings, self.given, self.target, self.config, self.folder, self.machine.gpus > 0)
 
     def is_open(self, key: str) -> bool:
         return bool(open_choices({key: None}, self.settings, self.given))
@@ -81,7 +88,7 @@ class Pricer:
         load = self.workload.load(settings.data.limit, longest)
         held_out = 0 if settings.eval.path else min(settings.eval.prompts, int(HELD_OUT_SHARE * load.samples))
         job = resolve(settings, self.target, DataSize(max(1, load.samples - held_out), longest), self.machine.gpus)
-        return Plan(chosen, Estimate(job, self.size, self.machine, load, self.workload.answer_tokens))
+        return Plan(chosen, Estimate(job, self.size, self.machine, load, self.workload.answer_tokens, self.engine))
 
     def paced(self, wanted: Choices) -> Plan:
         """Price the choices with the scores and checkpoints that a run of their length gets."""
@@ -113,4 +120,4 @@ def open_pricer(
             tokenising = as_served(tokenising, settings)
         chat = ChatFormat(tokenising, settings.data.template_options) if tokenising else None
         workload = count_workload(settings.data, folder, chat)
-    return Pricer(settings, frozenset(given), config, target, size, workload, machine, tokenising)
+    return Pricer(settings, frozenset(given), config, local, target, size, workload, machine, tokenising)

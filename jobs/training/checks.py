@@ -12,6 +12,7 @@ from actors.engines.registry import ENGINES
 from actors.runtime.nodes import Nodes, nodes_at_hand
 from actors.runtime.placement import present_gpus
 from jobs.cluster.fitness import check_nodes, check_room, warn_of_emulated_bf16
+from jobs.cluster.places import check_split
 from jobs.config.loading import Invocation
 from jobs.config.schema import DataSettings, Settings, TrainSettings
 from jobs.evaluation.measure import check_decode_settings
@@ -118,6 +119,7 @@ def check_job(job: Job, nodes: Nodes | None = None, is_new: bool = True) -> None
         ENGINES[settings.target.engine].check_target(target, drafter)
         if job.layout.evaluators.count:
             _check_evaluator(target)
+    check_split(settings.target, target, drafter if settings.eval.prompts else None)
     require(
         job.layout.device == "cpu" or drafter.head_dim >= SMALLEST_FLEX_HEAD,
         f"The drafter has heads of {drafter.head_dim}, and flex attention on a GPU needs {SMALLEST_FLEX_HEAD} or more. "
@@ -172,16 +174,6 @@ def _check_measuring(settings: Settings, target: TargetSpec, drafter: DrafterCon
         f"A block of {drafter.proposals} proposals leaves no room for a prompt in the target's "
         f"{target.max_position_embeddings} positions. Lower drafter.proposals.",
     )
-    ways = settings.target.tensor_parallel
-    sizes = {name: getattr(drafter, name) for name in ("num_attention_heads", "intermediate_size")}
-    if ways % drafter.num_key_value_heads:  # or else an engine copies them
-        sizes["num_key_value_heads"] = drafter.num_key_value_heads
-    for name, size in sizes.items():
-        require(
-            size % ways == 0,
-            f"An engine spreads the drafter over its {ways} GPUs, and drafter.{name} is {size}. "
-            f"Set that to a multiple of {ways}, or change target.tensor_parallel.",
-        )
 
 
 def _check_cache(folder: Path) -> None:

@@ -75,8 +75,7 @@ class Driver:
         return measure_export(self._run, self._workers.capturers) if self._run.prompts.sets else None
 
     def report(self, final: Checkpoint, measured: Measurement | None) -> Result:
-        unchecked = self._workers.capturers.finding(TargetWorker.check_capture)
-        return report_run(self._run, self._log, final.state, measured, unchecked)
+        return report_run(self._run, self._log, final.state, measured, self._workers.capturers)
 
     def _start_capturing_and_scoring(self) -> Scorer | None:
         """The target answers the held-out prompts before it begins to capture, and an evaluator loads it after."""

@@ -13,10 +13,12 @@ from pipeline.errors import UserError, first_line, require
 from pipeline.files import digest, read_json
 from pipeline.hub import ModelFiles, find_model
 from pipeline.target.adapter import is_adapter, merged
+from pipeline.target.cache_size import CacheSize, cache_size
 from pipeline.target.config import TargetConfig, read_config
 from pipeline.target.contents import describing_files, weight_files
 from pipeline.target.families import Family, family_of
 from pipeline.target.fingerprint import digests_of
+from pipeline.target.splitting import SplitPart, split_parts
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -53,6 +55,8 @@ class TargetSpec:
     logit_scale: float
     logit_cap: float | None
     stop_ids: tuple[int, ...]
+    cache: CacheSize
+    split_parts: tuple[SplitPart, ...]
     architecture: str | None = None  # the class that engines load
     has_experts: bool = False
     has_latent_attention: bool = False
@@ -192,6 +196,8 @@ def describe(config: TargetConfig, path: str, trust_remote_code: bool = False) -
     # A target without RoPE leaves the drafter's base open, and the usual one is too low for a long context.
     theta = values.get("rope_theta") or (1e6 if positions > LONG_CONTEXT else None)
     try:
+        cache = cache_size(values, values[family.depth_key])
+        has_experts = any(_count(values, name) > 1 for name in EXPERT_COUNTS)
         return TargetSpec(
             files=ModelFiles(path),
             trust_remote_code=trust_remote_code,
@@ -214,8 +220,10 @@ def describe(config: TargetConfig, path: str, trust_remote_code: bool = False) -
             logit_scale=family.logit_scale(values),
             logit_cap=values.get("final_logit_softcapping") or values.get("logits_soft_cap"),
             stop_ids=(),
+            cache=cache,
+            split_parts=split_parts(config, cache, has_experts),
             architecture=next(iter(config.outer.get("architectures") or []), None),
-            has_experts=any(_count(values, name) > 1 for name in EXPERT_COUNTS),
+            has_experts=has_experts,
             has_latent_attention=bool(values.get("kv_lora_rank")),
             quantisation=config.quantisation,
             unknown_because=config.unknown_because,

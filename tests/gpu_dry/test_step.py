@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 
-from actors.engines.registry import ENGINES
 from jobs.planning.drafter import DrafterSize
 from pipeline.drafters import dfly
 from tests import runs, tiny
@@ -29,6 +28,7 @@ USABLE = 0.85 * 80 * GB  # of an 80 GB card, leaving the rest to CUDA contexts, 
 TARGET_WEIGHTS = 16.4 * GB
 TARGET_CACHE_PER_TOKEN = 36 * 2 * 8 * 128 * 2  # layers, key and value, heads, head size, bytes
 ENGINE_WORKSPACE = 4 * GB
+SHARED_CACHE_TOKENS = 32_768  # more than an engine takes for the recipes' longest sample
 
 
 def recipe(kind, *overrides):
@@ -49,7 +49,7 @@ def memory_needed(model, trace, settings, held):
     next_capture = settings.train.row_tokens * (len(config.taps) + 1) * config.hidden_size * 2
     total = training + vocabulary + next_capture + trace.peak_bytes
     if settings.cluster.share_gpu:
-        total += TARGET_WEIGHTS + ENGINE_WORKSPACE + TARGET_CACHE_PER_TOKEN * ENGINES["sglang"].shared_gpu.tokens
+        total += TARGET_WEIGHTS + ENGINE_WORKSPACE + TARGET_CACHE_PER_TOKEN * SHARED_CACHE_TOKENS
     return total
 
 

@@ -38,10 +38,9 @@ def test_the_pages_engine_is_one_folder_and_is_found_without_heavy_imports(tmp_p
     (tmp_path / "actors/engines/swift/__init__.py").touch()
     program = """
 import sys
-from actors.engines.registry import ENGINES, SERVERS, planned_engine, refusals, serve_commands
+from actors.engines.registry import ENGINES, SERVERS, refusals, serve_commands
 assert not {"numpy", "ray", "torch", "transformers"} & set(sys.modules)
 assert (list(ENGINES), list(SERVERS)) == (["transformers", "sglang", "vllm"], ["sglang", "vllm", "llamacpp", "swift"])
-assert [planned_engine("swift", keeps_tokens) for keeps_tokens in (False, True)] == ["sglang", "vllm"]
 
 from tests.pipeline.test_serving import pair_of
 assert serve_commands(pair_of("dspark", target_path="big"), "small")["Swift"] == "swift serve big --markov small"

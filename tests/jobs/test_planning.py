@@ -6,17 +6,12 @@ import shutil
 import pytest
 
 from jobs.launch import cli
-from jobs.planning.drafter import DrafterSize
 from jobs.resolving.layout import resolve_layout
 from jobs.training import checks
-from pipeline.drafters.registry import build_drafter
-from pipeline.errors import UserError
 from pipeline.target.config import read_config
-from pipeline.target.size import target_size
 from pipeline.target.spec import describe
 from tests import runs, tiny
 from tests.configs import save_config
-from tests.families import edit_config
 
 
 def plan(name, folder, *overrides):
@@ -35,6 +30,7 @@ def spec_of(name, folder):
     [
         ("qwen3-32b", 8, "h100", 2),
         ("llama-70b-fp8", 8, "h100", 2),
+        ("qwen3.5-27b", 8, "h100", 2),
         ("qwen3.5-35b-a3b", 16, "h200", 1),
         ("qwen3-1.7b", 1, "rtx4090", 1),
     ],
@@ -107,14 +103,12 @@ def test_what_the_user_sets_stays_even_where_it_equals_a_default(tmp_path):
     assert not plan("qwen3-32b", tmp_path, "plan.gpus=8", "target.tensor_parallel=1")[0]["fits"]
 
 
-@pytest.mark.parametrize(
-    ("engine", "kind", "captures"), [("vllm", "dflash2", "vllm"), ("llamacpp", "dspark", "sglang")]
-)
+@pytest.mark.parametrize(("engine", "kind", "captures"), [("vllm", "dflash", "vllm"), ("llamacpp", "dspark", "sglang")])
 def test_the_drafter_is_one_that_the_engine_serves(engine, kind, captures, tmp_path):
     _, recipe = plan("llama-70b-fp8", tmp_path, "plan.gpus=8", f"plan.serve_with={engine}")
     assert (recipe.drafter.kind, recipe.target.engine) == (kind, captures)
-    with pytest.raises(UserError, match=r"llama\.cpp would not serve"):
-        plan("qwen3-8b", tmp_path, "plan.gpus=8", "plan.serve_with=llamacpp", "drafter=dfly")
+    account, _ = plan("qwen3-8b", tmp_path, "plan.gpus=8", "plan.serve_with=llamacpp", "drafter=dfly")
+    assert "llama.cpp would not serve" in account["obstacle"]
 
 
 def test_the_hours_follow_the_data(chats, tmp_path):
@@ -122,30 +116,6 @@ def test_the_hours_follow_the_data(chats, tmp_path):
     large, _ = plan("qwen3-8b", tmp_path, "plan.gpus=8", "data.limit=1000000")
     assert small["assumptions"][0].startswith("40 prompts")
     assert large["hours"]["total"] > 20 * small["hours"]["total"]
-
-
-@pytest.mark.parametrize(
-    ("name", "billions", "active"),
-    [("qwen3-32b", 32.8, 31.2), ("llama-405b", 405.9, 401.7), ("qwen3.5-35b-a3b", 34.7, 2.4)],
-)
-def test_a_targets_size_is_the_published_one(name, billions, active, tmp_path):
-    size = target_size(spec_of(name, tmp_path), read_config(tmp_path, False), tmp_path)
-    assert (size.parameters / 1e9, size.active / 1e9) == pytest.approx((billions, active), rel=0.05)
-
-
-def test_pruned_layers_count_as_what_is_left_of_them(tmp_path):
-    whole = target_size(spec_of("llama-70b-fp8", tmp_path), read_config(tmp_path, False), tmp_path)
-    kept = {"attention": {"n_heads_in_group": 8}, "ffn": {"ffn_mult": 5.25}}
-    removed = {"attention": {"n_heads_in_group": None, "no_op": True}, "ffn": {"ffn_mult": None, "no_op": True}}
-    config = read_config(edit_config(tmp_path, block_configs=[kept, removed] * 40), False)
-    half = target_size(describe(config, str(tmp_path)), config, tmp_path)
-    assert (2 * half.active, 2 * half.cache_bytes) == (whole.active, whole.cache_bytes)
-
-
-@pytest.mark.parametrize("kind", ["dflash", "dspark", "dfly", "dflash2"])
-def test_a_drafters_size_is_that_of_its_parameters(kind):
-    config = tiny.make_config(kind)
-    assert DrafterSize(config).parameters == sum(parameter.numel() for parameter in build_drafter(config).parameters())
 
 
 def test_train_runs_the_job_that_plan_priced(chats, tmp_path):
@@ -173,6 +143,6 @@ def test_train_says_when_it_is_sized_for_a_laptop(tmp_path, monkeypatch, capsys)
 
 def test_a_smaller_vocabulary_gets_a_drafter_and_an_engine_that_can_have_it(tmp_path):
     _, recipe = plan("qwen3-8b", tmp_path, "plan.gpus=8", "export.draft_vocabulary=32000")
-    assert (recipe.drafter.kind, recipe.target.engine) == ("dspark", "vllm")
+    assert (recipe.drafter.kind, recipe.target.engine) == ("dflash", "vllm")
     account, recipe = plan("qwen3-1.7b", tmp_path, "plan.gpus=2", "cluster.evaluator_gpus=1")
     assert (account["gpus_used"], recipe.cluster.share_gpu) == (2, True)

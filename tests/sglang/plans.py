@@ -14,9 +14,8 @@ from pathlib import Path
 
 from actors.engines.sglang.description import ENGINE
 from jobs.launch.running import read_invocation
-from jobs.planning.machine import find_machine
-from jobs.planning.planner import Planner
-from jobs.planning.workload import assumed_workload
+from jobs.planning.planner import make_plan
+from jobs.planning.pricing import open_pricer
 from pipeline.errors import UserError
 from tests.sglang import pretended
 
@@ -24,14 +23,12 @@ MACHINES = ((1, "rtx4090"), (8, "h100"), (16, "h200"))
 MARGIN = 8  # tokens that SGLang keeps free
 
 
-def footprints(target, overrides):
-    """Yield each machine's name, and the memory of its plan."""
+def estimates(target, overrides):
+    """Yield each machine's name, and the estimate of its plan."""
     for gpus, gpu in MACHINES:
         written = [f"target.path={target}", f"plan.gpus={gpus}", f"plan.gpu={gpu}", *overrides]
         invocation = read_invocation("plan", written)
-        settings = invocation.settings
-        planner = Planner(settings, invocation.given, assumed_workload(settings.data))
-        yield f"{gpus} {gpu}", planner.plan(find_machine(settings.plan, settings.cluster)).estimate.memory
+        yield f"{gpus} {gpu}", make_plan(open_pricer(invocation.settings, invocation.given)).estimate
 
 
 def resolved(memory, use, draft):
@@ -80,9 +77,10 @@ def judge(config, overrides, scratch):
     for section in (values, values.get("text_config") or {}):
         section.pop("auto_map", None)  # the code that it names is not at hand
     (target / "config.json").write_text(json.dumps(values))
-    for name, memory in footprints(target, overrides):
-        if memory.obstacle or memory.settings.target.engine != ENGINE.name:
-            yield f"{name}: not held. {memory.obstacle or 'It is planned for another engine.'}"
+    for name, estimate in estimates(target, overrides):
+        memory = estimate.memory
+        if estimate.obstacle or memory.settings.target.engine != ENGINE.name:
+            yield f"{name}: not held. {estimate.obstacle or 'It is planned for another engine.'}"
             continue
         with pretended.on_card(memory.machine.card):
             try:

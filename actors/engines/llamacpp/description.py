@@ -65,8 +65,8 @@ class LlamaCpp(Description):
     def remark(self, pair: "Pair") -> str:
         return "Run these in a checkout of llama.cpp, which has the converter."
 
-    def planned_drafter(self, target: "TargetSpec", keeps_tokens: bool) -> dict[str, Any]:
-        chosen = super().planned_drafter(target, keeps_tokens)
+    def planned_drafter(self, target: "TargetSpec") -> dict[str, Any]:
+        chosen = super().planned_drafter(target)
         if target.rope_parameters["rope_type"] == "llama3":  # which its converter drops
             chosen["drafter.rope_parameters.rope_type"] = "default"
         return chosen

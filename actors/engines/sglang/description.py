@@ -84,7 +84,15 @@ class SGLang(Description):
             require(PLUGIN in allowed, f"SGLANG_PLUGINS leaves out the capture plugin. Add {PLUGIN} to it.")
         return warning
 
+    def knows(self, target: TargetSpec) -> bool:
+        is_ours = bool(model_package(None, target.model_type, target.architecture))
+        return is_ours or switches_of(target.architecture or "") is not None
+
     def check_target(self, target: TargetSpec, drafter: DrafterConfig | None) -> None:
+        require(
+            target.tied or target.model_type != "gemma3_text",
+            "SGLang does not load the head of a Gemma 3, and this one's is not tied. Set another target.engine.",
+        )
         if drafter is None or model_package(None, target.model_type, target.architecture):
             return
         switches = switches_of(target.architecture or "")
