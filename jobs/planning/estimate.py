@@ -195,9 +195,8 @@ class Estimate:
         return seconds if ENGINES[self.settings.target.engine].is_server else seconds * OWN_DECODER_SLOWDOWN
 
     def _answering_seconds(self) -> float:
-        batch = self.memory.answered_at_once
         engines = self.settings.regenerate.engines or max(1, self.machine.gpus // self.settings.target.tensor_parallel)
-        batch = min(batch, max(1, self.load.samples / engines))
+        batch = min(self.memory.answered_at_once, max(1, self.load.samples / engines))
         prefill = self.load.prompt_tokens * self._prefill_seconds
         each = prefill + self._written_tokens * self._pass_seconds(batch) / batch
         return self.load.samples * (READING_SECONDS + each / engines)

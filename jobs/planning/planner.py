@@ -91,14 +91,13 @@ def _with_batches_that_fit(pricer: Pricer, wanted: Choices) -> Choices:
 
 
 def _on_gpus(pricer: Pricer, wanted: Choices) -> Plan:
+    wanted = wanted | next(choices.trainer_sizes())
     for ways in _engine_sizes(pricer, wanted):
         spread = _with_batches_that_fit(pricer, {**wanted, "target.tensor_parallel": ways})
         for size in choices.trainer_sizes():
             plans = list(_each_split(pricer, spread | size))
             if fitting := [plan for plan in plans if plan.fits]:
                 return _with_loads_that_run(pricer, min(fitting, key=lambda plan: plan.estimate.hours["train"]))
-            if not plans[0].estimate.memory.engine_fits:
-                break
     return plans[0]
 
 

@@ -64,7 +64,7 @@ def test_a_job_that_does_not_fit_is_told_what_would(tmp_path, capsys):
             "16 trainers need 17 GPUs, and the plan is for 1",
             "trainers=1",
         ),
-        ("qwen3-32b", "target.tensor_parallel=1 plan.gpus=8", "engine needs", "tensor_parallel=2"),
+        ("qwen3-32b", "target.tensor_parallel=1 plan.gpus=8", "SGLang needs", "tensor_parallel=2"),
         ("qwen3-32b", "target.tensor_parallel=16 plan.gpus=32", "on one node, which has 8", "tensor_parallel=2"),
         ("qwen3-8b", "plan.hours=0.01 plan.gpus=8", "at least, and plan.hours is 0.01", "plan.hours="),
     ],
