@@ -83,7 +83,7 @@ def test_a_build_whose_prompts_are_all_measured(start, chats):
     ("overrides", "of_target", "message"),
     [
         (["target.options.a=1"], {}, "for a serving engine"),
-        (["target.engine=vllm", "target.tensor_parallel=3"], {}, "drafter.num_attention_heads is 4"),
+        (["target.engine=vllm", "target.tensor_parallel=3"], {}, "4 attention heads cannot be shared"),
         (["target.engine=vllm", "drafter.max_position_embeddings=64"], {}, "a sample may have 504"),
         (["target.engine=vllm", "cluster.evaluator_gpus=1"], {"unknown_because": "new"}, "scores in Transformers"),
     ],
