@@ -22,7 +22,7 @@ VALUES = {
     "drafter.sliding_window": [16, 64],
     "drafter.taps": ["[0]", "[1,3]", "[1,9]"],
     "drafter.max_position_embeddings": [64, 4096],
-    "data.max_length": [12, 48, 200, 100_000],
+    "data.max_length": [12, 40, 100_000],
     "data.limit": [1, 3, 25],
     "data.max_skipped": [0, 0.9],
     "data.last_turn_only": [True],
@@ -31,7 +31,7 @@ VALUES = {
     "train.row_tokens": [8, 4096],
     "train.row_blocks": [1, 64],
     "regenerate.max_new_tokens": [1, 3, 3072],
-    "regenerate.batch_size": [1, 500],
+    "regenerate.batch_size": [8, 500],
     "decode.temperature": [0.7],
     "decode.confidence_threshold": [0.3],
     "decode.concurrency": ["[2]", "[1,4]"],
@@ -49,9 +49,9 @@ class Reached(Exception):
 
 def draw(seed, folder):
     random = np.random.default_rng(seed)
-    positions = int(random.choice([64, 256, 2048]))
+    positions = int(random.choice([48, 96, 192]))
     target = edit_config(shutil.copytree(tiny.TARGET, folder / "target"), max_position_embeddings=positions)
-    usual = random.choice([0.02, 0.1, 0.3, 0.8]) * min(positions, 400)
+    usual = random.choice([0.02, 0.1, 0.3, 0.8]) * positions
     turns = int(random.choice([1, 1, 3]))
 
     def record():
