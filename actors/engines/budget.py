@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
+
+from pipeline.errors import require
 
 if TYPE_CHECKING:
     from pipeline.drafters.config import DrafterConfig
@@ -22,6 +25,9 @@ SPARE_TOKENS = 512  # beyond a request's own: an engine's margins, its pages and
 USUAL_TOKENS = 1024  # the room that is kept for each running request
 SHARED_REQUESTS = 16  # that are captured at once beside a trainer
 SERVED_CONTEXT_SHARE = 1 / 3  # of a server's cache, which is kept for long requests whatever we have trained on
+# The least and the most that an option may be. One that is no number has None.
+Bounds = tuple[float, float] | None
+A_SHARE, A_COUNT, A_COUNT_OR_OFF, AN_AMOUNT = (0.01, 1), (1, math.inf), (-1, math.inf), (0, math.inf)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +44,19 @@ class Demand:
     drafter: DrafterConfig | None = None  # that is captured for, or served
     drafter_parameters: int = 0
     beside_trainer: bool = False  # as only an engine that captures ever is
+
+    def given(self, counted: dict[str, Bounds]) -> dict[str, Any]:
+        """Return those of these options that the user has set."""
+        given = {name: self.options[name] for name in counted if self.options.get(name) is not None}
+        for name, value in given.items():
+            if bounds := counted[name]:
+                least, most = bounds
+                require(
+                    type(value) in (int, float) and least <= value <= most,
+                    f"target.options.{name} is {value!r}. It should be a plain number, "
+                    + (f"from {least} to {most}." if most < math.inf else f"at least {least}."),
+                )
+        return given
 
     @property
     def served(self) -> DrafterConfig | None:
@@ -60,7 +79,8 @@ class Demand:
     @property
     def weight_bytes(self) -> float:
         """With the drafter, of which only the layers are split."""
-        own = self.target_bytes / self.ways + self.vision_bytes - self.options.get("cpu_offload_gb", 0) * 2**30
+        own = self.target_bytes / self.ways + self.vision_bytes
+        own -= min(own, (self.options.get("cpu_offload_gb") or 0) * 2**30)
         if drafter := self.served:
             attention = 2 * drafter.head_dim * (drafter.num_attention_heads + drafter.num_key_value_heads)
             layers = len(drafter.layer_types) * drafter.hidden_size * (attention + 3 * drafter.intermediate_size)

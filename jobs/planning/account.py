@@ -10,6 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 from jobs.config.saving import save_recipe
 from jobs.folders.outputs import PLAN, RECIPE
 from jobs.planning import estimate as rates
+from jobs.planning.budget import TIMED_KEYS
 from jobs.planning.choices import Choices
 from jobs.planning.cures import what_would_fit
 from jobs.planning.estimate import Estimate
@@ -70,7 +71,9 @@ def write_plan(pricer: Pricer, plan: Plan, folder: Path, will_run: bool = False)
     """Show the plan, write plan.json and the recipe, and return the former."""
     estimate = plan.estimate
     job = estimate.job
+    load = estimate.load
     obstacle = _obstacle(estimate)
+    draft = str(folder / "draft") if will_run else "DRAFT"
     account = Account(
         fits=obstacle is None,
         obstacle=obstacle,
@@ -88,14 +91,15 @@ def write_plan(pricer: Pricer, plan: Plan, folder: Path, will_run: bool = False)
         disk_gb=estimate.disk_gb,
         hours=estimate.hours,
         assumptions=_assumptions(estimate, pricer.workload.basis),
-        records=estimate.load.records + estimate.load.past_limit,
-        left_out={"too_long": estimate.load.too_long, "past_limit": estimate.load.past_limit},
+        records=load.records + load.past_limit,
+        left_out={"too_long": load.too_long, "cut_short": estimate.cut_short, "past_limit": load.past_limit},
         engine_arguments={} if obstacle else estimate.memory.engine_arguments,
-        launch=None if obstacle else estimate.memory.launch(str(folder / "draft") if will_run else "DRAFT"),
+        launch=estimate.memory.launch(draft) if obstacle is None and estimate.engine.is_served else None,
         chosen=plan.chosen,
     )
     _show(estimate, account)
-    save_recipe(job.settings, {*pricer.given, *plan.chosen}, folder / RECIPE)
+    timed = TIMED_KEYS if job.settings.plan.hours else ()  # which a build with the recipe must be free to revise
+    save_recipe(job.settings, {*pricer.given, *(plan.chosen.keys() - timed)}, folder / RECIPE)
     revise_plan(account, folder)
     return account
 
@@ -122,8 +126,9 @@ def _obstacle(estimate: Estimate) -> str | None:
     if estimate.is_over_budget:
         least = duration(estimate.hours["total"])
         return f"It takes {least} at least, and plan.hours is {estimate.settings.plan.hours:g}."
-    is_too_large = estimate.obstacle == estimate.memory.obstacle and not estimate.memory.engine_fits
-    if estimate.obstacle and is_too_large and estimate.machine.gpus and not estimate.target.quantisation:
+    memory = estimate.memory
+    is_too_large = estimate.obstacle == memory.obstacle and not memory.engine_fits and memory.are_weights_too_large
+    if is_too_large and estimate.machine.gpus and not estimate.target.quantisation:
         return f"{estimate.obstacle} A quantised checkpoint of the target would need less."
     return estimate.obstacle
 
@@ -169,13 +174,20 @@ def _data_lines(estimate: Estimate) -> Iterator[str]:
             f"Left out: {counted(load.too_long, 'record')}, whose prompts of up to {load.longest_prompt:,} tokens "
             f"leave no room to answer within {estimate.length_limit}."
         )
+    if estimate.cut_short:
+        yield (
+            f"Cut short: about {counted(estimate.cut_short, 'record')}, which will lose later turns or the end of an "
+            f"answer within {estimate.length_limit}."
+        )
     if load.past_limit:
         yield (
             f"Left out: {counted(load.past_limit, 'record')}, as plan.hours has time only for the first "
             f"{settings.data.limit:,} of a source."
         )
     if settings.plan.hours and estimate.hours["total"] < settings.plan.hours / rates.OVER_BUDGET:
-        yield "The job does not need all of plan.hours. More prompts would put the rest to use."
+        yield "The job does not need all of plan.hours. More prompts or more steps would put the rest to use."
+    if settings.plan.hours and estimate.hours["total"] > settings.plan.hours and estimate.obstacle is None:
+        yield f"The job is longer than plan.hours={settings.plan.hours:g}, and the plan has nothing left to shorten."
     busy = estimate.training_seconds
     if estimate.machine.gpus and max(busy, key=busy.__getitem__) == "driver":
         share = max(busy["capturers"], busy["trainers"]) / busy["driver"]
@@ -202,7 +214,7 @@ def _assumptions(estimate: Estimate, basis: Basis) -> list[str]:
     weights = "by its files" if size.weights_known else f"as {estimate.target.quantisation or 'bf16'}"
     answers = "One answer to each" if load.answers == 1 else f"{load.answers:.1f} answers to each on average"
     guess = (
-        "like those in the data" if estimate.known_answer_tokens else "by a guess. A reasoning target may write more"
+        "like those in the data" if estimate.workload.answer_tokens else "by a guess. A reasoning target may write more"
     )
     lines = [
         f"{load.samples:,} prompts of about {load.prompt_tokens:,.0f} tokens, {BASES[basis]}.",

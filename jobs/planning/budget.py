@@ -11,6 +11,8 @@ from jobs.planning.pricing import Plan, Pricer
 FEWEST_PROMPTS = 40  # of each source, so that two are held out
 MOST_EPOCHS = 30  # after which a drafter has long learnt its answers by heart
 MEASURING_SHARE = 0.25
+# What a plan derives from the hours, and a build revises by the clock.
+TIMED_KEYS = ("data.limit", "data.max_skipped", "train.steps", "eval.every", "train.checkpoint_every")
 
 
 def within_budget(pricer: Pricer, plan: Plan) -> Plan:
@@ -23,10 +25,15 @@ def within_budget(pricer: Pricer, plan: Plan) -> Plan:
 
     def up_to(limit: int) -> Choices:
         limited = {**wanted, "data.limit": limit if limit < pricer.workload.records else None}
-        return limited | choices.batch(pricer.machine, pricer.price(limited).estimate.load.samples)
+        load = pricer.price(limited).estimate.load
+        if load.excess:  # in the first records alone, as the whole has passed
+            limited["data.max_skipped"] = 1.0
+        return limited | choices.batch(pricer.machine, load.samples)
 
     if pricer.is_open("data.limit"):
-        limits = range(min(FEWEST_PROMPTS, pricer.workload.records), pricer.workload.records + 1)
+        train = pricer.price(up_to(FEWEST_PROMPTS)).settings.train
+        fewest = max(FEWEST_PROMPTS, (train.steps or 0) * train.batch_size // MOST_EPOCHS)  # for the user's steps
+        limits = range(min(fewest, pricer.workload.records), pricer.workload.records + 1)
         wanted = up_to(_most(limits, lambda limit: pricer.paced(up_to(limit)).estimate.hours["total"], hours))
     return with_steps_for(pricer, wanted, hours, ("regenerate", "train", "evaluate"))
 

@@ -11,6 +11,7 @@ from pipeline.target.spec import TargetSpec
 
 Choices = dict[str, Any]
 FEWEST_STEPS = 8000  # the batch shrinks, from the published one, until a run has this many
+MOST_SPLITS = 128  # that are tried
 SCORES = 6  # in a run
 STORE_MARGIN = 1.5  # Ray spills past 80% of its store, and frees a capture a moment after its release
 
@@ -95,7 +96,7 @@ def splits(machine: Machine, ways: int, capturers: int | None, trainers: int | N
         yield {"cluster.capturers": 1, "cluster.trainers": 1, "cluster.share_gpu": True}
         return
     most = max(1, (machine.gpus - (trainers or 1)) // ways)
-    counts = [most] if trainers else range(1, most + 1)
+    counts = [most] if trainers else range(1, most + 1, math.ceil(most / MOST_SPLITS))
     for count in [capturers] if capturers else counts:
         rest = max(1, machine.gpus - count * ways)
         yield {"cluster.capturers": count, "cluster.trainers": trainers or rest, "cluster.share_gpu": False}

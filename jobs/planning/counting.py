@@ -54,7 +54,7 @@ def count_workload(data: DataSettings, folder: Path | None, chat: ChatFormat | N
     lengths = [reader.lengths(members) for reader in readers]
     stored = [tokens for reader in readers for tokens in reader.stored_answers]
     basis: Basis = "tokenizer" if chat else "characters"
-    return CountedWorkload(lengths, basis, sum(stored) / len(stored) if stored else None, data.max_skipped)
+    return CountedWorkload(lengths, basis, sum(stored) / len(stored) if stored else None)
 
 
 class _Reader:

@@ -18,7 +18,7 @@ LARGER = 1.05  # a card with less than this times the memory is no cure
 # The user's keys for which a cure may name other values.
 SIZING_KEYS = (
     *(*LAYOUT_KEYS, "cluster.evaluator_gpus", "data.max_length", "train.row_tokens", "train.row_blocks"),
-    *("train.anchors", "regenerate.batch_size", "decode.batch_size", "decode.concurrency"),
+    *("train.anchors", "regenerate.batch_size", "decode.batch_size", "decode.concurrency", "regenerate.engines"),
 )
 
 
@@ -29,7 +29,7 @@ def what_would_fit(pricer: Pricer, plan: Plan) -> list[str]:
     if plan.estimate.engine.obstacle:
         return []
     here = _overrides(pricer)
-    if plan.estimate.load.excess:  # which no hardware mends
+    if plan.estimate.load.excess or pricer.settings.cluster.device == "cpu":  # which no GPU mends
         return [" ".join(here)] if here else []
     found = [here] if here else []
     for card, machines in _other_machines(pricer):
@@ -56,9 +56,10 @@ def _other_machines(pricer: Pricer) -> Iterator[tuple[list[str], list[Machine]]]
 
 def _fits(pricer: Pricer) -> bool:
     try:
-        return make_plan(pricer).fits
+        plan = make_plan(pricer)
     except UserError:
         return False
+    return plan.fits and not plan.estimate.is_over_budget
 
 
 def _overrides(pricer: Pricer) -> list[str] | None:

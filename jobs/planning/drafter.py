@@ -11,6 +11,7 @@ from pipeline.attention.flex import TILE
 from pipeline.attention.sdpa import GROUP_BLOCKS
 from pipeline.drafters.config import DrafterConfig
 from pipeline.drafters.registry import drafter_types
+from pipeline.errors import UserError, first_line
 from pipeline.losses.fused import CHOSEN_SLOTS, CPU_CHUNK_ROWS, GPU_CHUNK_ROWS
 from pipeline.losses.passes import TILE_ELEMENTS
 
@@ -138,6 +139,10 @@ class DrafterSize:
 def _shapes(config: DrafterConfig) -> list[torch.Size]:
     """Build the drafter on the meta device, once: a plan tries it in hundreds of layouts."""
     if repr(config) not in _known_shapes:
-        with torch.device("meta"):
-            _known_shapes[repr(config)] = [one.shape for one in drafter_types()[type(config)](config).parameters()]
+        try:
+            with torch.device("meta"):
+                _known_shapes[repr(config)] = [one.shape for one in drafter_types()[type(config)](config).parameters()]
+        except (RuntimeError, TypeError, ValueError) as error:
+            cure = "Check its sizes in drafter.*."
+            raise UserError(f"The drafter cannot be built ({first_line(error)}). {cure}") from error
     return _known_shapes[repr(config)]

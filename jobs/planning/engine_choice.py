@@ -11,6 +11,7 @@ from jobs.config.validation import with_values
 from jobs.config.values import is_among
 from jobs.evaluation.measure import check_decode_settings
 from jobs.exporting.vocabulary import check_draft_vocabulary
+from jobs.inputs.target import check_engine_settings
 from jobs.planning.choices import Choices
 from jobs.resolving.drafter import choose_drafter
 from jobs.training.checks import SMALLEST_FLEX_HEAD
@@ -27,6 +28,7 @@ class EngineChoice:
     chosen: Choices  # only keys that the user left open. With an obstacle, they serve to price the job.
     obstacle: str | None = None
     remarks: tuple[str, ...] = ()
+    is_served: bool = True
 
 
 def choose_engine(
@@ -86,7 +88,8 @@ class _Chooser:
             self._engine(server, self._pair(drafter))
         except UserError as error:
             return EngineChoice(chosen, str(error))
-        return EngineChoice(chosen, None, (f"The drafter can be trained and measured, but not served. {reasons}",))
+        remark = f"The drafter can be trained and measured, but not served. {reasons}"
+        return EngineChoice(chosen, None, (remark,), is_served=False)
 
     def _servers(self) -> list[Description]:
         wanted = SERVERS[self._settings.plan.serve_with]
@@ -133,14 +136,7 @@ class _Chooser:
     def _check_runs(self, engine: Description, pair: Pair) -> None:
         settings = self._settings
         self._check_taps(engine, pair)
-        require(
-            engine.is_server or (settings.target.tensor_parallel == 1 and not settings.target.options),
-            "target.tensor_parallel and target.options are for a serving engine. Leave them out.",
-        )
-        require(
-            not self._on_gpus or pair.config.head_dim >= SMALLEST_FLEX_HEAD,
-            f"The drafter has heads of {pair.config.head_dim}, and a GPU needs drafter.head_dim={SMALLEST_FLEX_HEAD}.",
-        )
+        check_engine_settings(replace(settings.target, engine=engine.name))
         check_draft_vocabulary(pair.draft_vocabulary, pair.config, self._target)
         if settings.eval.prompts:
             check_decode_settings(settings.decode, engine.name, pair)

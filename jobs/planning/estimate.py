@@ -11,7 +11,7 @@ from jobs.planning.drafter import DrafterSize
 from jobs.planning.engine_choice import EngineChoice
 from jobs.planning.machine import Machine
 from jobs.planning.memory import Footprint
-from jobs.planning.workload import USUAL_ANSWER, Load
+from jobs.planning.workload import USUAL_ANSWER, Load, Workload
 from jobs.reporting.console import counted
 from jobs.resolving.job import Job
 from pipeline.target.size import TargetSize
@@ -45,8 +45,9 @@ class Estimate:
     size: TargetSize
     machine: Machine
     load: Load
-    known_answer_tokens: float | None
+    workload: Workload
     engine: EngineChoice
+    measured_tokens: int  # of the longest prompt of eval.path, if that was read
 
     @property
     def settings(self) -> Settings:
@@ -69,9 +70,13 @@ class Estimate:
         return self._usual_answer(self.longest_answer)
 
     def _usual_answer(self, limit: int) -> float:
-        if self.known_answer_tokens:
-            return min(self.known_answer_tokens, limit)
+        if self.workload.answer_tokens:
+            return min(self.workload.answer_tokens, limit)
         return min(USUAL_ANSWER, 0.9 * limit)
+
+    @cached_property
+    def cut_short(self) -> int:
+        return self.workload.cut_short(self.settings.data, self.job.identity.data.longest, self.answer_tokens)
 
     @cached_property
     def sample_tokens(self) -> float:
@@ -84,7 +89,7 @@ class Estimate:
 
     @cached_property
     def memory(self) -> Footprint:
-        return Footprint(self.job, self.size, self.machine, self.sample_tokens)
+        return Footprint(self.job, self.size, self.machine, self.sample_tokens, self.measured_tokens)
 
     @cached_property
     def obstacle(self) -> str | None:
@@ -120,6 +125,9 @@ class Estimate:
         ways = self.settings.target.tensor_parallel
         if machine.gpus and ways > machine.gpus_a_node:
             return f"target.tensor_parallel={ways} needs that many GPUs on one node, which has {machine.gpus_a_node}."
+        engines = self.settings.regenerate.engines
+        if machine.gpus and engines and engines * ways > machine.gpus:
+            return f"regenerate.engines={engines} needs {engines * ways} GPUs, and the plan is for {machine.gpus}."
         if layout.gpus <= machine.gpus:
             return None
         evaluator = " and an evaluator" if layout.evaluators.count else ""

@@ -14,6 +14,7 @@ from jobs.inputs.target import SPARE_POSITIONS
 from jobs.planning.drafter import DrafterSize
 from jobs.planning.machine import Machine
 from jobs.resolving.job import Job
+from pipeline.serving.origin import MERGED_TARGET
 from pipeline.serving.pair import Pair
 from pipeline.target.size import TargetSize
 from pipeline.target.spec import TargetSpec
@@ -28,6 +29,7 @@ class Footprint:
     size: TargetSize
     machine: Machine
     sample_tokens: float  # in a usual sample, with its answer
+    measured_tokens: int = 0  # of the longest prompt to measure on, unless those are the data's
 
     @property
     def settings(self) -> Settings:
@@ -74,7 +76,8 @@ class Footprint:
             drafter=self.job.identity.drafter,
             drafter_parameters=self.drafter.parameters,
         )
-        longest = data.longest + (settings.decode.max_new_tokens if settings.eval.prompts else 0)
+        request = (self.measured_tokens or data.longest) + settings.decode.max_new_tokens
+        longest = max(data.longest, request if settings.eval.prompts else 0)
         later = replace(answering, longest=min(longest, self.target.max_position_embeddings - SPARE_POSITIONS))
         shares_gpu = self.job.layout.shares_gpu
         measured = max([min(settings.decode.batch_size, settings.eval.prompts), *(settings.decode.concurrency or [1])])
@@ -108,6 +111,8 @@ class Footprint:
         pair = Pair.of_target(
             self.job.identity.drafter, self.target, self.settings.export.draft_vocabulary, target.tensor_parallel
         )
+        path = f"{draft}/{MERGED_TARGET}" if self.target.adapter else pair.target_path
+        pair = replace(pair, target_path=path, trust_remote_code=target.trust_remote_code)
         if self.machine.gpus:
             pair = replace(pair, budget=serving_budget(self.demands["serve"], target.engine, self.machine.card.name))
         return SERVERS[self.settings.plan.serve_with].launch(pair, draft).command
@@ -136,6 +141,13 @@ class Footprint:
     @property
     def engine_fits(self) -> bool:
         return self._engine_obstacle is None
+
+    @property
+    def are_weights_too_large(self) -> bool:
+        """Whether an engine lacks memory, most of which would go to its weights."""
+        card = self.machine.card.memory
+        least = max(budget.least_bytes for budget in self.budgets.values())
+        return not self._uneven_split and least > USABLE * card and self.demands["answer"].weight_bytes > least / 2
 
     @cached_property
     def obstacle(self) -> str | None:
@@ -179,12 +191,14 @@ class Footprint:
     def _scored_at_once(self) -> int:
         return min(self.settings.decode.batch_size, self.settings.eval.prompts)
 
+    @property
+    def _uneven_split(self) -> str | None:
+        chosen = self.settings.target
+        return self._engine.uneven_split(self.target, self.job.identity.drafter, chosen.tensor_parallel, chosen.options)
+
     @cached_property
     def _engine_obstacle(self) -> str | None:
-        chosen = self.settings.target
-        if reason := self._engine.uneven_split(
-            self.target, self.job.identity.drafter, chosen.tensor_parallel, chosen.options
-        ):
+        if reason := self._uneven_split:
             return reason
         if self.machine.gpus == 0 or not self._engine.is_server:
             reasons = [self._decoder_obstacle(use) for use in ("capture", "answer", "serve")]

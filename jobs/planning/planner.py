@@ -7,6 +7,7 @@ from actors.engines.registry import ENGINES
 from jobs.planning import choices
 from jobs.planning.budget import within_budget
 from jobs.planning.choices import Choices
+from jobs.planning.estimate import Estimate
 from jobs.planning.lengths import answer_limits, sample_lengths
 from jobs.planning.pricing import Plan, Pricer
 from jobs.training.checks import check_job
@@ -14,7 +15,7 @@ from pipeline.data.chat.answering import SHORTEST_ANSWER
 from pipeline.errors import require
 
 SEVERAL_REQUESTS = 8  # that an engine should run at once with the drafter
-OUTLIERS = 0.01  # the share of the prompts that may be left out for the sake of the others
+OUTLIERS = 0.01  # the share of the prompts that may be left out or cut short for the sake of the others
 WORTH_LEAVING_OUT = 0.8  # if that brings the hours down to this share
 
 
@@ -46,19 +47,24 @@ def make_plan(pricer: Pricer) -> Plan:
 def _longest_that_fits(pricer: Pricer) -> Plan:
     """Keep every prompt that there is memory for, unless a few outliers cost the drafter layers or the job hours."""
     common = _common_choices(pricer)
+    lengths = sample_lengths(pricer, common)
+    whole = pricer.price({**common, "data.max_length": lengths[0]}).estimate
     best = None
-    for length in sample_lengths(pricer, common):
+    for length in lengths:
         wanted = {**common, "data.max_length": length}
-        load = pricer.price(wanted).estimate.load
-        if best and (
-            load.excess or (best.fits and load.too_long - best.estimate.load.too_long > OUTLIERS * load.samples)
-        ):
+        shorter = pricer.price(wanted).estimate
+        if best and (shorter.load.excess or (best.fits and _loses_many(shorter, whole))):
             break
         plan = _on_gpus(pricer, wanted) if pricer.machine.gpus else _on_a_cpu(pricer, wanted)
         if best is None or not best.fits or (plan.fits and _is_much_better(plan, best)):
             best = plan
     assert best is not None
     return best
+
+
+def _loses_many(shorter: Estimate, whole: Estimate) -> bool:
+    ours, anyway = (estimate.load.too_long + estimate.cut_short for estimate in (shorter, whole))
+    return ours - anyway > OUTLIERS * shorter.load.samples
 
 
 def _is_much_better(plan: Plan, other: Plan) -> bool:
@@ -106,7 +112,7 @@ def _engine_sizes(pricer: Pricer, wanted: Choices) -> list[int]:
     job = pricer.price(wanted).estimate.job
     chosen = job.settings.target
     engine = ENGINES[chosen.engine]
-    if not (pricer.is_open("target.tensor_parallel") and engine.is_server):
+    if job.settings.cluster.share_gpu or not (pricer.is_open("target.tensor_parallel") and engine.is_server):
         return [chosen.tensor_parallel]
     sizes = choices.engine_sizes(pricer.machine)
     even = [ways for ways in sizes if not engine.uneven_split(job.target, job.identity.drafter, ways, chosen.options)]

@@ -9,6 +9,7 @@ from jobs.config.merging import OUTRANKED
 from jobs.config.schema import DEMO_TARGET, Settings
 from jobs.config.validation import with_values
 from jobs.config.values import is_among
+from jobs.inputs.prompts import PromptReader
 from jobs.inputs.sources import longest_sample
 from jobs.inputs.target import as_served
 from jobs.planning import choices
@@ -19,8 +20,10 @@ from jobs.planning.estimate import Estimate
 from jobs.planning.machine import Machine, find_machine
 from jobs.planning.workload import ASSUMED_PROMPTS, AssumedWorkload, Workload
 from jobs.resolving.job import DataSize, resolve
+from jobs.training.prompts import given_sets, prompt_sources
 from pipeline.data.chat.template import ChatFormat
 from pipeline.data.sampling.split import HELD_OUT_SHARE
+from pipeline.hub import ModelFiles
 from pipeline.target.adapter import base_of, is_adapter
 from pipeline.target.config import QUANTISATION_FILE, TargetConfig, read_config
 from pipeline.target.contents import TOKENIZER, WEIGHT_INDEX
@@ -73,6 +76,7 @@ class Pricer:
     workload: Workload
     machine: Machine
     tokenising: TargetSpec | None  # the target with its tokenizer, if the data was read with that
+    measured_tokens: int = 0  # of the longest prompt of eval.path
 
     @cached_property
     def engine(self) -> EngineChoice:
@@ -85,10 +89,12 @@ class Pricer:
         chosen = open_choices(wanted, self.settings, self.given)
         settings = with_values(self.settings, chosen)
         longest = longest_sample(settings.data, self.target)
-        load = self.workload.load(settings.data.limit, longest)
+        load = self.workload.load(settings.data, longest)
         held_out = 0 if settings.eval.path else min(settings.eval.prompts, int(HELD_OUT_SHARE * load.samples))
         job = resolve(settings, self.target, DataSize(max(1, load.samples - held_out), longest), self.machine.gpus)
-        return Plan(chosen, Estimate(job, self.size, self.machine, load, self.workload.answer_tokens, self.engine))
+        return Plan(
+            chosen, Estimate(job, self.size, self.machine, load, self.workload, self.engine, self.measured_tokens)
+        )
 
     def paced(self, wanted: Choices) -> Plan:
         """Price the choices with the scores and checkpoints that a run of their length gets."""
@@ -100,7 +106,11 @@ class Pricer:
 
 
 def open_pricer(
-    settings: Settings, given: Collection[str], folder: Path | None = None, will_run: bool = False
+    settings: Settings,
+    given: Collection[str],
+    folder: Path | None = None,
+    will_run: bool = False,
+    reads_eval: bool = True,
 ) -> Pricer:
     """Read the target's config, and the data. Without any, a plan for GPUs assumes some. `folder` is the job's own."""
     chosen = settings.target
@@ -109,15 +119,28 @@ def open_pricer(
     model = base_of(files) if is_adapter(files) else files
     local = model.fetch(model.matching("config.json", QUANTISATION_FILE, WEIGHT_INDEX))
     config = read_config(local, trust_remote_code=False)
-    target = describe(config, files.name)
+    target = replace(describe(config, files.name), files=files)
+    if model is not files:
+        target = replace(target, files=ModelFiles(files.name), adapter=files)
     size = target_size(target, config, local)
     machine = find_machine(settings.plan, settings.cluster, will_run, prefers_bf16=size.parameters >= GAINS_BY_BF16)
     workload: Workload = AssumedWorkload(settings.data.limit or ASSUMED_PROMPTS)
     tokenising = None
-    if settings.data.path is not None or machine.gpus == 0:
-        if model.matching(*TOKENIZER):
-            tokenising = read_target(path, chosen.trust_remote_code, chosen.revision, with_weights=False)
-            tokenising = as_served(tokenising, settings)
+    has_data = settings.data.path is not None or machine.gpus == 0
+    if (has_data or settings.eval.path) and model.matching(*TOKENIZER):
+        tokenising = read_target(path, chosen.trust_remote_code, chosen.revision, with_weights=False)
+        tokenising = as_served(tokenising, settings)
+    if has_data:
         chat = ChatFormat(tokenising, settings.data.template_options) if tokenising else None
         workload = count_workload(settings.data, folder, chat)
-    return Pricer(settings, frozenset(given), config, local, target, size, workload, machine, tokenising)
+    measured = 0
+    if reads_eval and settings.eval.path and tokenising:
+        recipe = open_choices(choices.on_gpus(), settings, given) if machine.gpus else {}  # for its eval.prompts
+        measured = _longest_measured(with_values(settings, recipe), tokenising)
+    return Pricer(settings, frozenset(given), config, local, target, size, workload, machine, tokenising, measured)
+
+
+def _longest_measured(settings: Settings, target: TargetSpec) -> int:
+    reader = PromptReader(settings.data, settings.decode, target, settings.seed)
+    sets = given_sets(settings, prompt_sources(settings), reader)
+    return max((len(prompt.input_ids) for prompts in sets.values() for prompt in prompts), default=0)

@@ -7,9 +7,10 @@ from dataclasses import replace
 
 from jobs.config.loading import Invocation
 from jobs.config.schema import Settings
-from jobs.config.values import flatten, values_of
+from jobs.config.validation import with_values
+from jobs.config.values import default_values, flatten, values_of
 from jobs.planning.account import Account, duration
-from jobs.planning.budget import FEWEST_PROMPTS, with_steps_for
+from jobs.planning.budget import FEWEST_PROMPTS, TIMED_KEYS, with_steps_for
 from jobs.planning.choices import Choices
 from jobs.planning.pricing import open_pricer
 from jobs.reporting.console import counted, say
@@ -17,6 +18,22 @@ from jobs.reporting.console import counted, say
 ANSWERING_SHARE = 0.5  # of the budget, which answering may take even if less was planned
 LENGTH_KEYS = ("train.steps", "train.epochs")
 PACE_KEYS = ("eval.every", "train.checkpoint_every")
+
+
+def reopened(invocation: Invocation, earlier: Account) -> Invocation:
+    """A build that ended before its first answer has saved its plan's choices. Let the hours decide theirs again."""
+    settings, written = invocation.settings, invocation.written.keys
+    keys = {key for key in (*TIMED_KEYS, *LENGTH_KEYS) if _is_the_plans(key, earlier, written, settings)}
+    if keys & set(LENGTH_KEYS):
+        keys |= set(LENGTH_KEYS) - written
+    defaults = dict(flatten(default_values()))
+    settings = with_values(settings, {key: defaults[key] for key in keys})
+    return replace(invocation, settings=settings, given=invocation.given - keys)
+
+
+def _is_the_plans(key: str, account: Account, written: set[str], settings: Settings) -> bool:
+    chosen = account.chosen
+    return key in chosen and key not in written and chosen[key] == dict(flatten(values_of(settings)))[key]
 
 
 class Timekeeper:
@@ -57,7 +74,8 @@ class Timekeeper:
         if self._written & set(LENGTH_KEYS) or not any(self._is_the_plans(key, training) for key in LENGTH_KEYS):
             return {}
         opened = {*LENGTH_KEYS, *(key for key in PACE_KEYS if self._is_the_plans(key, training))}
-        pricer = open_pricer(training, dict(flatten(values_of(training))).keys() - opened, will_run=True)
+        given = dict(flatten(values_of(training))).keys() - opened
+        pricer = open_pricer(training, given, will_run=True, reads_eval=False)
         spent = (time.monotonic() - self._began) / 3600
         plan = with_steps_for(pricer, {}, self._hours - spent, ("train", "evaluate"))
         steps = plan.estimate.job.identity.steps
@@ -68,5 +86,4 @@ class Timekeeper:
         return plan.chosen
 
     def _is_the_plans(self, key: str, settings: Settings) -> bool:
-        chosen = self.account.chosen
-        return key in chosen and key not in self._written and chosen[key] == dict(flatten(values_of(settings)))[key]
+        return _is_the_plans(key, self.account, self._written, settings)

@@ -6,6 +6,7 @@ from typing import Literal, Protocol
 
 import numpy as np
 
+from jobs.config.schema import DataSettings
 from pipeline.blocks import Ints
 from pipeline.data.chat.answering import SHORTEST_ANSWER
 
@@ -40,7 +41,10 @@ class Workload(Protocol):
     def records(self) -> int:
         """Those of the largest source, as data.limit counts them."""
 
-    def load(self, limit: int | None, longest: int) -> Load: ...
+    def load(self, data: DataSettings, longest: int) -> Load: ...
+
+    def cut_short(self, data: DataSettings, longest: int, answer_tokens: float) -> int:
+        """Count the records that are answered, but have no room for a usual answer at each of their turns."""
 
     def prompt_lengths(self, longest: int, answer_tokens: float) -> list[int]:
         """Return the tokens before the last answer, of the longest prompt that can be answered and of shorter ones."""
@@ -52,10 +56,13 @@ class AssumedWorkload:
     basis: Basis = "assumed"
     answer_tokens: float | None = None
 
-    def load(self, limit: int | None, longest: int) -> Load:
+    def load(self, data: DataSettings, longest: int) -> Load:
         tokens = min(ASSUMED_PROMPT_TOKENS, longest // 2)
-        count = min(limit or self.records, self.records)
+        count = min(data.limit or self.records, self.records)
         return Load(count, count, 1, tokens, tokens / 2, tokens)
+
+    def cut_short(self, data: DataSettings, longest: int, answer_tokens: float) -> int:
+        return 0
 
     def prompt_lengths(self, longest: int, answer_tokens: float) -> list[int]:
         return [5 * ASSUMED_PROMPT_TOKENS]
@@ -76,23 +83,39 @@ class Lengths:
     def up_to(self, limit: int | None) -> "Lengths":
         return Lengths(self.name, self.first[:limit], self.whole[:limit], self.answers[:limit])
 
+    def excess(self, longest: int, max_skipped: float) -> str | None:
+        records = np.count_nonzero(self.first)
+        too_long = np.count_nonzero(self.first + SHORTEST_ANSWER > longest)
+        faulty = np.count_nonzero(self.first == FAULTY)
+        if too_long + faulty <= max_skipped * records and too_long + faulty < records:
+            return None
+        others = f", and {faulty:,} have other faults" if faulty else ""
+        return (
+            f"{too_long:,} of the {records:,} records of {self.name} have prompts that leave no room to answer "
+            f"within {longest:,} tokens{others}."
+        )
+
 
 @dataclass
 class CountedWorkload:
     sources: list[Lengths]
     basis: Basis
     answer_tokens: float | None
-    max_skipped: float
-    _loads: dict[tuple[int | None, int], Load] = field(default_factory=dict)
+    _loads: dict[tuple[int | None, float, int], Load] = field(default_factory=dict)
 
     @property
     def records(self) -> int:
         return max(len(source.first) for source in self.sources)
 
-    def load(self, limit: int | None, longest: int) -> Load:
-        if (limit, longest) not in self._loads:
-            self._loads[limit, longest] = self._load([source.up_to(limit) for source in self.sources], longest)
-        return self._loads[limit, longest]
+    def load(self, data: DataSettings, longest: int) -> Load:
+        key = (data.limit, data.max_skipped, longest)
+        if key not in self._loads:
+            self._loads[key] = self._load(data, longest)
+        return self._loads[key]
+
+    def cut_short(self, data: DataSettings, longest: int, answer_tokens: float) -> int:
+        every = _joined([source.up_to(data.limit) for source in self.sources])
+        return int(np.sum(every.are_answered(longest) & (every.whole + every.answers * answer_tokens > longest)))
 
     def prompt_lengths(self, longest: int, answer_tokens: float) -> list[int]:
         every = self._joined
@@ -105,7 +128,8 @@ class CountedWorkload:
     def _joined(self) -> Lengths:
         return _joined(self.sources)
 
-    def _load(self, sources: list[Lengths], longest: int) -> Load:
+    def _load(self, data: DataSettings, longest: int) -> Load:
+        sources = [source.up_to(data.limit) for source in self.sources]
         every = _joined(sources)
         kept = every.are_answered(longest)
         tokens = np.minimum(every.whole[kept], longest).astype(float)
@@ -119,19 +143,7 @@ class CountedWorkload:
             longest_prompt=int(every.first.max()),
             too_long=int((every.answers > 0).sum()) - len(tokens),
             past_limit=len(self._joined.first) - len(every.first),
-            excess=next(filter(None, (self._excess(source, longest) for source in sources)), None),
-        )
-
-    def _excess(self, source: Lengths, longest: int) -> str | None:
-        records = np.count_nonzero(source.first)
-        too_long = np.count_nonzero(source.first + SHORTEST_ANSWER > longest)
-        faulty = np.count_nonzero(source.first == FAULTY)
-        if too_long + faulty <= self.max_skipped * records and too_long + faulty < records:
-            return None
-        others = f", and {faulty:,} have other faults" if faulty else ""
-        return (
-            f"{too_long:,} of the {records:,} records of {source.name} have prompts that leave no room to answer "
-            f"within {longest:,} tokens{others}."
+            excess=next(filter(None, (source.excess(longest, data.max_skipped) for source in sources)), None),
         )
 
 

@@ -25,11 +25,11 @@ class Quantisation:
         self._section: Values = {**(beside or {}), **(own or {})} if config.quantisation else {}
         self._has_fp4_experts = config.text.get("expert_dtype") == "fp4"
         try:
-            self._rules = [(_matcher(names), bits) for names, bits in self._names_and_bits()]
-        except (re.error, TypeError, AttributeError) as error:
+            self._rules = [(_matcher(names), float(bits)) for names, bits in self._names_and_bits()]
+        except (re.error, TypeError, ValueError, AttributeError) as error:
             raise UserError(f"target.path: the quantisation in {folder} is damaged ({error}). Mend it.") from error
 
-    def bits(self, module: str) -> int:
+    def bits(self, module: str) -> float:
         """For a matrix in a layer, or for its experts."""
         if self._has_fp4_experts and EXPERTS.search(module):
             return 4

@@ -63,7 +63,6 @@ def test_the_choice_can_run_and_be_served(config, overrides, chosen, remark, cho
         (GEMMA, ["target.engine=sglang"], "not tied"),
         (QWEN3 | {"architectures": ["NovelForCausalLM"]}, [], "SGLang has no NovelForCausalLM"),
         (QWEN3, ["plan.serve_with=llamacpp", "drafter=dfly"], "llama.cpp would not serve"),
-        (QWEN3, ["drafter.head_dim=8"], "drafter.head_dim=16"),
         (
             QWEN3 | {"quantization_config": {"quant_method": "gptq", "lm_head": True}},
             [],

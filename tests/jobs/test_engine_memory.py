@@ -96,6 +96,25 @@ def test_the_users_options_win_and_are_counted(footprint):
     assert "target.options leave" in footprint("dense", "h100", 8, "target.options.context_length=2048").obstacle
 
 
+@pytest.mark.parametrize(
+    ("engine", "option"),
+    [("sglang", "mem_fraction_static=90"), ("sglang", "chunked_prefill_size=4k"), ("vllm", "gpu_memory_utilization=0")],
+)
+def test_an_option_that_is_counted_must_be_a_number_that_the_engine_takes(engine, option, footprint):
+    memory = footprint("dense", "h100", 8, f"target.engine={engine}", f"target.options.{option}")
+    with pytest.raises(UserError, match=f"{option.partition('=')[0]} is .* a plain number"):
+        memory.launch("/draft")
+
+
+def test_a_batch_larger_than_sglang_can_run_takes_no_memory(footprint):
+    assert footprint("dense", "rtx4090", 8, "regenerate.batch_size=10000").engine_fits
+
+
+def test_vllm_gets_a_pass_that_holds_a_whole_video(footprint):
+    memory = footprint("hybrid-with-tower", "h200", 1, "target.engine=vllm", "target.options.cpu_offload_gb=null")
+    assert min(one["max_num_batched_tokens"] for one in memory.engine_arguments.values()) > 2496  # as of a Gemma 4
+
+
 def test_the_engine_that_will_serve_must_have_room_too(footprint):
     options = ("target.engine=vllm", "target.options.quantization=fp8", "drafter.layers=12")
     assert footprint("dense", "rtx4090", 8, *options, "plan.serve_with=vllm").engine_fits
@@ -119,7 +138,8 @@ def test_a_split_that_does_not_come_out_even_is_the_obstacle(name, ways, overrid
 
 def test_whole_experts_and_repeated_keys_need_not_come_out_even(footprint):
     options = ("target.tensor_parallel=4", "target.options.ep_size=4")
-    assert footprint("experts", "h100", 16, *options, moe_intermediate_size=510).engine_fits
+    memory = footprint("experts", "h100", 16, *options, moe_intermediate_size=510)
+    assert (memory.engine_fits, flag(memory.launch("/draft"), "--ep-size")) == (True, "4")
 
 
 @pytest.mark.parametrize("command", ["train", "regenerate", "eval"])

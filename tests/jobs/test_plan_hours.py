@@ -9,6 +9,7 @@ import pytest
 from jobs import build
 from jobs.launch import cli
 from jobs.planning import timekeeper
+from pipeline.errors import UserError
 from tests import runs, tiny
 from tests.configs import save_config
 
@@ -21,6 +22,10 @@ def plan(folder, *overrides):
 
 def epochs(account, prompts):
     return account["steps"] * account["chosen"]["train.batch_size"] / prompts
+
+
+def end_early(*_):
+    raise UserError("It ends before its first answer.")
 
 
 def test_a_short_budget_answers_fewer_prompts_and_a_long_one_trains_for_longer(tmp_path, capsys):
@@ -41,6 +46,27 @@ def test_the_budget_is_filled_with_what_the_user_leaves_open(given, tmp_path):
     assert ("train.steps" in account["chosen"]) == given.startswith("data") != ("data.limit" in account["chosen"])
 
 
+def test_the_users_steps_are_not_spent_on_a_handful_of_prompts(tmp_path, capsys):
+    given = ("train.steps=30000", "train.batch_size=64")
+    account = plan(tmp_path, *given, f"plan.hours={0.9 * plan(tmp_path, *given)['hours']['train']}")
+    assert epochs(account, account["chosen"]["data.limit"]) == pytest.approx(30)
+    assert "The job is longer than plan.hours" in capsys.readouterr().out
+
+
+def test_the_recipe_leaves_a_build_free_to_keep_to_the_hours(tmp_path):
+    assert plan(tmp_path, "plan.hours=1")["chosen"].keys() >= {"data.limit", "train.steps"}
+    recipe = runs.invocation("--config-dir", str(tmp_path), "--config-name", "recipe", command="build")
+    assert (recipe.settings.plan.hours, recipe.given & {"data.limit", "train.steps", "train.epochs"}) == (1, set())
+
+
+def test_faulty_records_at_the_start_are_no_obstacle_to_a_short_budget(tmp_path):
+    file = tiny.write_lines(tmp_path / "prompts.jsonl", [{"prompt": f"a {n}" if n > 999 else ""} for n in range(4100)])
+    given = (f"data.path={file}", "regenerate.batch_size=1")
+    hours = plan(tmp_path, *given)["hours"]["total"]
+    account = plan(tmp_path, *given, f"plan.hours={0.6 * hours}")
+    assert (account["fits"], account["chosen"]["data.max_skipped"]) == (True, 1)
+
+
 def test_slow_answers_stop_early_and_training_gets_the_rest(cluster, tmp_path, monkeypatch, capsys):
     """The clock says that the whole hour has gone, as soon as the plan is made."""
     late = type("Clock", (), {"monotonic": staticmethod(lambda: time.monotonic() - 3600)})
@@ -48,7 +74,11 @@ def test_slow_answers_stop_early_and_training_gets_the_rest(cluster, tmp_path, m
     monkeypatch.setattr(timekeeper, "FEWEST_PROMPTS", 10)
     files = [tiny.write_lines(tmp_path / f"{seed}.jsonl", tiny.chat_records(30, seed)) for seed in (1, 2)]
     given = ("plan.hours=1", "eval.prompts=0", "wandb.mode=disabled")
-    folder = runs.job("build", tmp_path / "run", f"[{files[0]},{files[1]}]", *given)
+    folder = tmp_path / "run"
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="first answer"):
+        patch.setattr(build, "Answering", end_early)
+        runs.job("build", folder, f"[{files[0]},{files[1]}]", *given)
+    cli.run("build", [f"output_dir={folder}"])
 
     asked = [record["messages"][0]["content"] for record in tiny.read_lines(folder / "data.jsonl")]
     assert asked == [record["messages"][0]["content"] for file in files for record in tiny.read_lines(file)[:10]]

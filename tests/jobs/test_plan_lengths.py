@@ -66,6 +66,23 @@ def test_an_outlier_that_the_memory_cannot_hold_is_left_out_and_the_rest_fits(mo
     assert (account["fits"], account["left_out"]["too_long"]) == (True, 1)
 
 
+def test_later_turns_are_not_given_up_for_speed_and_a_limit_that_cuts_them_is_said(large, tmp_path, capsys):
+    chats = [{"messages": traffic.chat(f"c{number}", 1 if number < 22 else 20)} for number in range(40)]
+    data = tiny.write_lines(tmp_path / "chats.jsonl", chats)
+    account = plan(large, data, tmp_path, "plan.gpus=8", "train.steps=20000")
+    assert account["chosen"]["data.max_length"] > 20 * 800
+    assert account["left_out"]["cut_short"] == 0
+    assert plan(large, data, tmp_path, "plan.gpus=8", "data.max_length=4096")["left_out"]["cut_short"] == 18
+    assert capsys.readouterr().out.count("Cut short: about 18 records") == 1
+
+
+def test_the_engine_has_room_for_the_prompts_of_eval_path(model, tmp_path):
+    target = edit_config(save_config("qwen3-1.7b", model), max_position_embeddings=262_144)
+    given = ("plan.gpus=1", "plan.gpu=rtx4090")
+    account = plan(target, None, tmp_path, *given, f"eval.path={prompts_of([50, 12_000], tmp_path)}")
+    assert account["engine_arguments"]["capture"]["max_total_tokens"] > 12_512
+
+
 def test_a_length_that_would_lose_the_data_does_not_fit_and_nothing_is_answered(model, tmp_path):
     target = edit_config(model, max_position_embeddings=8192)
     data = prompts_of([20] * 4 + [900] * 4, tmp_path)

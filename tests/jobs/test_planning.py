@@ -8,10 +8,12 @@ import pytest
 from jobs.launch import cli
 from jobs.resolving.layout import resolve_layout
 from jobs.training import checks
+from pipeline.errors import UserError
 from pipeline.target.config import read_config
 from pipeline.target.spec import describe
 from tests import runs, tiny
 from tests.configs import save_config
+from tests.families import edit_config
 
 
 def plan(name, folder, *overrides):
@@ -66,6 +68,7 @@ def test_a_job_that_does_not_fit_is_told_what_would(tmp_path, capsys):
         ),
         ("qwen3-32b", "target.tensor_parallel=1 plan.gpus=8", "SGLang needs", "tensor_parallel=2"),
         ("qwen3-32b", "target.tensor_parallel=16 plan.gpus=32", "on one node, which has 8", "tensor_parallel=2"),
+        ("qwen3-8b", "regenerate.engines=16 plan.gpus=8", "needs 16 GPUs, and the plan is for 8", "engines=null"),
         ("qwen3-8b", "plan.hours=0.01 plan.gpus=8", "at least, and plan.hours is 0.01", "plan.hours="),
     ],
 )
@@ -76,6 +79,39 @@ def test_the_obstacle_is_the_true_one_and_each_cure_works_beside_the_keys_given(
     for overrides in account["would_fit"][:2]:
         both = dict(one.split("=") for one in [*given.split(), *overrides.split()])
         assert plan(name, tmp_path, *map("=".join, both.items()))[0]["fits"]
+
+
+def test_no_cure_is_offered_that_would_not_help(chats, tmp_path):
+    assert "quantised" in plan("llama-405b", tmp_path, "plan.gpus=8")[0]["obstacle"]
+    assert "quantised" not in plan("qwen3-8b", tmp_path, "plan.gpus=8", "target.tensor_parallel=3")[0]["obstacle"]
+    assert plan("llama-405b", tmp_path, "cluster.device=cpu", f"data.path={chats}")[0]["would_fit"] == []
+    given = ("plan.hours=12", "data.limit=200000", "train.epochs=1")
+    cure = plan("qwen3-32b", tmp_path, "plan.gpus=1", *given)[0]["would_fit"][0]
+    assert plan("qwen3-32b", tmp_path, *cure.split(), *given)[0]["fits"]
+
+
+def test_the_command_loads_the_target_as_the_job_does_and_is_given_only_if_it_serves(tmp_path):
+    account, _ = plan("qwen3-1.7b", tmp_path, "plan.gpus=8", "cluster.share_gpu=true", "target.trust_remote_code=true")
+    assert (account["gpus_used"], "--trust-remote-code" in account["launch"]) == (1, True)
+    edit_config(tmp_path / "target", model_type="mixtral", architectures=["MixtralForCausalLM"])
+    given = (f"target.path={tmp_path / 'target'}", "plan.gpus=8", "target.engine=transformers")
+    cli.run("plan", [*given, f"output_dir={tmp_path}"])
+    account = json.loads((tmp_path / "plan.json").read_text())
+    assert (account["fits"], account["launch"]) == (True, None)
+
+
+@pytest.mark.parametrize(
+    ("changes", "given", "said"),
+    [
+        ({"max_position_embeddings": 8}, [], "has 8 positions"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": "four"}}, [], "quantisation .* is damaged"),
+        ({}, [f"drafter.intermediate_size={10**18}"], "cannot be built"),
+    ],
+)
+def test_an_absurd_size_gets_an_error(changes, given, said, tmp_path):
+    target = edit_config(save_config("qwen3-1.7b", tmp_path / "target"), **changes)
+    with pytest.raises(UserError, match=said):
+        cli.run("plan", [f"target.path={target}", f"output_dir={tmp_path}", "plan.gpus=2", *given])
 
 
 def test_more_gpus_than_one_driver_can_feed_do_not_train_faster(tmp_path, capsys):

@@ -3,27 +3,41 @@
 import math
 from typing import Any
 
-from actors.engines.budget import IMAGE_SHARE, MIB, SPARE_TOKENS, Budget, Demand, best
-
-COUNTED = (
-    *("mem_fraction_static", "max_total_tokens", "max_running_requests", "max_mamba_cache_size", "context_length"),
-    *("chunked_prefill_size", "disable_radix_cache", "kv_cache_dtype", "quantization", "cpu_offload_gb"),
-    "language_model_only",
+from actors.engines.budget import (
+    A_COUNT,
+    A_COUNT_OR_OFF,
+    A_SHARE,
+    AN_AMOUNT,
+    IMAGE_SHARE,
+    MIB,
+    SPARE_TOKENS,
+    Bounds,
+    Budget,
+    Demand,
+    best,
 )
+
+COUNTED: dict[str, Bounds] = {
+    **{"mem_fraction_static": A_SHARE, "chunked_prefill_size": A_COUNT_OR_OFF, "cpu_offload_gb": AN_AMOUNT},
+    **dict.fromkeys(("max_total_tokens", "max_running_requests", "max_mamba_cache_size", "context_length"), A_COUNT),
+    **dict.fromkeys(("disable_radix_cache", "kv_cache_dtype", "quantization", "language_model_only")),
+    **{"ep_size": A_COUNT, "moe_a2a_backend": None},  # without which a server may be unable to split the experts
+}
 SERVED_REQUESTS = 48  # its own default with a drafter
 PREFIX_SLOTS = 5  # the states that a request takes with the prefix cache on
 SLIDING_SHARE = 0.8  # sliding layers get room for this share of the tokens
 SLIDING_MARGIN = 512  # tokens past its window that a request holds
+GRAPHED_REQUESTS = 1024  # more than it ever captures a graph for
 LARGE_CARD = 60 * 1024 * MIB
 IMAGE_CACHE_BYTES = 1124 * MIB
 
 
 def sglang_budget(demand: Demand) -> Budget:
-    return best([_with_chunk(demand, chunk) for chunk in demand.chunks("chunked_prefill_size")], demand)
+    given = demand.given(COUNTED)
+    return best([_with_chunk(demand, given, chunk) for chunk in demand.chunks("chunked_prefill_size")], demand)
 
 
-def _with_chunk(demand: Demand, chunk: int) -> Budget:
-    given = {name: demand.options[name] for name in COUNTED if demand.options.get(name) is not None}
+def _with_chunk(demand: Demand, given: dict[str, Any], chunk: int) -> Budget:
     cache = demand.target.cache
     wanted = demand.wanted("max_running_requests", SERVED_REQUESTS)
     workspace = _workspace(demand, chunk, wanted)
@@ -72,7 +86,8 @@ def _with_chunk(demand: Demand, chunk: int) -> Budget:
         least = fixed + set_aside + max(tokens, fewest_tokens) * token + workspace
     else:
         is_given = given.keys() & {"max_running_requests", "max_mamba_cache_size"}
-        least = (fixed + (set_aside if is_given else request) + fewest_tokens * token) / share
+        least = fixed + (set_aside if is_given else request) + fewest_tokens * token
+        least += (1 - share) * (demand.card_bytes - demand.process_bytes)
     longest = min(max(0, tokens - SPARE_TOKENS), given.get("context_length", tokens))
     least += demand.process_bytes
     return Budget(arguments=arguments, least_bytes=least, requests=requests, tokens=tokens, longest=longest)
@@ -82,7 +97,7 @@ def _workspace(demand: Demand, chunk: int, requests: int) -> float:
     """Return what SGLang would leave for activations and CUDA graphs, with room for the taps and for images."""
     megabytes = 512 + 1.5 * max(chunk, 2048) + 128 * demand.ways
     if demand.use != "capture":
-        megabytes += 2 * requests + (1536 if demand.target.has_latent_attention else 600)
+        megabytes += 2 * min(requests, GRAPHED_REQUESTS) + (1536 if demand.target.has_latent_attention else 600)
     if demand.card_bytes > LARGE_CARD and not demand.beside_trainer:
         megabytes = max(megabytes, 10 * 1024)
     images = IMAGE_SHARE * demand.card_bytes if demand.vision_bytes and demand.use == "serve" else 0

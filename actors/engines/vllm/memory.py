@@ -3,23 +3,41 @@
 import math
 from typing import TYPE_CHECKING, Any
 
-from actors.engines.budget import IMAGE_SHARE, MIB, SPARE_TOKENS, Budget, Demand, best
+from actors.engines.budget import (
+    A_COUNT,
+    A_COUNT_OR_OFF,
+    A_SHARE,
+    AN_AMOUNT,
+    IMAGE_SHARE,
+    MIB,
+    SPARE_TOKENS,
+    Bounds,
+    Budget,
+    Demand,
+    best,
+)
 
 if TYPE_CHECKING:
     from pipeline.target.cache_size import CacheSize
 
-COUNTED = (
-    *("gpu_memory_utilization", "kv_cache_memory_bytes", "max_num_seqs", "max_model_len", "max_num_batched_tokens"),
-    *("enable_prefix_caching", "kv_cache_dtype", "quantization", "cpu_offload_gb", "language_model_only"),
-)
+COUNTED: dict[str, Bounds] = {
+    **{"gpu_memory_utilization": A_SHARE, "max_model_len": A_COUNT_OR_OFF, "cpu_offload_gb": AN_AMOUNT},
+    **dict.fromkeys(("kv_cache_memory_bytes", "max_num_seqs", "max_num_batched_tokens"), A_COUNT),
+    **dict.fromkeys(("enable_prefix_caching", "kv_cache_dtype", "quantization", "language_model_only")),
+    "enable_expert_parallel": None,  # without which a server may be unable to split the experts
+}
 SHARE = 0.92  # later releases would take all of a GPU, and leave none for our capture
 SERVED_REQUESTS = 256  # its own default on most cards
+IMAGE_CHUNK = 4096  # for some towers, it starts only if a pass holds a whole image or video
 GRAPH_BYTES = 1024 * MIB
 AS_LONG_AS_FITS = -1  # without it, vLLM refuses to start if its cache cannot hold all of the target's positions
 
 
 def vllm_budget(demand: Demand) -> Budget:
-    return best([_with_chunk(demand, chunk) for chunk in demand.chunks("max_num_batched_tokens")], demand)
+    given = demand.given(COUNTED)
+    least = IMAGE_CHUNK if demand.vision_bytes and "max_num_batched_tokens" not in given else 1
+    chunks = demand.chunks("max_num_batched_tokens")
+    return best([_with_chunk(demand, given, max(least, chunk)) for chunk in chunks], demand)
 
 
 def states_of_a_request(keeps_prefixes: bool, proposals: int) -> int:
@@ -35,8 +53,7 @@ def request_bytes(cache: "CacheSize", tokens: float, ways: int, itemsize: int, s
     return itemsize * keys + states * cache.state_bytes / ways
 
 
-def _with_chunk(demand: Demand, chunk: int) -> Budget:
-    given = {name: demand.options[name] for name in COUNTED if demand.options.get(name) is not None}
+def _with_chunk(demand: Demand, given: dict[str, Any], chunk: int) -> Budget:
     request, token = _cache_costs(demand, given.get("enable_prefix_caching", demand.use != "capture"))
     fixed = demand.weight_bytes + demand.process_bytes + GRAPH_BYTES + chunk * demand.activation_bytes
     fixed += IMAGE_SHARE * demand.card_bytes if demand.vision_bytes else 0
