@@ -49,7 +49,7 @@ def test_the_budget_is_filled_with_what_the_user_leaves_open(given, tmp_path):
 def test_the_users_steps_are_not_spent_on_a_handful_of_prompts(tmp_path, capsys):
     given = ("train.steps=30000", "train.batch_size=64")
     account = plan(tmp_path, *given, f"plan.hours={0.9 * plan(tmp_path, *given)['hours']['train']}")
-    assert epochs(account, account["chosen"]["data.limit"]) == pytest.approx(30)
+    assert account["chosen"]["data.limit"] == 30_000 * 64 / 30  # epochs
     assert "The job is longer than plan.hours" in capsys.readouterr().out
 
 

@@ -66,7 +66,7 @@ def test_a_job_that_does_not_fit_is_told_what_would(tmp_path, capsys):
             "16 trainers need 17 GPUs, and the plan is for 1",
             "trainers=1",
         ),
-        ("qwen3-32b", "target.tensor_parallel=1 plan.gpus=8", "SGLang needs", "tensor_parallel=2"),
+        ("llama-70b-fp8", "target.tensor_parallel=1 plan.gpus=8", "SGLang needs", "tensor_parallel=2"),
         ("qwen3-32b", "target.tensor_parallel=16 plan.gpus=32", "on one node, which has 8", "tensor_parallel=2"),
         ("qwen3-8b", "regenerate.engines=16 plan.gpus=8", "needs 16 GPUs, and the plan is for 8", "engines=null"),
         ("qwen3-8b", "plan.hours=0.01 plan.gpus=8", "at least, and plan.hours is 0.01", "plan.hours="),
@@ -136,7 +136,7 @@ def test_what_the_user_sets_stays_even_where_it_equals_a_default(tmp_path):
     (tmp_path / "conf" / "experiment").mkdir(parents=True)
     shutil.copy(tmp_path / "recipe.yaml", tmp_path / "conf" / "experiment" / "mine.yaml")
     assert runs.settings("--config-dir", str(tmp_path / "conf"), "experiment=mine").cluster == recipe.cluster
-    assert not plan("qwen3-32b", tmp_path, "plan.gpus=8", "target.tensor_parallel=1")[0]["fits"]
+    assert not plan("llama-70b-fp8", tmp_path, "plan.gpus=8", "target.tensor_parallel=1")[0]["fits"]
 
 
 @pytest.mark.parametrize(("engine", "kind", "captures"), [("vllm", "dflash", "vllm"), ("llamacpp", "dspark", "sglang")])
