@@ -24,7 +24,7 @@ from jobs.planning.account import Account, duration, read_account, revise_plan, 
 from jobs.planning.choices import Choices
 from jobs.planning.planner import make_plan
 from jobs.planning.pricing import open_choices, open_pricer
-from jobs.planning.timekeeper import Timekeeper
+from jobs.planning.timekeeper import Timekeeper, reopened
 from jobs.regenerate import Answering
 from jobs.reporting.console import say
 from jobs.resolving.job import DataSize
@@ -100,10 +100,13 @@ def _plan(invocation: Invocation) -> tuple[Settings, Account, DataSize]:
     """Return the settings with the plan's choices, its account, and the data that it expects."""
     settings = invocation.settings
     folder = invocation.folder
-    if has_begun(folder) and (account := read_account(folder)):
+    account = read_account(folder)
+    if account and has_begun(folder):
         say("Going on with the plan that this build began with.")
         return with_values(settings, open_choices(account.chosen, settings, invocation.given)), account, LEAST_DATA
-    pricer = open_pricer(settings, invocation.given, folder, will_run=True)
+    if account and settings.plan.hours:
+        invocation = reopened(invocation, account)
+    pricer = open_pricer(invocation.settings, invocation.given, folder, will_run=True)
     plan = make_plan(pricer)
     with owned(folder, "plan", {}):
         account = write_plan(pricer, plan, folder, will_run=True)

@@ -40,7 +40,7 @@ def _heads(target: TargetSpec) -> dict[str, int]:
     heads = target.num_attention_heads
     key_value_heads = target.num_key_value_heads
     head_dim = target.head_dim
-    is_usual = head_dim in SERVED_HEAD_SIZES and key_value_heads * head_dim <= WIDEST_KEYS
+    is_usual = head_dim in SERVED_HEAD_SIZES and 0 < key_value_heads * head_dim <= WIDEST_KEYS
     if target.has_latent_attention or not is_usual or heads % key_value_heads:
         # Powers of two divide among any usual number of GPUs. From a hidden size of 2,560 on, this gives Qwen3-8B's.
         head_dim = max(size for size in SERVED_HEAD_SIZES if size <= max(8, target.hidden_size / 4))
