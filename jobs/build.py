@@ -27,8 +27,9 @@ from jobs.planning.pricing import open_choices, open_pricer
 from jobs.planning.timekeeper import Timekeeper
 from jobs.regenerate import Answering
 from jobs.reporting.console import say
+from jobs.reporting.tracking import Tracker
 from jobs.resolving.job import DataSize
-from jobs.training.beginning import require_inputs, require_unmeasured
+from jobs.training.beginning import leave_run_id, require_inputs, require_unmeasured, run_id_in
 from jobs.training.checks import LEAST_DATA, check_run
 from jobs.training.driver import Driver
 from jobs.training.finishing import publish
@@ -40,6 +41,11 @@ PHASES = ("plan", "regenerate", "train", "export", "evaluate")
 
 
 def run(invocation: Invocation) -> dict[str, Any]:
+    with Tracker(invocation) as tracker:
+        return _build(invocation, tracker)
+
+
+def _build(invocation: Invocation, tracker: Tracker) -> dict[str, Any]:
     began = time.monotonic()
     folder = invocation.folder
     if not has_begun(folder):
@@ -50,7 +56,7 @@ def run(invocation: Invocation) -> dict[str, Any]:
     )
     for command in ("regenerate", "train"):
         check_free(folder, command, input_paths(invocation.settings))
-    _announce("plan", {})
+    _announce("plan", {}, tracker)
     planned, account, expected = _plan(invocation)
     hours = account.hours
     has_trained = bool(Checkpoints(folder / "checkpoints").steps())
@@ -70,13 +76,16 @@ def run(invocation: Invocation) -> dict[str, Any]:
         if not has_begun(folder):
             save_config(planned, folder, "build")
         with connected(planned.cluster.address, planned.cluster.store_gb, report_loss):
-            _announce("regenerate", hours)
+            if not has_trained:
+                with owned(folder, "train", {}):
+                    tracker.start(leave_run_id(folder, run_id_in(folder)), planned, checked.job.target.source.commit)
+            _announce("regenerate", hours, tracker)
             unanswered: dict[str, int] = {}
             if are_answers_final:
                 say("The drafter has begun to train on the answers, so they stay as they are.")
             elif not has_trained or _has_prompts(planned.data, folder):
                 with owned(folder, "regenerate", {}):
-                    planned, unanswered = _answer(replace(invocation, settings=planned), gpus, keeper)
+                    planned, unanswered = _answer(replace(invocation, settings=planned), gpus, keeper, tracker)
             if keeper is not None:
                 planned = _revised(planned, keeper.fit_training(_on_answers(planned, folder)), keeper, folder)
                 hours = keeper.account.hours
@@ -85,12 +94,12 @@ def run(invocation: Invocation) -> dict[str, Any]:
                 opened = open_run(training, gpus, unanswered, eval_reading=planned.data)
                 # Only now is it known that the settings continue what the folder holds.
                 save_config(replace(opened.job.settings, data=planned.data), folder, "build")
-                _announce("train", hours)
-                with Driver(opened) as driver:
+                _announce("train", hours, tracker)
+                with Driver(opened, tracker) as driver:
                     final = driver.train()
-                    _announce("export", hours)
+                    _announce("export", hours, tracker)
                     driver.export(final)
-                    _announce("evaluate", hours)
+                    _announce("evaluate", hours, tracker)
                     result = driver.report(final, driver.measure())
     publish(result, planned.export)
     return asdict(result.summary)
@@ -111,16 +120,18 @@ def _plan(invocation: Invocation) -> tuple[Settings, Account, DataSize]:
     return plan.settings, account, plan.estimate.job.identity.data
 
 
-def _answer(invocation: Invocation, gpus: int, keeper: Timekeeper | None) -> tuple[Settings, dict[str, int]]:
+def _answer(
+    invocation: Invocation, gpus: int, keeper: Timekeeper | None, tracker: Tracker
+) -> tuple[Settings, dict[str, int]]:
     """Return the settings, with a lower data.limit if the time ran out, and the records left out for each reason."""
     settings = invocation.settings
-    answering = Answering(invocation, gpus)
+    answering = Answering(invocation, gpus, tracker.answered)
     if keeper is None:
         answering.answer(will_train=True)
         return settings, answering.finish().skipped_by_reason
     if limit := answering.answer(will_train=True, is_enough=keeper.start_answering(settings, answering.share_left)):
         settings = _revised(settings, keeper.stop_answering(limit), keeper, invocation.folder)
-        answering = Answering(replace(invocation, settings=settings), gpus)
+        answering = Answering(replace(invocation, settings=settings), gpus, tracker.answered)
         answering.answer(will_train=True)  # what was history in a longer log may be a record's own turn now
     return settings, answering.finish().skipped_by_reason | keeper.left_out(settings, answering.records_read)
 
@@ -148,11 +159,12 @@ def _has_prompts(data: DataSettings, folder: Path) -> bool:
         return False
 
 
-def _announce(phase: str, hours: dict[str, float]) -> None:
+def _announce(phase: str, hours: dict[str, float], tracker: Tracker) -> None:
     number = PHASES.index(phase)
     left = sum(hours.get(name, 0) for name in PHASES[number:])
     estimate = f" By the plan, this and the rest take {duration(left)}." if left else ""
     say(f"\nPhase {number + 1} of {len(PHASES)}: {phase}.{estimate}")
+    tracker.note({"phase": phase, **{f"plan/{name}_hours": value for name, value in hours.items()}})
 
 
 if __name__ == "__main__":

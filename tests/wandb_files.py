@@ -10,6 +10,21 @@ def wandb_parts(folder):
     return [[Record.FromString(data) for data in _fragments(file.read_bytes())] for file in files]
 
 
+def wandb_runs(folder):
+    """Return the record that each segment begins with."""
+    return [next(record.run for record in records if record.HasField("run")) for records in wandb_parts(folder)]
+
+
+def wandb_endings(folder):
+    """Return the state that each segment leaves the run in."""
+    endings = []
+    for records in wandb_parts(folder):
+        kinds = {record.WhichOneof("record_type"): record for record in records}
+        failed = "preempted" if "preempting" in kinds else "failed"
+        endings.append("crashed" if "exit" not in kinds else failed if kinds["exit"].exit.exit_code else "finished")
+    return endings
+
+
 def wandb_history(folder):
     """Return the values that were logged under each key."""
     logged = {}
@@ -31,6 +46,6 @@ def _fragments(data):
         kind = data[at + 6]
         record = record + data[at + 7 : at + 7 + length]
         at = at + 7 + length
-        if kind in (1, 4):
+        if kind in (1, 4) and at <= len(data):
             yield record
             record = b""

@@ -1,164 +1,166 @@
-"""Send a run's metrics to W&B, which gets no prompt and no secret."""
+"""A folder's one W&B run, over all its phases and jobs. It gets no prompt and no secret, and never costs the work.
 
+Each job adds a segment to the run, which begins with whatever the folder's logs have and W&B lacks.
+"""
+
+import json
 import os
 import re
-import sys
-import tempfile
-from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-from actors.runtime.environment import environment
-from jobs.config.schema import WandbSettings
-from jobs.config.secrets import without_text
-from jobs.config.values import Values
-from jobs.reporting.console import warn
+import ray
+
+from actors.runtime.cluster import cluster_address
+from actors.runtime.interrupts import STOPPED, stop_requested
+from jobs.config.loading import Invocation
+from jobs.config.schema import Settings
+from jobs.config.secrets import masked, without_text
+from jobs.config.values import Values, values_of
+from jobs.folders.outputs import WANDB_RUN
+from jobs.reporting.console import say, warn
 from jobs.reporting.metrics import StepLog, StepMetrics
+from jobs.reporting.panels import AXES, Row, result_row, score_row, step_row
+from jobs.reporting.segment import Segment, Unreachable, mode_of
 from pipeline.decoding.statistics import Score
-from pipeline.errors import UserError, first_line
+from pipeline.errors import first_line
+from pipeline.files import object_in, write_json
 from pipeline.serving.figures import Measurement
 
-LINKS = ("latest-run", "debug.log", "debug-internal.log")  # W&B replaces whatever has these names
 PRIVATE = re.compile("<!-- private -->.*?<!-- /private -->", re.S)  # the parts of the report that may quote records
-# Where each figure goes in W&B, whose sections follow the part before the slash.
-PANELS = {
-    "expected_accept_length": "acceptance/expected_length",
-    "learning_rate": "optimizer/learning_rate",
-    "gradient_norm": "optimizer/gradient_norm",
-    "skipped": "optimizer/skipped",
-    "tokens_per_second": "speed/tokens_per_second",
-    "seconds": "speed/step_seconds",
-    "trainer_wait": "speed/trainer_wait_seconds",
-    "capturer_wait": "speed/capturer_wait_seconds",
-    "cached_share": "speed/cached_share",
-    "loss": "loss/total",
-}
-
-
-def check_tracking(chosen: WandbSettings) -> None:
-    """Refuse a key that W&B's server does not take, without starting a run there."""
-    if chosen.mode != "online":
-        return
-    import wandb
-
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        try:
-            with environment({"TMPDIR": scratch, "WANDB_MODE": chosen.mode}):
-                has_key = wandb.login(verify=True)
-        except Exception as error:  # its own errors, pydantic's, and those of the socket to its process
-            raise _cannot_start(first_line(error)) from error
-        finally:
-            _end_service()
-    if not has_key:
-        raise _cannot_start("there is no key")
-
-
-def _cannot_start(cause: str) -> UserError:
-    return UserError(f"W&B cannot start ({cause}). Check wandb.* and WANDB_API_KEY, or set wandb.mode=offline.")
+# What a run keeps from one job to the next, with the variable that chooses each.
+KEPT = {"id": "WANDB_RUN_ID", "entity": "WANDB_ENTITY", "project": "WANDB_PROJECT", "name": "WANDB_NAME"}
 
 
 class Tracker:
-    """Charts run along our own `step`. W&B's holds one value of each key, and cannot go back after a restart."""
+    """Enter it first, so that it finishes last. It is started once a job has passed its checks."""
 
-    def __init__(self, chosen: WandbSettings, folder: Path, run_id: str, config: Values) -> None:
-        """Start or resume the W&B run. `config` is the masked view of the settings."""
-        self._stages = list(config["schedule"]["stages"])
-        self._last_step = 0
-        self._run = None
-        self._cleanup = ExitStack()
-        if chosen.mode == "disabled":
-            return
-        try:
-            self._run = self._start(WandbSettings(**config["wandb"]), folder, run_id, config)
-        except Exception as error:  # its own errors, pydantic's, and those of the socket to its process
-            self._cleanup.close()
-            raise _cannot_start(first_line(error)) from error
+    def __init__(self, invocation: Invocation) -> None:
+        self._folder = invocation.folder
+        self._place_in_sweep = invocation.written.subfolder
+        self._mode = mode_of(invocation.settings.wandb)
+        self._segment: Segment | None = None
+        self._is_lost = False
+        self._names: Values = {}
+        self._config: Values = {}
+        # What a new segment catches up on.
+        self._noted: Row = {}
+        self._logs: tuple[StepLog[StepMetrics], StepLog[Score], str] | None = None
+        self._report: tuple[str, list[float]] | None = None
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
-        self._send("finish", exit_code=0 if kind is None else 1)
-        self._cleanup.close()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._segment is None:
+            return
+        is_stop = isinstance(error, KeyboardInterrupt) or stop_requested.is_set()
+        try:
+            if self._is_lost or not self._segment.is_alive():  # `ray job stop` signals W&B's process too
+                self._segment.close()
+                self._open(is_first=False)
+            self._segment.finish(0 if error is None else STOPPED if is_stop else 1)
+        except Exception as failure:  # W&B's own errors, and those of the socket to its process
+            warn(f"W&B did not get the end of the run ({first_line(failure)}). metrics.jsonl has every step.")
+        finally:
+            self._segment.close()
+
+    def start(self, run_id: str, settings: Settings, target_commit: str | None) -> None:
+        """Start or resume the run. A later phase calls this again, with its own settings."""
+        if self._mode == "disabled":
+            return
+        self._config = {**_shown(settings), "target_commit": target_commit, **_ray_job(settings)}
+        if self._segment is not None:
+            self._send(lambda segment: segment.configure(self._config))
+            return
+        note = self._folder / WANDB_RUN
+        earlier = object_in(note.read_bytes()) if note.exists() else {}
+        self._names = {"id": run_id} | {name: str(earlier[name]) for name in KEPT if name in earlier} | self._chosen()
+        segment = self._open(is_first=not earlier)
+        write_json(note, {name: self._names[name] for name in KEPT if name in self._names})
+        say(segment.whereabouts)
+
+    def note(self, row: Row) -> None:
+        """Log figures that belong to no step."""
+        self._noted |= row
+        self._send(lambda segment: segment.log(row))
+
+    def answered(self, done: int, records: int) -> None:
+        share = 1000 * done // records / 1000
+        if share != self._noted.get("answering/share"):
+            self.note({"answering/records": done, "answering/share": share})
+
+    def follow(self, metrics: StepLog[StepMetrics], scores: StepLog[Score], section: str) -> None:
+        """Take the logs that training goes on with."""
+        self._logs = (metrics, scores, section)
+        if self._segment is not None and not metrics.read():  # it begins afresh, perhaps with other settings
+            self._segment.latest |= dict.fromkeys(AXES.values(), 0)
+        self._send_logs()
 
     def step(self, metrics: StepMetrics) -> None:
-        if metrics.step <= self._last_step:  # a step done again has the same metrics
-            return
-        self._last_step = metrics.step
-        panels: dict[str, float] = {"step": metrics.step, "optimizer/stage": self._stages.index(metrics.stage)}
-        for name, value in metrics.as_line().items():
-            if name in PANELS and value is not None:
-                panels[PANELS[name]] = float(value)
-            elif name.startswith("loss_"):
-                panels[name.replace("_", "/", 1)] = value
-        for position, share in enumerate(metrics.acceptance_by_position or (), 1):
-            panels[f"acceptance/position_{position:02d}"] = share
-        self._send("log", panels)
+        if self._segment is not None:
+            self._log_once("step", step_row(metrics, list(self._config["schedule"]["stages"])))
 
     def score(self, section: str, score: Score) -> None:
-        self._send("define_metric", f"{section}/*", step_metric=f"{section}/step")
-        self._send("log", {f"{section}/{name}": value for name, value in asdict(score).items()})
+        self._log_once(AXES[section], score_row(section, score))
 
     def result(self, measured: Measurement | None, report: Path) -> None:
-        if self._run is None:
-            return
-        import wandb
-
-        page = report.read_text(encoding="utf-8")
-        panels: dict[str, Any] = {"result/report": wandb.Html(PRIVATE.sub("", page), inject=False)}
         if measured is not None:
-            positions = [list(pair) for pair in enumerate(measured.acceptance_by_position, 1)]
-            shares = wandb.Table(["position", "accepted"], positions)
-            panels["result/by_position"] = wandb.plot.bar(shares, "position", "accepted", "Acceptance by position")
-            for name in ("accept_length", "speedup", "prompts_trained_on"):
-                if value := getattr(measured, name):
-                    panels[f"result/{name}"] = value
-            panels |= {f"result/speedup_at_{one.concurrency}": one.speedup for one in measured.speed}
-        self._send("log", panels)
+            self.note(result_row(measured))
+        page = PRIVATE.sub("", report.read_text(encoding="utf-8"))
+        self._report = (page, measured.acceptance_by_position if measured else [])
+        self._send_report()
 
-    def _start(self, chosen: WandbSettings, folder: Path, run_id: str, config: Values) -> Any:
-        if chosen.mode == "offline":
-            self._cleanup.enter_context(environment({"WANDB_ERROR_REPORTING": "false"}))
-        import wandb
+    def _chosen(self) -> Values:
+        """Return what our keys say, or else W&B's variables. It reads its other variables itself."""
+        variables = {name: os.environ.get(variable) for name, variable in KEPT.items()}
+        if variables["id"] and self._place_in_sweep:  # or all its jobs would write into one run
+            variables["id"] += "-" + re.sub(r"\W", "-", self._place_in_sweep)
+        chosen = [*variables.items(), *self._config["wandb"].items()]
+        return {name: value for name, value in chosen if value not in (None, "") and name != "mode"}
 
-        # W&B records the command line, and its process leaves folders in TMPDIR.
-        self._cleanup.callback(setattr, sys, "argv", sys.argv)
-        sys.argv = sys.argv[:1]
-        scratch = self._cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-        self._cleanup.callback(_end_service)
-        links = [folder / "wandb" / name for name in LINKS]
-        may_link = all(link.is_symlink() or not os.path.lexists(link) for link in links)
-        # Text for the chat template is a part of every prompt.
-        data = {**config["data"], "template_options": without_text(config["data"]["template_options"])}
-        # The console shows prompts, and the diff that comes with the code may hold a file of them.
-        options = wandb.Settings(silent=chosen.mode == "offline", console="off", save_code=False, symlink=may_link)
-        with environment({"TMPDIR": scratch}):
-            run = wandb.init(
-                project=chosen.project,
-                entity=chosen.entity,
-                name=chosen.name or folder.name,
-                group=chosen.group,
-                tags=chosen.tags,
-                id=run_id,
-                resume="allow",
-                mode=chosen.mode,
-                dir=folder,
-                config={**config, "data": data},
-                settings=options,
-            )
-        run.define_metric("*", step_metric="step", step_sync=False)
-        return run
+    def _open(self, is_first: bool) -> Segment:
+        try:
+            self._segment = Segment(self._mode, self._folder, self._names, self._config, is_first)
+        except Unreachable:
+            self._mode = "offline"
+            self._segment = Segment(self._mode, self._folder, self._names, self._config, is_first)
+            warn("W&B's server does not answer, so this job logs offline.")
+        self._is_lost = False
+        self._send_logs()
+        if self._noted:
+            self.note(self._noted)
+        self._send_report()
+        return self._segment
 
-    def _send(self, method: str, *arguments: object, **options: object) -> None:
-        """Call W&B, whose process may be gone: `ray job stop` ends it first. That must not cost a checkpoint."""
-        if self._run is None:
+    def _send_logs(self) -> None:
+        if self._segment is not None and self._logs is not None:
+            metrics, scores, section = self._logs
+            for entry in metrics.read():
+                self.step(entry)
+            for score in scores.read():
+                self.score(section, score)
+
+    def _send_report(self) -> None:
+        if report := self._report:
+            self._send(lambda segment: segment.log_report(*report))
+
+    def _log_once(self, axis: str, row: Row) -> None:
+        """A step that is done again has the same figures."""
+        if self._segment is not None and row[axis] > self._segment.latest.get(axis, 0):
+            self._send(lambda segment: segment.log(row))
+
+    def _send(self, call: Callable[[Segment], None]) -> None:
+        if self._segment is None or self._is_lost:
             return
         try:
-            getattr(self._run, method)(*arguments, **options)
-        except Exception as error:  # its own errors, and those of the socket to its process
-            self._run = None
-            warn(f"W&B has stopped taking metrics ({first_line(error)}). metrics.jsonl goes on.")
+            call(self._segment)
+        except Exception as error:  # W&B's own errors, and those of the socket to its process
+            self._is_lost = True
+            if not stop_requested.is_set():
+                warn(f"W&B has stopped taking metrics ({first_line(error)}). It gets the rest when the job ends.")
 
 
 @dataclass(frozen=True)
@@ -170,9 +172,18 @@ class RunLog:
     tracker: Tracker
 
 
-def _end_service() -> None:
-    """End W&B's process now. At exit, W&B would print a traceback if it had died."""
-    import wandb
+def _shown(settings: Settings) -> Values:
+    """Leave out secrets, and text for the chat template, which is a part of every prompt."""
+    values = masked(values_of(settings))
+    values["data"]["template_options"] = without_text(values["data"]["template_options"])
+    return values
 
-    with suppress(Exception):
-        wandb.teardown()
+
+def _ray_job(settings: Settings) -> Values:
+    """Return the job's ids on the user's cluster. The second is what `ray job logs` and `ray job stop` take."""
+    is_joined = cluster_address(settings.cluster.address) is not None and ray.is_initialized()
+    submitted = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR") or "{}").get("metadata") or {}
+    return {
+        "ray_job_id": ray.get_runtime_context().get_job_id() if is_joined else None,
+        "ray_submission_id": submitted.get("job_submission_id"),
+    }

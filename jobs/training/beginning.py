@@ -24,7 +24,7 @@ from pipeline.data.reading.examples import recognise
 from pipeline.data.reading.sources import Source
 from pipeline.data.sampling.split import SPLIT_RULES, Measured, Split, hold_out_conversations, leave_out
 from pipeline.errors import require
-from pipeline.files import digest, file_digest
+from pipeline.files import digest, file_digest, replacing
 from pipeline.hub import pinned_commits
 from pipeline.serving.folder import drafter_folder
 from pipeline.target.spec import TargetSpec
@@ -109,7 +109,7 @@ def new_record(job: Job, data: TrainingData, date: str, folder: Path, choices: d
         step=0,
         skipped_steps=0,
         skipped_in_a_row=0,
-        run_id=_run_id(folder),
+        run_id=run_id_in(folder),
         identity=_identity_by_key(job, data),
         drafter_kind=drafter.kind,
         drafter=json.loads(json.dumps(asdict(drafter))),
@@ -170,8 +170,14 @@ def _identity_by_key(job: Job, data: TrainingData) -> dict[str, Any]:
     return json.loads(json.dumps(values))
 
 
-def _run_id(folder: Path) -> str:
-    """Return W&B's id for the run. A job that was killed before its first checkpoint has left one."""
+def run_id_in(folder: Path) -> str:
+    """Return the id of a run without a checkpoint. A build, or a job that was killed early, has left one."""
     note = folder / RUN_ID
     noted = note.read_text(errors="replace") if note.exists() else ""
     return noted if re.fullmatch("[0-9a-f]{12}", noted) else secrets.token_hex(6)
+
+
+def leave_run_id(folder: Path, run_id: str) -> str:
+    with replacing(folder / RUN_ID) as file:
+        file.write_text(run_id)
+    return run_id

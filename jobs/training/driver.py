@@ -4,8 +4,6 @@ from contextlib import ExitStack
 from typing import Any, Self
 
 from actors.target_worker import TargetWorker
-from jobs.config.secrets import masked
-from jobs.config.values import values_of
 from jobs.folders.outputs import HELD_OUT_ANSWERS
 from jobs.inputs.prompts import decode_options
 from jobs.reporting.console import say
@@ -24,8 +22,9 @@ from pipeline.training.checkpoint import Checkpoint
 
 
 class Driver:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, tracker: Tracker) -> None:
         self._run = run
+        self._tracker = tracker
         self._settings = run.job.settings
         self._steps = run.job.identity.steps
         self._step = run.checkpoint.state.step if run.checkpoint else 0
@@ -36,11 +35,12 @@ class Driver:
         run.store()
         say(f"Writing to {run.folder}")
         metrics, history = rewound_logs(run.folder, self._step)
+        self._tracker.start(run.beginning.run_id, settings, run.job.target.source.commit)
+        self._tracker.follow(metrics, history, run.prompts.section)
+        self._log = RunLog(metrics, history, self._tracker)
         with ExitStack() as stack:
             stack.push(self._say_if_stopped)
             self._workers = stack.enter_context(open_workers(run))
-            tracker = Tracker(settings.wandb, run.folder, run.beginning.run_id, masked(values_of(settings)))
-            self._log = RunLog(metrics, history, stack.enter_context(tracker))
             scorer = self._start_capturing_and_scoring()
             self._scores = Scores(scorer, settings.eval.every, run.prompts, run.checkpoints, self._log)
             self._stack = stack.pop_all()

@@ -6,7 +6,6 @@ from pathlib import Path
 from jobs.config.loading import Invocation
 from jobs.config.saving import save_config
 from jobs.config.schema import DataSettings
-from jobs.folders.outputs import RUN_ID
 from jobs.inputs.prompts import PromptReader
 from jobs.inputs.sources import prepare_sources, refuse_test_sets
 from jobs.migrations.checkpoints import checkpoints_in
@@ -14,6 +13,7 @@ from jobs.reporting.console import counted, say, warn
 from jobs.resolving.job import Job, resolve
 from jobs.training.beginning import (
     files_digest,
+    leave_run_id,
     new_record,
     present_state,
     require_inputs,
@@ -25,7 +25,6 @@ from jobs.training.prompts import Prompts, given_prompts, own_prompts
 from jobs.training.record import RunRecord, TrainingData, write_record
 from pipeline.data.sampling.sampler import Part, Sampler, SamplerOptions
 from pipeline.errors import require
-from pipeline.files import replacing
 from pipeline.training.checkpoint import Checkpoint, Checkpoints, RunState
 from pipeline.training.initialisation import Initialisation
 
@@ -49,8 +48,7 @@ class Run:
     def store(self) -> None:
         """Write the settings and, for a new run, the record."""
         save_config(self.job.settings, self.folder, "train")
-        with replacing(self.folder / RUN_ID) as file:
-            file.write_text(self.record.beginning.run_id)
+        leave_run_id(self.folder, self.record.beginning.run_id)
         if self.checkpoint is None:
             write_record(self.record, self.folder)
 

@@ -14,8 +14,9 @@ from jobs.reporting.advice import difference_advice, load_advice, training_advic
 from pipeline.decoding.statistics import Score
 from pipeline.errors import UserError
 from tests import runs, tiny
+from tests.wandb_files import wandb_endings, wandb_history, wandb_runs
 
-SMALL = ("train.steps=8", "decode.max_new_tokens=12", "decode.concurrency=[1,3]", "wandb.mode=disabled", "eval.every=2")
+SMALL = ("train.steps=8", "decode.max_new_tokens=12", "decode.concurrency=[1,3]", "eval.every=2")
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +58,17 @@ def test_prompts_become_a_measured_drafter_and_a_report(built):
     assert "1 skipped, where the record has nothing in the column" in page
 
 
+def test_all_phases_are_in_one_wandb_run(built):
+    logged = wandb_history(built)
+    assert logged["phase"] == ["plan", "regenerate", "train", "export", "evaluate"]
+    assert logged["plan/total_hours"][0] == json.loads((built / "plan.json").read_text())["hours"]["total"]
+    assert (logged["answering/records"][-1], logged["answering/share"][-1]) == (44, 1)
+    assert logged["step"] == list(range(1, 9))
+    assert logged["result/accept_length"] == [runs.summary(built)["accept_length"]]
+    assert [run.run_id for run in wandb_runs(built)] == [(built / ".run-id").read_text()]
+    assert wandb_endings(built) == ["finished"]
+
+
 @pytest.mark.parametrize("command", ["build", "train"])
 @pytest.mark.parametrize("given", [f"target.path={tiny.TARGET}", "data.path=demo-corpus"])
 def test_neither_the_target_nor_the_data_is_the_demos_unless_that_is_asked_for(command, given, tmp_path):
@@ -80,6 +92,8 @@ def test_the_folder_alone_goes_on_with_the_same_plan(built, tmp_path, capsys):
     for text in ("the plan that this build began with", "they stay as they are", "Resuming from step", "Phase 5 of 5"):
         assert text in said
     runs.assert_same_run(folder, built)
+    assert len({run.run_id for run in wandb_runs(folder)}) == 1
+    assert wandb_history(folder)["step"] == list(range(1, 9))
 
     others = tiny.write_lines(tmp_path / "others.jsonl", [{"question": "w1 w1 w1 w1 w1 w1 w1 w1 w1"}])
     changes = {
@@ -224,3 +238,5 @@ def test_a_build_that_is_killed_in_each_phase_ends_as_an_unbroken_one(built, pro
         assert process.wait(300) == 0, (tmp_path / "log").read_text()
     runs.assert_same_run(folder, built)
     assert runs.summary(folder)["accept_length"] == runs.summary(built)["accept_length"]
+    assert {run.run_id for run in wandb_runs(folder)} == {(folder / ".run-id").read_text()}
+    assert (sorted({*wandb_history(folder)["step"]}), wandb_endings(folder)[-1]) == (list(range(1, 9)), "finished")

@@ -4,16 +4,18 @@ import json
 
 import numpy as np
 import pytest
+import ray
 import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
+from jobs.reporting.segment import Segment
 from pipeline.blocks import MicroBatch
 from pipeline.losses.dense import dense_head
 from pipeline.training.loss import MicroBatchLoss
 from pipeline.training.schedule import learning_rate
 from tests import runs, tiny
-from tests.wandb_files import wandb_history
+from tests.wandb_files import wandb_endings, wandb_history
 from tests.whole_job import assert_the_whole_job_works
 
 
@@ -79,7 +81,16 @@ def full_run(cluster, tmp_path_factory):
     data = tiny.write_lines(folder / "chats.jsonl", tiny.chat_records(60))
     shared = ("train.steps=30", "eval.prompts=3", "train.keep_checkpoints=1")
     extras = ("eval.every=10", "wandb.mode=offline", "cache.budget_gb=1", f"cache.dir={folder / 'features'}")
-    return runs.job("train", folder / "run <b> #1?", data, *shared, *extras), data, shared
+    finish = Segment.finish
+
+    def note_what_is_reserved(segment, status):
+        states = [group["state"] for group in ray.util.placement_group_table().values()]
+        (folder / "reserved.json").write_text(json.dumps(states))
+        finish(segment, status)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Segment, "finish", note_what_is_reserved)
+        return runs.job("train", folder / "run <b> #1?", data, *shared, *extras), data, shared
 
 
 def test_a_run_leaves_metrics_a_servable_draft_and_its_measurement(full_run):
@@ -113,6 +124,11 @@ def test_wandb_gets_the_same_figures(full_run):
     assert len(logged["acceptance/position_03"]) == len(logged["speed/tokens_per_second"]) == 30
     assert logged["held_out/step"] == [10, 20, 30]
     assert len(logged["result/accept_length"]) == 1
+
+
+def test_wandb_is_finished_once_the_actors_places_are_released(full_run):
+    assert set(json.loads((full_run[0].parent / "reserved.json").read_text())) == {"REMOVED"}
+    assert wandb_endings(full_run[0]) == ["finished"]
 
 
 def test_scoring_and_the_cache_do_not_change_the_result_and_the_best_checkpoint_is_kept(full_run, tmp_path):
