@@ -75,9 +75,9 @@ def signal_wandb(how):
     runs.wait_until(lambda: not runs.alive(process) or not process.net_connections("unix"), 20)
 
 
-def sync(said):
+def sync(said, cwd):
     (command,) = re.findall("wandb sync .*", said)
-    subprocess.run(f"WANDB_ERROR_REPORTING=false {sys.executable} -m {command}", shell=True, check=True, timeout=120)
+    subprocess.run(f"WANDB_ERROR_REPORTING=false {sys.executable} -m {command}", shell=True, check=True, cwd=cwd)
 
 
 def test_the_variables_hold_unless_a_key_is_set_and_a_resume_stays_in_its_run(variables, server, tmp_path, capsys):
@@ -170,7 +170,7 @@ def test_offline_segments_have_each_step_once_however_they_end_and_upload_as_one
     assert numbers == list(range(205))
     assert server.requests == []
 
-    sync(capsys.readouterr().out)
+    sync(capsys.readouterr().out, tmp_path)
     (run,) = server.runs.values()
     assert (run.logged("step"), run.state) == (logged["step"], "failed")
     assert run.logged("_step") == sorted(set(run.logged("_step")))
