@@ -165,9 +165,11 @@ def _service(mode: str) -> Iterator[Any]:
         scratch_folders.add(Path(scratch))
         others = psutil.Process().children()
         own = []
+        hook = sys.excepthook
         try:
             with _asking(), environment({"TMPDIR": scratch}):  # where its process leaves folders
                 settings = wandb.setup().settings
+            sys.excepthook = hook  # or a traceback is printed once for each process that W&B has started
             own = [child for child in psutil.Process().children() if child not in others]
             yield settings
         finally:
