@@ -20,7 +20,6 @@ from actors.runtime.placement import Placement, ResourceRequest, reserve
 from actors.runtime.pool import Pool, Supervision
 from actors.trainer import StepResult, Trainer
 from actors.trainer_group import TrainerGroup
-from jobs.config.values import values_of
 from jobs.launch.running import read_invocation
 from jobs.reporting.metrics import StepLog, StepMetrics
 from jobs.reporting.tracking import RunLog, Tracker
@@ -96,7 +95,8 @@ class TimedLog(StepLog[StepMetrics]):
 
 def measure(samples: Samples, capturers: Pool[Any], places: list[Placement], folder: Path) -> str:
     overrides = ["experiment=qwen3_8b_dfly", "wandb.mode=disabled", "cluster.max_restarts=0", f"output_dir={folder}"]
-    settings = read_invocation("train", overrides).settings
+    invocation = read_invocation("train", overrides)
+    settings = invocation.settings
     train = settings.train
     options = SamplerOptions(0, train.batch_size, train.anchors, 7, train.row_tokens, train.row_blocks)
     plan = Sampler([Part(samples, np.arange(10_000), 1)], options)
@@ -111,7 +111,7 @@ def measure(samples: Samples, capturers: Pool[Any], places: list[Placement], fol
         window=2 * (len(places) + len(capturers)),
         stopper=Stopper(),
     )
-    with Tracker(settings.wandb, folder, "", values_of(settings)) as tracker:
+    with Tracker(invocation) as tracker:
         log = RunLog(metrics, StepLog(folder / "history.jsonl", Score), tracker)
         scores = Scores(None, 0, Prompts({}, 0), checkpoints, log)
         checkpointer = Checkpointer(checkpoints, train, STEPS, scores, log, workers.stopper)

@@ -54,7 +54,10 @@ def run(invocation: Invocation) -> dict[str, Any]:
 class Answering:
     """Opening it reads and checks the prompts, and changes no answer."""
 
-    def __init__(self, invocation: Invocation, gpus: int) -> None:
+    def __init__(
+        self, invocation: Invocation, gpus: int, on_progress: Callable[[int, int], None] = lambda done, records: None
+    ) -> None:
+        self._on_progress = on_progress
         folder = self._folder = invocation.folder
         settings = self._settings = _own_settings(invocation)
         self._layout = resolve_layout(settings, gpus)
@@ -156,6 +159,7 @@ class Answering:
                 self._journal.add(records)
                 done += len(records)
                 bar.update(done, "records answered")
+                self._on_progress(before + done, before + count)
         require(done == count or is_enough(before + done), CHANGED)
 
     def _write_out(self, path: Path) -> int:

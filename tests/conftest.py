@@ -7,7 +7,8 @@ import pytest
 from jobs.launch.quiet import quieten
 
 quieten()
-os.environ.pop("RAY_ADDRESS", None)
+for name in [name for name in os.environ if name == "RAY_ADDRESS" or name.startswith("WANDB_")]:
+    del os.environ[name]
 TEST_SECONDS = 900  # for a test with its fixtures
 
 

@@ -1,5 +1,6 @@
 """From what the user wrote, and what its folder has saved, to a command's settings."""
 
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from jobs.config.validation import validate
 from jobs.config.values import GROUPS, Values, default_values, flatten, is_among, is_setting
 from jobs.folders.outputs import has_begun
 from jobs.folders.paths import lasting_path
+from jobs.migrations.settings import without_wandb_defaults
 from pipeline.errors import UserError, require
 from pipeline.files import digest, require_folder
 from pipeline.training.checkpoint import Checkpoints
@@ -40,7 +42,7 @@ def invocation_of(command: str, written: Written) -> Invocation:
     if file := _file_to_resume_from(command, folder, written):
         without_it = settings
         try:
-            saved = read_saved(file)
+            saved = without_wandb_defaults(read_saved(file))
             settings = _checked(merge(defaults, saved, written)[0], written)
         except UserError as error:
             raise UserError(f"{error} The settings that were not given come from {file}.") from error
@@ -73,11 +75,13 @@ def _checked(values: Values, written: Written) -> Settings:
 
 def _in_one_group(settings: Settings, sweep_folder: Path, varied: dict[str, str]) -> Settings:
     wandb = settings.wandb
-    group = wandb.group or f"{sweep_folder.name[:100]}-{digest(str(sweep_folder))[:6]}"
+    group = (
+        wandb.group or os.environ.get("WANDB_RUN_GROUP") or f"{sweep_folder.name[:100]}-{digest(str(sweep_folder))[:6]}"
+    )
     # Text for the chat template is a part of every prompt, so it is no tag, even if it comes by a variable.
     options = settings.data.template_options
     texts = [key for key, value in flatten(options, "data.template_options.") if without_text(value) != value]
-    tags = list(wandb.tags or ())
+    tags = list(wandb.tags or filter(None, os.environ.get("WANDB_TAGS", "").split(",")))
     for key, value in varied.items():
         is_variable = not is_setting(key) and key not in GROUPS
         may_be_text = any(is_variable or is_among(text, [key]) for text in texts)

@@ -357,20 +357,20 @@ class ClusterSettings:
 
 @dataclass(frozen=True)
 class WandbSettings:
-    mode: Literal["offline", "online", "disabled"] = option(
-        "offline", "`offline`, `online` or `disabled`. `wandb sync` uploads an offline run"
+    mode: Literal["offline", "online", "disabled"] | None = option(
+        None, "`offline`, `online` or `disabled`. Unset: `WANDB_MODE`, or `offline`, which uploads nothing"
     )
-    project: str = option("blockdraft", "The project")
-    entity: str | None = option(None, "The team. Unset: your default")
-    name: str | None = option(None, "The run's name. Unset: its folder's")
-    group: str | None = option(None, "The run's group. Unset: none, or one for all the runs of a sweep")
+    project: str | None = option(None, "The project. Unset: `WANDB_PROJECT`, or `blockdraft`")
+    entity: str | None = option(None, "The team. Unset: `WANDB_ENTITY`, or your default")
+    name: str | None = option(None, "The run's name. Unset: `WANDB_NAME`, or its folder's")
+    group: str | None = option(None, "The run's group. Unset: `WANDB_RUN_GROUP`, or one for all the runs of a sweep")
     tags: list[Annotated[str, Field(min_length=1, max_length=LONGEST_TAG)]] | None = option(
-        None, "The run's tags. A sweep adds the values that it varies"
+        None, "The run's tags. Unset: `WANDB_TAGS`. A sweep adds the values that it varies"
     )
 
     def __post_init__(self) -> None:
         require(
-            self.mode == "disabled" or re.fullmatch(r"[^/\\#?%:]{0,128}", self.project),
+            self.mode == "disabled" or re.fullmatch(r"[^/\\#?%:]{0,128}", self.project or ""),
             f"wandb.project is {self.project!r}. W&B takes up to 128 characters, without / \\ # ? % or a colon. "
             "Put a team's name in wandb.entity.",
         )

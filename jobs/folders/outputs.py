@@ -10,6 +10,7 @@ from pipeline.data.journal import header_of
 from pipeline.serving.origin import MERGED_TARGET, PRIVATE_OPTIONS
 
 RUN_ID = ".run-id"
+WANDB_RUN = ".wandb-run.json"
 RECORD = ".record"
 HELD_OUT_ANSWERS = ".held-out-answers.json"
 JOURNAL = ".journal.jsonl"
@@ -54,7 +55,7 @@ OUTPUTS = {
             *("summary.json", "report.html", "eval/summary.json", "eval/generations.jsonl"),
         ),
         growing=(
-            *("draft/*", "metrics.jsonl", "eval/history.jsonl", HELD_OUT_ANSWERS, RECORD),
+            *("draft/*", "metrics.jsonl", "eval/history.jsonl", HELD_OUT_ANSWERS, RECORD, WANDB_RUN),
             *("checkpoints/step-*", "checkpoints/best", "checkpoints/.writing", RUN_ID, MARKER, RENDEZVOUS),
         ),
         shared=("draft", "eval", "checkpoints", "logs", "wandb"),

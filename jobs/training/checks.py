@@ -23,7 +23,7 @@ from jobs.inputs.prompts import Prompt, PromptReader
 from jobs.inputs.sources import longest_sample, prepared_cache
 from jobs.inputs.target import SPARE_POSITIONS, as_served, check_engine_settings, open_target
 from jobs.reporting.console import counted, say, warn
-from jobs.reporting.tracking import check_tracking
+from jobs.reporting.segment import check_tracking
 from jobs.resolving.job import DataSize, Job, resolve
 from jobs.resolving.layout import Layout
 from jobs.training.prompts import given_sets, prompt_sources

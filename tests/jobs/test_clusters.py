@@ -15,6 +15,7 @@ import pytest
 from actors.engines.sglang.launch import free_port
 from actors.runtime.cluster import LOOPBACK_ONLY
 from tests import runs, tiny
+from tests.wandb_files import wandb_endings, wandb_history, wandb_runs
 
 pytestmark = pytest.mark.system
 ENTRY = str(tiny.ROOT / "docker" / "entry.sh")
@@ -110,6 +111,8 @@ def test_ray_job_submit_runs_the_working_directory_stops_with_a_checkpoint_and_r
     runs.wait_until(lambda: "RUNNING" not in head.job("status", "first").stdout, 60)
     assert "Traceback" not in head.job("logs", "first").stdout
     stopped_at = runs.steps_logged(folder)
+    assert (wandb_history(folder)["step"], wandb_endings(folder)[-1]) == ([*range(1, stopped_at + 1)], "preempted")
+    assert {item.key: item.value_json for item in wandb_runs(folder)[0].config.update}["ray_submission_id"] == '"first"'
 
     result = head.job("submit", *submit)
     assert result.returncode == 0, result.stdout + result.stderr
