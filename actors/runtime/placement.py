@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,11 +13,13 @@ from ray.util.placement_group import placement_group, placement_group_table, rem
 
 from actors.runtime.hardware import Hardware
 from actors.runtime.logs import Log
+from actors.runtime.turns import wait_for_turn
 from pipeline.errors import require
 
 SPILL_THRESHOLD = 0.8  # Ray's
 TOKEN_AMOUNT = 0.01  # actors ask for almost no CPU, so that a small machine can hold them all
 SCALING_SECONDS = 1800
+SPARE_SECONDS = 5  # for Ray to grant a GPU that looked free
 MOST_NODES = 4096  # of a kind that an autoscaler may add without limit
 STORE = "object_store_memory"
 Resources = dict[str, float]
@@ -41,9 +43,9 @@ class ResourceRequest:
         return bundle
 
     def describe(self) -> str:
-        text = f"{self.count} {self.role}"
+        text = f"{self.count} {self.role.removesuffix('s') if self.count == 1 else self.role}"
         if self.gpus:
-            text += f" with {self.gpus:g} GPUs each"
+            text += f" with {self.gpus:g} GPU{'s' * (self.gpus > 1)}{' each' * (self.count > 1)}"
         if self.resource:
             text += f" on nodes with the resource '{self.resource}'"
         return text
@@ -138,16 +140,16 @@ def check_fit(requests: list[ResourceRequest], present: list[Resources], possibl
         return present
     require(
         fits(bundles, possible),
-        f"{_needs(requests)}, and that does not fit the cluster's nodes, which have "
+        f"The job needs {described(requests)}, and that does not fit the cluster's nodes, which have "
         f"{[int(node.get('GPU', 0)) for node in present]} GPUs. Add nodes, or ask for less under cluster.*.",
     )
     return possible
 
 
-def _needs(requests: list[ResourceRequest]) -> str:
+def described(requests: list[ResourceRequest]) -> str:
     gpus = sum(bundle.get("GPU", 0) for bundle in bundles_for(requests)[0])
     asked = ", ".join(request.describe() for request in requests if request.count)
-    return f"The job needs {gpus:g} GPUs ({asked})" if gpus else f"The job needs {asked}"
+    return f"{gpus:g} GPU{'s' * (gpus > 1)} ({asked})" if gpus else f"room for {asked}"
 
 
 def fits(bundles: list[Resources], nodes: list[Resources]) -> bool:
@@ -213,42 +215,69 @@ def _threads(node: Resources, busy_actors: int) -> int:
 
 
 @contextmanager
+def _group(bundles: list[Resources], strategy: str = "PACK") -> Iterator[Any]:
+    group = placement_group(bundles, strategy=strategy)
+    try:
+        yield group
+    finally:
+        remove_placement_group(group)
+
+
+def _spare_groups(request: ResourceRequest, most: float, held: ExitStack) -> Iterator[Any]:
+    """Yield a group for each further actor that free GPUs have room for. None is waited for."""
+    for _ in range(int(min(most, free_places(int(request.gpus), request.resource)))):
+        with ExitStack() as attempt:
+            group = attempt.enter_context(_group([request.bundle()]))
+            if not group.wait(SPARE_SECONDS):
+                return
+            held.push(attempt.pop_all())
+        yield group
+
+
+@contextmanager
 def reserve(
     requests: list[ResourceRequest],
     hardware: Hardware,
-    wait_seconds: float,
+    wait_seconds: float | None,
     new_log: Callable[[str], Log] = lambda name: Log(),
     most_busy: int | None = None,
-    on_scaling: Callable[[str], None] = print,
+    say: Callable[[str], None] = print,
+    spare: float = 0,
 ) -> Iterator[dict[str, list[Placement]]]:
-    """Yield the placements by role. With no threads in `hardware`, each node's cores are shared among its actors."""
+    """Yield the placements by role. With no threads in `hardware`, each node's cores are shared among its actors.
+
+    The first role gets up to `spare` more actors, on GPUs that are free once the job has its turn.
+    """
     present = list(present_nodes().values())
     nodes = check_fit(requests, present, autoscaled_nodes())
-    needs = _needs(requests)
+    needs = f"The job needs {described(requests)}"
     if nodes is not present:
-        wait_seconds = max(wait_seconds, SCALING_SECONDS)
-        on_scaling(f"{needs}. Waiting up to {wait_seconds / 60:.0f} minutes for the autoscaler to add nodes.")
+        wait_seconds = wait_seconds and max(wait_seconds, SCALING_SECONDS)
+        say(f"{needs}, for which the autoscaler has to add nodes.")
     bundles, actors, strategy = _choose_bundles(requests, nodes)
-    group = placement_group(bundles, strategy=strategy)
-    logs = []
-    try:
-        require(
-            group.wait(wait_seconds),
-            f"{needs}, but only {ray.available_resources().get('GPU', 0):g} GPUs are free. "
-            "Run it later, or raise cluster.wait_seconds to queue.",
-        )
-        node_of = placement_group_table(group)["bundles_to_node_id"]
-        crowds = Counter(node_of[bundle] for _, bundle in actors)
+    with ExitStack() as held:
+        group = held.enter_context(_group(bundles, strategy))
+        wait_for_turn(group, needs, wait_seconds, say)
+        seats = [(request, group, bundle) for request, bundle in actors]
+        if spare:
+            seats += [(requests[0], one, 0) for one in _spare_groups(requests[0], spare, held)]
+        nodes_of = {one: placement_group_table(one)["bundles_to_node_id"] for one in {one for _, one, _ in seats}}
+        crowds = Counter(nodes_of[one][bundle] for _, one, bundle in seats)
         alive = present_nodes()
         placements: dict[str, list[Placement]] = {request.role: [] for request in requests}
-        for request, bundle in actors:
+        for request, one, bundle in seats:
             own = placements[request.role]
-            node = node_of[bundle]
-            threads = hardware.threads or _threads(alive.get(node, {}), min(crowds[node], most_busy or len(actors)))
-            logs.append(new_log(f"{request.role.removesuffix('s')}-{len(own)}"))
-            own.append(Placement(group, bundle, request.gpus, replace(hardware, threads=threads, log=logs[-1]), node))
+            node = nodes_of[one][bundle]
+            threads = hardware.threads or _threads(alive.get(node, {}), min(crowds[node], most_busy or len(seats)))
+            log = new_log(f"{request.role.removesuffix('s')}-{len(own)}")
+            held.callback(log.hide_secrets)
+            own.append(Placement(one, bundle, request.gpus, replace(hardware, threads=threads, log=log), node))
         yield placements
-    finally:
-        for log in logs:
-            log.hide_secrets()
-        remove_placement_group(group)
+
+
+def gpus_by_host(placements: list[Placement]) -> dict[str, float]:
+    hosts = {node["NodeID"]: node["NodeManagerHostname"] for node in ray.nodes()}
+    counts: dict[str, float] = {}
+    for place in placements:
+        counts[hosts[place.node]] = counts.get(hosts[place.node], 0) + place.gpus
+    return counts

@@ -7,12 +7,20 @@ from pathlib import Path
 from actors.engines.registry import ENGINES
 from actors.runtime.gpus import check_bf16, check_compiler, visible_gpus
 from actors.runtime.nodes import Nodes
-from actors.runtime.placement import STORE, check_fit, check_held, held_at_least
+from actors.runtime.placement import STORE, check_fit, check_held, described, held_at_least
 from jobs.config.schema import ClusterSettings
 from jobs.reporting.console import warn
 from jobs.resolving.job import Job
-from jobs.resolving.layout import processors_have_bf16
+from jobs.resolving.layout import Layout, processors_have_bf16
 from pipeline.errors import require
+
+
+def check_allowed(layout: Layout) -> None:
+    require(
+        layout.most_gpus is None or layout.gpus <= layout.most_gpus,
+        f"The job needs {described(layout.requests)}, and plan.gpus holds it to {layout.most_gpus}. "
+        "Raise that, or lower cluster.capturers, cluster.trainers or regenerate.engines.",
+    )
 
 
 def check_room(job: Job, nodes: Nodes) -> None:

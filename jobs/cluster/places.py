@@ -1,5 +1,6 @@
 """From a layout to a connected cluster with a place for every actor."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -15,11 +16,11 @@ from actors.runtime.cluster import cluster_address, connected
 from actors.runtime.gpus import NodeCheck, check_driver
 from actors.runtime.hardware import Hardware
 from actors.runtime.logs import Log
-from actors.runtime.placement import Placement, cluster_gpus, free_places, reserve
+from actors.runtime.placement import Placement, cluster_gpus, described, gpus_by_host, reserve
 from actors.runtime.pool import Pool, Supervision
 from actors.target_worker import CacheSetup, TargetWorker
-from jobs.cluster.fitness import warn_of_emulated_bf16
-from jobs.config.schema import ClusterSettings, Settings, TargetSettings
+from jobs.cluster.fitness import check_allowed, warn_of_emulated_bf16
+from jobs.config.schema import Settings, TargetSettings
 from jobs.config.secrets import known_secrets
 from jobs.reporting.console import say, warn
 from jobs.reporting.outcome import report_failure
@@ -95,19 +96,21 @@ def report_loss(loss: str) -> None:
 
 @contextmanager
 def gpus_at_hand(settings: Settings, trains: bool = False) -> Iterator[int]:
-    """Join the user's cluster, and count its GPUs. A private one is not started yet, as mistakes are still to find."""
+    """Join the user's cluster, and count the GPUs that the job may take. A private one is not started yet."""
     cluster = settings.cluster
     if cluster_address(cluster.address) is not None:  # where only the actors' nodes need the engine
         with connected(cluster.address, on_loss=report_loss):
-            yield _noting_dtype(cluster, cluster_gpus())
+            yield _allowed(settings, cluster_gpus())
         return
     ENGINES[settings.target.engine].check_installation(for_capture=trains)
-    if cluster.device != "cpu":
+    if cluster.device != "cpu" and settings.plan.gpus != 0:
         check_driver()
-    yield _noting_dtype(cluster, torch.cuda.device_count())
+    yield _allowed(settings, torch.cuda.device_count())
 
 
-def _noting_dtype(cluster: ClusterSettings, gpus: int) -> int:
+def _allowed(settings: Settings, present: int) -> int:
+    cluster = settings.cluster
+    gpus = present if settings.plan.gpus is None else min(present, settings.plan.gpus)
     if cluster.dtype == "bfloat16" and not uses_gpus(cluster, gpus):
         warn_of_emulated_bf16(cluster, "For a new run, set cluster.dtype=auto.")
     return gpus
@@ -123,13 +126,14 @@ def reserve_places(
     will_train: bool = False,
     while_waiting: Callable[[], None] = lambda: None,
 ) -> Iterator[Places]:
-    """`every_gpu` adds capturers for as long as GPUs are free. `will_train` checks the nodes for a later layout."""
+    """`every_gpu` adds capturers on free GPUs, up to plan.gpus. `will_train` checks the nodes for a later layout."""
     cluster = settings.cluster
     trains = layout.trainers.count > 0
+    check_allowed(layout)
+    spare: float = 0
+    if every_gpu and layout.device == "cuda":
+        spare = math.inf if layout.most_gpus is None else (layout.most_gpus - layout.gpus) // layout.capturers.gpus
     with connected(cluster.address, cluster.store_gb, report_loss):
-        if every_gpu and layout.device == "cuda":
-            count = max(layout.capturers.count, free_places(settings.target.tensor_parallel, cluster.capturer_resource))
-            layout = replace(layout, capturers=replace(layout.capturers, count=count))
         hardware = Hardware(layout.device, layout.dtype, threads=cluster.threads or 0)
         supervision = Supervision(cluster.timeout, cluster.max_restarts, warn, while_waiting)
 
@@ -137,8 +141,12 @@ def reserve_places(
             return Log.new(folder / "logs", name, known_secrets())
 
         most_busy = cluster.window if trains else None
-        with reserve(layout.requests, hardware, cluster.wait_seconds, new_log, most_busy, on_scaling=say) as placements:
+        with reserve(layout.requests, hardware, cluster.wait_seconds, new_log, most_busy, say, spare) as placements:
+            layout = replace(layout, capturers=replace(layout.capturers, count=len(placements["capturers"])))
             if layout.device == "cuda":
+                hosts = gpus_by_host([place for role in placements.values() for place in role])
+                where = ", ".join(f"{gpus:g} on {host}" for host, gpus in hosts.items())
+                say(f"The job takes {described(layout.requests)}: {where}.")
                 _check_nodes(placements, supervision, trains or will_train or ENGINES[settings.target.engine].is_server)
             yield Places(settings.target, layout, supervision, **placements)
 

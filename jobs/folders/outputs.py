@@ -16,6 +16,7 @@ JOURNAL = ".journal.jsonl"
 ANSWERS = "data.jsonl"
 PLAN = "plan.json"
 RECIPE = "recipe.yaml"
+UPLOADS = ".uploads"  # copies of the inputs that came with `ray job submit`
 
 
 @dataclass(frozen=True)

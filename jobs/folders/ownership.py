@@ -4,12 +4,13 @@
 """
 
 import fcntl
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
-from jobs.folders.outputs import OUTPUTS
+from jobs.folders.outputs import OUTPUTS, UPLOADS
 from jobs.folders.paths import local_path
 from jobs.migrations.folders import NOT_YET_WRITTEN, is_written_by
 from pipeline.errors import UserError, first_line, require
@@ -32,7 +33,8 @@ def owned(folder: Path, command: str, inputs: dict[str, list[str]]) -> Iterator[
             with _noted(folder, command):
                 yield
         finally:
-            if is_new and [file.name for file in folder.glob("*")] == [LOCK]:  # a mistake was caught before any work
+            if is_new and {file.name for file in folder.glob("*")} - {UPLOADS} == {LOCK}:  # a mistake, before any work
+                shutil.rmtree(folder / UPLOADS, ignore_errors=True)
                 (folder / LOCK).unlink()
                 folder.rmdir()
 

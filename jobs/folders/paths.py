@@ -1,4 +1,7 @@
-"""What relative paths mean, also under `ray job submit`."""
+"""What relative paths mean, however a job was started.
+
+Outputs start from the root. Inputs are looked for in the working directory, and then under the root.
+"""
 
 import glob
 import os
@@ -8,6 +11,7 @@ from pipeline.errors import require
 from pipeline.files import require_folder
 
 OUTPUT_ROOT = "BLOCKDRAFT_OUTPUT_ROOT"
+SUBMITTED = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # which `ray job submit` gives to a job
 
 
 def is_url(path: str) -> bool:
@@ -19,11 +23,16 @@ def is_rays_copy(path: Path) -> bool:
     return "working_dir_files" in path.parts and "runtime_resources" in path.parts
 
 
+def is_submitted() -> bool:
+    """Such a job's working directory is not the user's: it is Ray's copy, or wherever the head was started."""
+    return SUBMITTED in os.environ or is_rays_copy(Path.cwd())
+
+
 def _output_root() -> Path:
     if os.environ.get(OUTPUT_ROOT):
         require_folder(OUTPUT_ROOT, os.environ[OUTPUT_ROOT])
         return Path(os.environ[OUTPUT_ROOT])
-    return Path.home() / "blockdraft" if is_rays_copy(Path.cwd()) else Path.cwd()
+    return Path.home() / "blockdraft" if is_submitted() else Path.cwd()
 
 
 def real_path(path: str | Path) -> Path:
@@ -40,11 +49,23 @@ def lasting_path(path: str) -> Path:
     return resolved
 
 
+def is_here(path: str) -> bool:
+    """Tell whether a path or a glob names anything."""
+    path = os.path.expanduser(path)
+    return os.path.exists(path) or (glob.has_magic(path) and any(glob.iglob(path, recursive=True)))
+
+
+def places_for(path: str) -> list[Path]:
+    """Return the folders that an input's path may start from, in order. A whole path has none."""
+    if is_url(path) or os.path.isabs(os.path.expanduser(path)):
+        return []
+    return list(dict.fromkeys([Path.cwd(), real_path(_output_root())]))
+
+
 def existing_path(path: str) -> str:
     """Look for an input in the working directory, and then among the outputs of earlier jobs."""
-    if is_url(path) or Path(path).expanduser().exists() or not lasting_path(path).exists():
-        return path
-    return str(lasting_path(path))
+    elsewhere = (str(place / path) for place in places_for(path)[1:])
+    return path if is_here(path) else next(filter(is_here, elsewhere), path)
 
 
 def local_path(path: str) -> Path:
@@ -53,9 +74,5 @@ def local_path(path: str) -> Path:
 
 
 def anchored(path: str) -> str:
-    """Make a local input's path or glob absolute. Leave a URL, a Hub id, and what lies in Ray's copy, as it is."""
-    if is_url(path):
-        return path
-    absolute = os.path.abspath(os.path.expanduser(existing_path(path)))
-    is_local = os.path.exists(absolute) or (glob.has_magic(path) and any(glob.iglob(absolute, recursive=True)))
-    return absolute if is_local and not is_rays_copy(Path(absolute)) else path
+    """Make a local input's path or glob absolute. Leave a URL or a Hub id as it is."""
+    return os.path.abspath(os.path.expanduser(path)) if not is_url(path) and is_here(path) else path

@@ -8,7 +8,7 @@ from pathlib import Path
 from jobs.config.schema import DEMO_CORPUS, DataSettings
 from jobs.config.values import CONF
 from jobs.folders.ownership import writer_of
-from jobs.folders.paths import existing_path, lasting_path, real_path
+from jobs.folders.paths import lasting_path, real_path
 from jobs.inputs.target import SPARE_POSITIONS
 from jobs.reporting.console import console, counted, say
 from pipeline.data.prepared import Prepared, prepare
@@ -48,7 +48,7 @@ def data_sources(data: DataSettings, demo_file: str, is_output: IsOutput) -> lis
         paths = str(CORPUS / demo_file)
     sources = [
         find_source(
-            existing_path(path),
+            path,
             "data.path",
             config=data.config,
             split=data.split,
@@ -63,10 +63,8 @@ def data_sources(data: DataSettings, demo_file: str, is_output: IsOutput) -> lis
 
 
 def eval_sources(paths: str | list[str], encoding: str) -> list[Source]:
-    sources = [
-        find_source(existing_path(path), "eval.path", encoding=encoding, is_output=outputs_but_answers())
-        for path in _listed(paths)
-    ]
+    is_output = outputs_but_answers()
+    sources = [find_source(path, "eval.path", encoding=encoding, is_output=is_output) for path in _listed(paths)]
     return _announced(sources)
 
 

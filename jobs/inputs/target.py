@@ -7,6 +7,7 @@ from huggingface_hub import is_offline_mode
 
 from actors.engines.registry import ENGINES, SERVERS
 from jobs.config.schema import DEMO_TARGET, PlanSettings, Settings, TargetSettings
+from jobs.folders.paths import is_rays_copy, real_path
 from jobs.migrations.checkpoints import has_fingerprint
 from jobs.reporting.console import say, warn
 from pipeline.errors import UserError, require
@@ -114,5 +115,9 @@ def _named_target(chosen: TargetSettings, origin: Origin, drafter: Path) -> Targ
         return target
     require(
         not is_gone(named), f"The drafter was trained for {named}, which is not there. Set target.path to its place."
+    )
+    require(
+        not (Path(named).is_dir() and is_rays_copy(real_path(named))),
+        f"The drafter names {named}, in Ray's temporary copy of the working directory. Set target.path to the model.",
     )
     return open_target(replace(chosen, path=named, revision=revision_for(chosen, origin)))

@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from jobs.config.arguments import Arguments, key_of, read_arguments
@@ -13,6 +14,7 @@ from jobs.folders.ownership import owned
 from jobs.folders.paths import lasting_path
 from jobs.folders.privacy import as_private_as
 from jobs.inputs.commits import commits_for
+from jobs.inputs.finding import found_inputs
 from jobs.migrations.caches import close_caches
 from jobs.migrations.cards import seal_cards
 from jobs.reporting.console import say, warn
@@ -60,7 +62,8 @@ def _run(command: str, invocation: Invocation) -> Any:
     close_caches([lasting_path(cache) for cache in (settings.data.cache_dir, settings.cache.dir) if cache])
     with owned(folder, command, inputs), as_private_as(inputs, folder), resolving_with(commits_for(command, folder)):
         seal_cards(folder)
-        summary = importlib.import_module(f"jobs.{command}").run(invocation)
+        with found_inputs(settings, folder) as found:
+            summary = importlib.import_module(f"jobs.{command}").run(replace(invocation, settings=found))
     report_success(folder, summary)
     return summary
 

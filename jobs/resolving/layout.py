@@ -19,6 +19,7 @@ class Layout:
     trainers: ResourceRequest
     evaluators: ResourceRequest
     window: int  # micro-batches in flight
+    most_gpus: int | None  # that the user allows the job
 
     @property
     def requests(self) -> list[ResourceRequest]:
@@ -34,7 +35,7 @@ class Layout:
 
 
 def resolve_layout(settings: Settings, gpus: int, trains: bool = False, scores: bool = False) -> Layout:
-    """`gpus` are those that the cluster has. A job that does not train has capturers only."""
+    """`gpus` are those at hand. A job that does not train has capturers only."""
     cluster = settings.cluster
     ways = settings.target.tensor_parallel
     is_one_of_each = cluster.trainers == cluster.capturers == ways == 1
@@ -53,6 +54,7 @@ def resolve_layout(settings: Settings, gpus: int, trains: bool = False, scores: 
         trainers=ResourceRequest("trainers", cluster.trainers if trains else 0, each, cluster.trainer_resource),
         evaluators=ResourceRequest("evaluators", evaluators, int(on_gpus), cluster.trainer_resource),
         window=cluster.window or 2 * (cluster.trainers + cluster.capturers),  # one in hand for each, and one waiting
+        most_gpus=settings.plan.gpus,
     )
 
 

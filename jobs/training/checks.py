@@ -10,15 +10,14 @@ import torch
 
 from actors.engines.registry import ENGINES
 from actors.runtime.nodes import Nodes, nodes_at_hand
-from actors.runtime.placement import present_gpus
-from jobs.cluster.fitness import check_nodes, check_room, warn_of_emulated_bf16
+from actors.runtime.placement import free_places, present_gpus
+from jobs.cluster.fitness import check_allowed, check_nodes, check_room, warn_of_emulated_bf16
 from jobs.cluster.places import check_split
 from jobs.config.loading import Invocation
 from jobs.config.schema import DataSettings, Settings, TrainSettings
 from jobs.evaluation.measure import check_decode_settings
 from jobs.exporting.hub import check_push
 from jobs.exporting.vocabulary import check_draft_vocabulary
-from jobs.folders.paths import existing_path
 from jobs.inputs.prompts import Prompt, PromptReader
 from jobs.inputs.sources import longest_sample, prepared_cache
 from jobs.inputs.target import SPARE_POSITIONS, as_served, check_engine_settings, open_target
@@ -94,6 +93,7 @@ def check_run(
         job = replace(job, layout=replace(job.layout, dtype=state.dtype))
         initialisation = Initialisation(record.identity.drafter, target, settings.seed)
     _describe(job)
+    check_allowed(job.layout)
     with nodes_at_hand(settings.cluster.address, gpus) as nodes:
         check_job(job, nodes, is_new=state is None)
         check_nodes(job, nodes, invocation.folder)
@@ -147,7 +147,7 @@ def first_weights(settings: Settings, target: TargetSpec, drafter: DrafterConfig
     train = settings.train
     if train.init_from is None:
         return Initialisation(drafter, target, settings.seed, copy_target_layers=train.copy_target_layers)
-    files = find_drafter(existing_path(train.init_from), "train.init_from")
+    files = find_drafter(train.init_from, "train.init_from")
     require(
         read_drafter(files.name, target, "train.init_from", settings.drafter.proposals).draft_vocabulary is None,
         "train.init_from has a smaller vocabulary, and training needs the whole. "
@@ -225,8 +225,10 @@ def _describe(job: Job) -> None:
 
 
 def warn_of_idle_gpus(layout: Layout) -> None:
+    """Only where nobody has chosen how many to take, and no other job uses the cluster."""
+    is_chosen = layout.most_gpus is not None or layout.capturers.count + layout.trainers.count > 2
     present = present_gpus()
-    if layout.gpus < present:
+    if 0 < layout.gpus < present and not is_chosen and layout.gpus + free_places(1, None) >= present:
         warn(f"The job uses {layout.gpus} of the cluster's {present} GPUs, and leaves the others idle. {CURE}")
 
 

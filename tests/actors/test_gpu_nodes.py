@@ -1,25 +1,29 @@
 """What would go wrong on a node with GPUs. Ray is told of GPUs that are not there, so nothing runs on one."""
 
 import json
+import socket
 import subprocess
 import sys
 
 import pytest
+import torch
 
 from pipeline.errors import UserError
 from pipeline.files import cache_home
 from tests import runs, tiny
 
 WITH_TWO_GPUS = """
-import json, os, pathlib, sys
+import contextlib, io, json, os, pathlib, sys, threading
 from actors.runtime.actor import Actor
 from actors.runtime.cluster import connected
 from actors.runtime.gpus import Gpu
 from actors.runtime.hardware import Hardware
 from actors.runtime.placement import ResourceRequest, reserve
-from jobs.cluster.places import reserve_places
+from jobs.cluster import places as jobs_places
+from jobs.cluster.places import gpus_at_hand, reserve_places
 from jobs.planning import machine
 from jobs.resolving.layout import resolve_layout
+from jobs.training.checks import warn_of_idle_gpus
 from pipeline.errors import UserError
 from tests import runs, tiny
 
@@ -41,6 +45,24 @@ def planned_for():
     found = machine.find_machine(joining.plan, joining.cluster)
     return found.gpus, found.card.name, found.card.memory
 
+def taken(*overrides, trains=False):
+    own = runs.settings("cluster.address=auto", *overrides)
+    with contextlib.redirect_stdout(io.StringIO()) as said, contextlib.redirect_stderr(said):
+        with gpus_at_hand(own) as gpus:
+            layout = resolve_layout(own, gpus, trains)
+            with reserve_places(layout, own, pathlib.Path(sys.argv[1]), every_gpu=not trains) as places:
+                warn_of_idle_gpus(places.layout)
+    return said.getvalue()
+
+def beside(gpus, seconds, *overrides, trains=False):
+    with contextlib.ExitStack() as other:
+        other.enter_context(reserve([ResourceRequest("others", 1, gpus)], Hardware("cuda", "bfloat16", 1), 20))
+        leaving = threading.Timer(seconds, other.close)
+        leaving.start()
+        said = taken(*overrides, trains=trains)
+        leaving.cancel()
+    return said
+
 settings = runs.settings("cluster.device=cuda", "cluster.max_restarts=0")
 tiny.spec()  # which imports Inductor, as a job does
 with connected("local", store_gb=0.2):
@@ -55,7 +77,18 @@ with connected("local", store_gb=0.2):
             refusal = None
     except UserError as error:
         refusal = str(error)
-print(json.dumps({"seen": seen, "refusal": refusal, "by_label": by_label, "by_asking": by_asking}))
+    jobs_places._check_nodes = lambda *_: None  # which would find no GPU
+    shares = {
+        "all": taken(),
+        "held": taken("plan.gpus=1"),
+        "none": taken("plan.gpus=0"),
+        "training held": taken("plan.gpus=1", trains=True),
+        "training alone": taken("cluster.share_gpu=true", trains=True),
+        "training beside": beside(1, 60, "cluster.share_gpu=true", trains=True),
+        "beside": beside(1, 60),
+        "after": beside(2, 1.8),
+    }
+print(json.dumps({"seen": seen, "refusal": refusal, "by_label": by_label, "by_asking": by_asking, **shares}))
 """
 WITH_CUDA_13 = """
 import sys, torch
@@ -101,6 +134,36 @@ def test_compiled_kernels_outlast_a_private_cluster(node):
 def test_a_missing_compiler_is_refused_before_any_model_is_loaded(node):
     assert "has no C compiler" in node["refusal"]
     assert "build-essential" in node["refusal"]
+
+
+@pytest.mark.system
+def test_a_job_says_which_gpus_it_takes_and_is_held_to_fewer(node):
+    assert node["all"].startswith(f"The job takes 2 GPUs (2 capturers with 1 GPU each): 2 on {socket.gethostname()}.")
+    assert [node[case].partition(" (")[0] for case in ("held", "training held", "beside")] == [
+        "The job takes 1 GPU"
+    ] * 3
+    assert node["none"] == ""
+
+
+@pytest.mark.system
+def test_answering_that_has_waited_takes_all_that_came_free(node):
+    assert "the cluster has 0 of its 2 GPU free. Waiting for its turn" in node["after"]
+    assert "The job takes 2 GPUs" in node["after"]
+
+
+@pytest.mark.system
+def test_idle_gpus_are_mentioned_only_if_no_limit_and_no_other_job_explains_them(node):
+    assert "uses 1 of the cluster's 2 GPUs" in node["training alone"]
+    assert "idle" not in node["training held"] + node["training beside"]
+
+
+@pytest.mark.parametrize("command", ["train", "regenerate"])
+def test_a_layout_beyond_the_limit_is_refused_before_the_cluster_starts(command, chats, tmp_path):
+    own = ("cluster.device=cuda", "drafter.head_dim=16", "cluster.capturers=3", "plan.gpus=2")
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(UserError, match=r"3 capturers.* holds it to 2"):
+        patch.setattr(torch.cuda, "device_count", lambda: 8)
+        runs.job(command, tmp_path, chats, *own)
+    assert not (tmp_path / "logs").exists()
 
 
 def test_small_heads_are_refused_before_the_cluster_starts(chats, tmp_path):

@@ -1,9 +1,67 @@
+import json
+import signal
+import time
+
 import pytest
+import ray
+from ray.experimental.internal_kv import _internal_kv_put
 
 from actors.locality import Router
+from actors.runtime import turns
 from actors.runtime.hardware import Hardware
+from actors.runtime.interrupts import interruptible, stop_requested
 from actors.runtime.placement import ResourceRequest, bundles_for, check_store, fits, reserve, side_by_side
+from jobs.planning import timekeeper
 from pipeline.errors import UserError
+
+CPU = Hardware("cpu", "float32", 1)
+ONE = [ResourceRequest("capturers", 1, 0)]
+
+
+@pytest.fixture
+def other_job(cluster, monkeypatch):
+    """It holds every core."""
+    monkeypatch.setattr(turns, "NOTICE_SECONDS", 0)
+    group = ray.util.placement_group([{"CPU": ray.cluster_resources()["CPU"]}])
+    assert group.wait(30)
+    yield group
+    ray.util.remove_placement_group(group)
+
+
+def waiting_groups():
+    return [one for one in ray.util.placement_group_table().values() if one["state"] == "PENDING"]
+
+
+def test_a_job_waits_its_turn_says_so_and_does_not_spend_its_hours(other_job):
+    said = []
+
+    def say(message):
+        said.append(message)
+        if len(said) == 2:
+            ray.util.remove_placement_group(other_job)
+
+    began, by_the_plan = time.monotonic(), timekeeper._now()
+    with reserve(ONE, CPU, None, say=say) as placements:
+        assert len(placements["capturers"]) == 1
+    assert all("needs room for 1 capturer, and the cluster has 0 of its" in message for message in said[:2])
+    assert (time.monotonic() - began) - (timekeeper._now() - by_the_plan) > 1.9
+
+
+def test_a_job_that_waits_can_be_stopped_or_give_up_and_leaves_the_queue(other_job):
+    stopping = reserve(ONE, CPU, None, say=lambda message: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(KeyboardInterrupt), interruptible(), stopping:
+        pass
+    stop_requested.clear()
+    with pytest.raises(UserError, match=r"CPU free\. Run it later"), reserve(ONE, CPU, 0.1):
+        pass
+    assert waiting_groups() == []
+
+
+def test_a_job_does_not_wait_for_what_its_own_driver_holds(other_job, monkeypatch):
+    _internal_kv_put("_ray_internal_job_info_mine", json.dumps({"entrypoint_num_cpus": 1}), namespace="job")
+    monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", json.dumps({"metadata": {"job_submission_id": "mine"}}))
+    with pytest.raises(UserError, match="by an --entrypoint option"), reserve(ONE, CPU, 10):
+        pass
 
 
 def test_a_cluster_without_the_gpus_says_so_with_the_numbers(cluster):

@@ -1,8 +1,9 @@
-"""A Ray head started by the Docker entry script, with a second node, all on loopback."""
+"""A Ray head that is started by the commands of docs/clusters.md, with a second node, all on loopback."""
 
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -14,10 +15,11 @@ import pytest
 
 from actors.engines.sglang.launch import free_port
 from actors.runtime.cluster import LOOPBACK_ONLY
+from pipeline.serving.folder import read_drafter
+from pipeline.target.spec import read_target
 from tests import runs, tiny
 
 pytestmark = pytest.mark.system
-ENTRY = str(tiny.ROOT / "docker" / "entry.sh")
 # `ray start` adds no node to a cluster that is held to loopback, so this does what it would.
 SECOND_NODE = """
 import signal, sys
@@ -29,47 +31,51 @@ signal.pause()
 """
 
 
+def commands_under(title):
+    section = (tiny.ROOT / "docs" / "clusters.md").read_text().partition(f"\n## {title}\n")[2]
+    return re.search(r"```bash\n(.*?)\n```", section, re.S)[1]
+
+
 @pytest.fixture(scope="module")
 def head(tmp_path_factory):
+    """It has room for one capturer that asks for the resource `first`. Only the page's ports are changed."""
     home = tmp_path_factory.mktemp("home")
-    port = free_port()
-    dashboard = free_port()
-    environment = {
-        **LOOPBACK_ONLY,
-        "HOME": str(home),
-        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN_PATH": str(home / "token"),
-        "RAY_JOB_STOP_WAIT_TIME_S": "60",
-        "DASHBOARD_PORT": str(dashboard),
-        "STORE_GB": "1",
-    }
+    ports = {"6379": str(free_port()), "8265": str(free_port())}
+    address = f"127.0.0.1:{ports['6379']}"
+    dashboard = f"--address=http://127.0.0.1:{ports['8265']}"
+    preparing = commands_under("Preparing each node")
+    assert all(f"{name}={value}" in preparing for name, value in LOOPBACK_ONLY.items() if "SOCKET" not in name)
+    assert "echo '{}' > ~/ray_bootstrap_config.yaml" in preparing
+    shell = {**LOOPBACK_ONLY, "HOME": str(home), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    environment = {**shell, "RAY_AUTH_MODE": "token"}
 
-    def call(*command):
-        return subprocess.run(
-            command, capture_output=True, text=True, env=runs.user_environment(**environment), cwd=tiny.ROOT
-        )
+    def script(commands, *more):
+        text = re.sub("|".join(ports), lambda port: ports[port[0]], commands)
+        return ["bash", "-ec", f"{text} {shlex.join(more)}"]
+
+    def job(action, *rest):
+        command = ["ray", "job", action, dashboard, *rest]
+        return subprocess.run(command, capture_output=True, text=True, env=runs.user_environment(**environment))
 
     def worker():
-        command = [sys.executable, "-c", SECOND_NODE, f"127.0.0.1:{port}"]
-        return runs.background(command, home / "worker.log", **environment)
+        return runs.background([sys.executable, "-c", SECOND_NODE, address], home / "worker.log", **environment)
 
-    with tempfile.TemporaryDirectory(dir="/tmp") as sockets:
-        ports = (f"--port={port}", f"--ray-client-server-port={free_port()}", "--dashboard-agent-listen-port=0")
-        resources = ('--resources={"first": 1}', "--num-cpus=1", "--num-gpus=0")
-        command = [ENTRY, "head", f"--temp-dir={sockets}", *ports, *resources]
-        with runs.background(command, home / "head.log", **environment) as process:
-            runs.wait_until(lambda: call(ENTRY, "ready").returncode == 0, pause=1, process=process)
-            job = ("ray", "job")
-            address = f"--address=http://127.0.0.1:{dashboard}"
+    with tempfile.TemporaryDirectory(dir="/tmp") as sessions:
+        own = (f"--temp-dir={sessions}", f"--ray-client-server-port={free_port()}", "--dashboard-agent-listen-port=0")
+        size = ('--resources={"first": 0.01}', "--num-cpus=1", "--num-gpus=0", "--object-store-memory=1000000000")
+        command = script(f"{preparing}\n{commands_under('Starting the head')}", *own, *size)
+        with runs.background(command, home / "head.log", **shell, PYTHONUNBUFFERED="1") as process:
+            runs.wait_until(lambda: "will now block" in process.log.read_text(), process=process)
             yield SimpleNamespace(
                 home=home,
+                sessions=Path(sessions),
                 process=process,
-                call=call,
-                worker=worker,
+                address=address,
+                shell=shell,
                 environment=environment,
-                address=f"127.0.0.1:{port}",
-                job=lambda action, *rest: call(*job, action, address, *rest),
+                script=script,
+                job=job,
+                worker=worker,
             )
 
 
@@ -79,43 +85,6 @@ def unbroken(cluster, chats, tmp_path_factory):
 
 
 LONG = ("train.steps=60", "train.checkpoint_every=7")
-
-
-def test_ray_job_submit_runs_the_working_directory_stops_with_a_checkpoint_and_resumes(head, chats, unbroken, tmp_path):
-    for package in ("actors", "conf", "jobs", "pipeline"):
-        shutil.copytree(tiny.ROOT / package, tmp_path / package, ignore=shutil.ignore_patterns("__pycache__"))
-    with (tmp_path / "jobs" / "__init__.py").open("a") as file:
-        file.write("print('the submitted copy')\n")
-    arguments = runs.arguments(
-        "train", "outputs/submitted", chats, "train.steps=60", "train.checkpoint_every=1000", "wandb.mode=offline"
-    )
-    submit = (f"--working-dir={tmp_path}", "--", "python", "-m", "jobs.train", *arguments)
-    folder = head.home / "blockdraft" / "outputs" / "submitted"  # not in Ray's copy of the working directory
-
-    assert head.job("submit", "--no-wait", "--submission-id=first", *submit).returncode == 0
-
-    def has_begun():
-        assert "FAILED" not in head.job("status", "first").stdout.upper(), head.job("logs", "first").stdout
-        return runs.actors_of(head.process, "Trainer")
-
-    runs.wait_until(has_begun, pause=1, process=head.process)
-    runs.wait_until(lambda: runs.steps_logged(folder) >= 2, 60, process=head.process)
-    (trainer,) = runs.actors_of(head.process, "Trainer")
-    trainer.suspend()  # or the run would end before the request arrives
-    head.job("stop", "--no-wait", "first")
-    runs.wait_until(lambda: "Stopping after a checkpoint" in head.job("logs", "first").stdout, 30)
-    trainer.resume()
-    runs.wait_until(lambda: list(folder.glob("checkpoints/step-*")) and not runs.alive(trainer), 30)
-    runs.wait_until(lambda: "Stopped." in head.job("logs", "first").stdout, 60)
-    runs.wait_until(lambda: "RUNNING" not in head.job("status", "first").stdout, 60)
-    assert "Traceback" not in head.job("logs", "first").stdout
-    stopped_at = runs.steps_logged(folder)
-
-    result = head.job("submit", *submit)
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert "the submitted copy" in result.stdout
-    assert f"Resuming from step {stopped_at} of 60" in result.stdout
-    runs.assert_same_run(folder, unbroken)
 
 
 def test_capture_and_trainers_on_different_nodes_survive_the_loss_of_one(head, chats, unbroken, tmp_path):
@@ -137,38 +106,63 @@ def test_capture_and_trainers_on_different_nodes_survive_the_loss_of_one(head, c
     runs.assert_same_run(tmp_path / "run", unbroken)
 
 
-def test_the_entry_script_submits_text_as_text_and_passes_failure_on(head, chats, tmp_path):
-    folder = tmp_path / "it's $(touch x); here"
-    result = head.call(ENTRY, "submit", "build", *runs.arguments("build", folder, chats, "train.steps=2"))
+def test_two_builds_by_the_page_take_turns_and_outlast_rays_folders(head, chats, tmp_path):
+    """One is stopped, and resumed without its upload. This test ends the head, and so comes last."""
+    project = tmp_path / "project"
+    for package in ("actors", "conf", "jobs", "pipeline"):
+        shutil.copytree(tiny.ROOT / package, project / package, ignore=shutil.ignore_patterns("__pycache__"))
+    with (project / "jobs" / "__init__.py").open("a") as file:
+        file.write("print('the submitted copy')\n")
+    shutil.copytree(tiny.TARGET, project / "my-model")
+    shutil.copy(chats, project / "prompts.jsonl")
+    small = runs.arguments("train", None, None, "train.steps=60", "train.checkpoint_every=1000", "wandb.mode=offline")
+    small = [*(word for word in small if not word.startswith("target.path")), "cluster.capturer_resource=first"]
+    root = head.home / "blockdraft" / "runs"
+
+    def submitted(name):
+        commands = commands_under("Submitting a job").replace("runs/first", f"runs/{name}")
+        command = head.script(f"cd {shlex.quote(str(project))}\n{commands}", *small)
+        return runs.background(command, tmp_path / f"{name}.log", **head.shell)
+
+    with submitted("first") as first, submitted("second") as second:
+        jobs = {root / "first": first, root / "second": second}
+
+        def ended():
+            return [run for run, job in jobs.items() if job.poll() is not None or (run / "summary.json").exists()]
+
+        unbroken = runs.wait_until(ended, 600)[0]
+        assert (unbroken / "summary.json").exists(), jobs[unbroken].log.read_text()
+        (stopped,) = jobs.keys() - {unbroken}
+        job = jobs[stopped]
+        runs.wait_until(lambda: runs.steps_logged(stopped) >= 2, process=job)
+        (trainer,) = runs.actors_of(head.process, "Trainer")
+        trainer.suspend()  # or the run would end before the request arrives
+        head.job("stop", "--no-wait", re.search(r"raysubmit_\w+", job.log.read_text())[0])
+        runs.wait_until(lambda: "Stopping after a checkpoint" in job.log.read_text(), 30)
+        trainer.resume()
+        job.wait(120)
+        assert jobs[unbroken].wait(60) == 0
+    said = job.log.read_text()
+    assert "the submitted copy" in said
+    assert "the cluster has 0 of its 0.01 first free. Waiting for its turn" in said
+    assert "Stopped." in said
+    assert "Traceback" not in said
+
+    for upload in head.sessions.glob("session_2*/runtime_resources/working_dir_files/*"):
+        shutil.rmtree(upload)
+    stopped_at = runs.steps_logged(stopped)
+    result = head.job("submit", "--", "blockdraft", "build", f"output_dir=runs/{stopped.name}")
     assert result.returncode == 0, result.stdout + result.stderr
-    assert (folder / "draft" / "model.safetensors").exists()
-    assert (folder / "report.html").exists()
-    assert (head.home / "token").stat().st_mode & 0o077 == 0
-    result = head.call(ENTRY, "submit", "train", "sed=1")
-    assert (result.returncode, "Did you mean seed?" in result.stdout) == (1, True)
+    assert f"Resuming from step {stopped_at} of 60" in result.stdout
+    runs.assert_same_run(stopped, unbroken)
 
-
-def test_the_compose_file():
-    compose = ["docker-compose"] if shutil.which("docker-compose") else ["docker", "compose"]
-    assert shutil.which(compose[0]), "This test needs Docker Compose, though no Docker engine."
-    command = [*compose, "-f", tiny.ROOT / "docker" / "compose.yaml", "--profile=manual", "config", "--format=json"]
-    result = subprocess.run(command, capture_output=True, check=True, env={**os.environ, "WANDB_API_KEY": "a key"})
-    services = json.loads(result.stdout)["services"]
-    head = services["head"]
-    train = services["train"]
-    assert head["ulimits"] == {"memlock": -1, "stack": 2**26}
-    assert "target.engine=sglang" in train["command"]
-    assert "SGLANG_CACHE_DIR=/cache/" in (tiny.ROOT / "docker" / "Dockerfile").read_text()
-    assert [port["host_ip"] for port in head["ports"]] == ["127.0.0.1"]
-    assert int(head["shm_size"]) > int(head["environment"]["STORE_GB"]) * 1e9
-    assert head["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
-    assert (head["environment"]["WANDB_API_KEY"], head["environment"]["RAY_JOB_STOP_WAIT_TIME_S"]) == ("a key", "300")
-    assert {"/run/ray", "/cache", "/workspace/outputs"} <= {volume["target"] for volume in head["volumes"]}
-    assert train["network_mode"] == "service:head"
-    assert train["depends_on"]["head"]["condition"] == "service_healthy"
-    image_root = re.search(r"COPY \. (\S+)", (tiny.ROOT / "docker" / "Dockerfile").read_text())[1]
-    for script, *rest in (train["entrypoint"], services["job"]["entrypoint"], head["healthcheck"]["test"][1:]):
-        assert str(tiny.ROOT / Path(script).relative_to(image_root)) == ENTRY
-        assert f"\n{rest[0]})" in Path(ENTRY).read_text()
-    assert runs.settings(*train["command"], command=train["entrypoint"][-1]).target.engine == "sglang"
-    assert [(volume["source"], volume["target"]) for volume in train["volumes"]] == [("token", "/run/ray")]
+    runs.kill_all([head.process, *runs.descendants(head.process)])
+    shutil.rmtree((head.sessions / "session_latest").resolve())
+    for run in jobs:
+        kept = [file for file in run.rglob("*") if file.is_file() and not {"logs", "wandb"} & set(file.parts)]
+        assert [file for file in kept if os.fsencode(head.sessions) in file.read_bytes()] == []
+        words = shlex.split(re.search(r".*sglang\.launch_server.*", (run / "draft" / "README.md").read_text())[0])
+        target, draft = (words[words.index(flag) + 1] for flag in ("--model-path", "--speculative-draft-model-path"))
+        assert read_target(target).fingerprint == tiny.spec().fingerprint
+        assert read_drafter(draft, read_target(target)).config.proposals == 3
+        assert json.loads((run / "draft" / "config.json").read_text())["blockdraft_target"] == target

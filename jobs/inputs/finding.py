@@ -1,0 +1,106 @@
+"""Give a job's inputs paths that outlast it, and say where a missing one was looked for."""
+
+import glob
+import os
+import shutil
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import takewhile
+from pathlib import Path
+
+from jobs.config.schema import Settings
+from jobs.config.validation import with_values
+from jobs.config.values import flatten, input_paths, values_of
+from jobs.folders.outputs import RUN_ID, UPLOADS
+from jobs.folders.paths import existing_path, is_here, is_rays_copy, is_submitted, is_url, local_path, places_for
+from jobs.folders.privacy import HOLD_PROMPTS, SOURCES
+from jobs.reporting.console import say
+from pipeline.errors import UserError
+from pipeline.files import digest, file_digest, keeping_private, object_in, replacing, write_json
+from pipeline.hub import ADAPTER_CONFIG
+from pipeline.serving.origin import PRIVATE_OPTIONS
+
+BASE = "base_model_name_or_path"
+LEFT_OUT = (
+    "ray job submit --working-dir leaves out whatever .gitignore or .rayignore names. "
+    "Put it on shared storage and give its whole path, or submit with RAY_RUNTIME_ENV_IGNORE_GITIGNORE=1."
+)
+NOT_UPLOADED = "The job was submitted without --working-dir, so it has none of the submitter's files."
+
+
+@contextmanager
+def found_inputs(settings: Settings, folder: Path) -> Iterator[Settings]:
+    """Yield the settings with each input where it is found, or with its copy in `folder` if Ray would delete it."""
+    given = input_paths(settings)
+    found = {key: [_lasting(name, key, folder) for name in names] for key, names in given.items()}
+    values = dict(flatten(values_of(settings)))
+    changes = {key: names if isinstance(values[key], list) else names[0] for key, names in found.items()}
+    try:
+        yield settings if found == given else with_values(settings, changes)
+    except UserError as error:
+        # Only its reader knows whether a name may be a Hub id, and whether the job can do without it.
+        for key, names in found.items():
+            for name in names:
+                if note := _note_on(name, key, str(error), folder):
+                    raise UserError(f"{error} {note}") from error
+        raise
+
+
+def _lasting(name: str, key: str, folder: Path) -> str:
+    path = local_path(name)
+    if is_url(name.removeprefix("file://")) or not (is_rays_copy(path) and is_here(str(path))):
+        return existing_path(name)
+    kept = _kept_copy(path, key, folder)
+    say(f"Ray deletes the uploaded {name} later, so the job keeps it as {kept}")
+    return kept
+
+
+def _kept_copy(path: Path, key: str, folder: Path) -> str:
+    """Name the copy by its content, so that no later upload changes what an earlier job has named."""
+    is_glob = not path.exists()
+    if is_glob:
+        top = Path(*takewhile(lambda part: not glob.has_magic(part), path.parts))
+        inside = list(map(Path, glob.glob(str(path), recursive=True)))
+    else:
+        runs = [above for above in path.parents[:2] if key in ("draft", "checkpoint") and (above / RUN_ID).exists()]
+        top = runs[0] if runs else path  # these two are read together with their run
+        inside = [top, *top.rglob("*")]
+    files = {str(file.relative_to(top.parent)): file for file in inside if file.is_file()}
+    adapter = object_in((top / ADAPTER_CONFIG).read_bytes()) if (top / ADAPTER_CONFIG).is_file() else {}
+    changed = {BASE: _lasting(adapter[BASE], key, folder)} if _names_a_whole_model(adapter) else {}
+
+    home = folder / UPLOADS / digest([{name: file_digest(file) for name, file in files.items()}, changed])[:12]
+    private = [home] if key in SOURCES else [home / top.name / name for name in HOLD_PROMPTS]
+    with keeping_private([*private, *(home / name for name in files if name.endswith(PRIVATE_OPTIONS))]):
+        for name, file in files.items():
+            if not (home / name).exists():
+                (home / name).parent.mkdir(parents=True, exist_ok=True)
+                if changed and file == top / ADAPTER_CONFIG:
+                    write_json(home / name, adapter | changed)
+                    continue
+                with replacing(home / name) as copy:
+                    shutil.copyfile(file, copy)
+    return os.path.join(glob.escape(str(home)) if is_glob else home, path.relative_to(top.parent))
+
+
+def _names_a_whole_model(adapter: dict[str, object]) -> bool:
+    base = adapter.get(BASE)
+    return isinstance(base, str) and bool(base) and not (local_path(base) / ADAPTER_CONFIG).exists()
+
+
+def _note_on(name: str, key: str, error: str, folder: Path) -> str | None:
+    """Add to an error about this input."""
+    if name not in error or is_url(name):
+        return None
+    if Path(name).is_relative_to(folder / UPLOADS):
+        return f"If a file is missing from it: {LEFT_OUT}" if error.startswith((f"{key}: ", f"{name} ")) else None
+    if is_here(name) or not error.startswith(f"{key}: "):
+        return None
+    places = " and ".join(map(str, places_for(name)))
+    if not is_submitted():
+        return f"It was looked for in {places}." if places else None
+    if not places:
+        return f"It was looked for on {socket.gethostname()}, where the job's driver runs."
+    why = LEFT_OUT if is_rays_copy(Path.cwd()) else NOT_UPLOADED
+    return f"It was looked for on {socket.gethostname()}, in {places}. {why}"
