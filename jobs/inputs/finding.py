@@ -63,15 +63,16 @@ def _kept_copy(path: Path, key: str, folder: Path) -> str:
         top = Path(*takewhile(lambda part: not glob.has_magic(part), path.parts))
         inside = list(map(Path, glob.glob(str(path), recursive=True)))
     else:
-        runs = [above for above in path.parents[:2] if key in ("draft", "checkpoint") and (above / RUN_ID).exists()]
+        runs = [run for run in path.parents[:2] if key in ("draft", "checkpoint") and (run / RUN_ID).exists()]
         top = runs[0] if runs else path  # these two are read together with their run
         inside = [top, *top.rglob("*")]
-    files = {str(file.relative_to(top.parent)): file for file in inside if file.is_file()}
+    above = top if top.parent.name == "working_dir_files" else top.parent  # Ray's own names are left behind
+    files = {str(file.relative_to(above)): file for file in inside if file.is_file()}
     adapter = object_in((top / ADAPTER_CONFIG).read_bytes()) if (top / ADAPTER_CONFIG).is_file() else {}
     changed = {BASE: _lasting(adapter[BASE], key, folder)} if _names_a_whole_model(adapter) else {}
 
     home = folder / UPLOADS / digest([{name: file_digest(file) for name, file in files.items()}, changed])[:12]
-    private = [home] if key in SOURCES else [home / top.name / name for name in HOLD_PROMPTS]
+    private = [home] if key in SOURCES else [home / top.relative_to(above) / name for name in HOLD_PROMPTS]
     with keeping_private([*private, *(home / name for name in files if name.endswith(PRIVATE_OPTIONS))]):
         for name, file in files.items():
             if not (home / name).exists():
@@ -81,7 +82,7 @@ def _kept_copy(path: Path, key: str, folder: Path) -> str:
                     continue
                 with replacing(home / name) as copy:
                     shutil.copyfile(file, copy)
-    return os.path.join(glob.escape(str(home)) if is_glob else home, path.relative_to(top.parent))
+    return os.path.join(glob.escape(str(home)) if is_glob else home, path.relative_to(above))
 
 
 def _names_a_whole_model(adapter: dict[str, object]) -> bool:

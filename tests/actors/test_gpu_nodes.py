@@ -13,7 +13,7 @@ from pipeline.files import cache_home
 from tests import runs, tiny
 
 WITH_TWO_GPUS = """
-import contextlib, io, json, os, pathlib, sys, threading
+import contextlib, io, json, os, pathlib, sys
 from actors.runtime.actor import Actor
 from actors.runtime.cluster import connected
 from actors.runtime.gpus import Gpu
@@ -54,14 +54,11 @@ def taken(*overrides, trains=False):
                 warn_of_idle_gpus(places.layout)
     return said.getvalue()
 
-def beside(gpus, seconds, *overrides, trains=False):
+def beside(gpus, *overrides, trains=False):
     with contextlib.ExitStack() as other:
         other.enter_context(reserve([ResourceRequest("others", 1, gpus)], Hardware("cuda", "bfloat16", 1), 20))
-        leaving = threading.Timer(seconds, other.close)
-        leaving.start()
-        said = taken(*overrides, trains=trains)
-        leaving.cancel()
-    return said
+        jobs_places.say = lambda message: (print(message), "free. Waiting" in message and other.close())
+        return taken(*overrides, trains=trains)
 
 settings = runs.settings("cluster.device=cuda", "cluster.max_restarts=0")
 tiny.spec()  # which imports Inductor, as a job does
@@ -84,9 +81,9 @@ with connected("local", store_gb=0.2):
         "none": taken("plan.gpus=0"),
         "training held": taken("plan.gpus=1", trains=True),
         "training alone": taken("cluster.share_gpu=true", trains=True),
-        "training beside": beside(1, 60, "cluster.share_gpu=true", trains=True),
-        "beside": beside(1, 60),
-        "after": beside(2, 1.8),
+        "training beside": beside(1, "cluster.share_gpu=true", trains=True),
+        "beside": beside(1),
+        "after": beside(2),
     }
 print(json.dumps({"seen": seen, "refusal": refusal, "by_label": by_label, "by_asking": by_asking, **shares}))
 """

@@ -29,6 +29,12 @@ second = node.Node(parameter.RayParams(gcs_address=sys.argv[1], dashboard_agent_
 print("The node has joined", flush=True)
 signal.pause()
 """
+# It leaves enough of the resource `first` for one capturer.
+OTHER_TENANT = """
+import ray, sys
+ray.init(sys.argv[1])
+assert ray.util.placement_group([{"first": 0.99}], lifetime="detached").wait(60)
+"""
 
 
 def commands_under(title):
@@ -38,7 +44,7 @@ def commands_under(title):
 
 @pytest.fixture(scope="module")
 def head(tmp_path_factory):
-    """It has room for one capturer that asks for the resource `first`. Only the page's ports are changed."""
+    """The page's commands get free ports, and a small size."""
     home = tmp_path_factory.mktemp("home")
     ports = {"6379": str(free_port()), "8265": str(free_port())}
     address = f"127.0.0.1:{ports['6379']}"
@@ -62,7 +68,7 @@ def head(tmp_path_factory):
 
     with tempfile.TemporaryDirectory(dir="/tmp") as sessions:
         own = (f"--temp-dir={sessions}", f"--ray-client-server-port={free_port()}", "--dashboard-agent-listen-port=0")
-        size = ('--resources={"first": 0.01}', "--num-cpus=1", "--num-gpus=0", "--object-store-memory=1000000000")
+        size = ('--resources={"first": 1}', "--num-cpus=1", "--num-gpus=0", "--object-store-memory=1000000000")
         command = script(f"{preparing}\n{commands_under('Starting the head')}", *own, *size)
         with runs.background(command, home / "head.log", **shell, PYTHONUNBUFFERED="1") as process:
             runs.wait_until(lambda: "will now block" in process.log.read_text(), process=process)
@@ -118,6 +124,8 @@ def test_two_builds_by_the_page_take_turns_and_outlast_rays_folders(head, chats,
     small = runs.arguments("train", None, None, "train.steps=60", "train.checkpoint_every=1000", "wandb.mode=offline")
     small = [*(word for word in small if not word.startswith("target.path")), "cluster.capturer_resource=first"]
     root = head.home / "blockdraft" / "runs"
+    tenant = [sys.executable, "-c", OTHER_TENANT, head.address]
+    subprocess.run(tenant, env=runs.user_environment(**head.environment), check=True)
 
     def submitted(name):
         commands = commands_under("Submitting a job").replace("runs/first", f"runs/{name}")
@@ -144,7 +152,7 @@ def test_two_builds_by_the_page_take_turns_and_outlast_rays_folders(head, chats,
         assert jobs[unbroken].wait(60) == 0
     said = job.log.read_text()
     assert "the submitted copy" in said
-    assert "the cluster has 0 of its 0.01 first free. Waiting for its turn" in said
+    assert "the cluster has 0 of its 1 first free. Waiting for its turn" in said
     assert "Stopped." in said
     assert "Traceback" not in said
 
