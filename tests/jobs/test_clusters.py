@@ -156,8 +156,7 @@ def test_two_builds_by_the_page_take_turns_and_outlast_rays_folders(head, chats,
     assert "Stopped." in said
     assert "Traceback" not in said
 
-    for upload in head.sessions.glob("session_2*/runtime_resources/working_dir_files/*"):
-        shutil.rmtree(upload)
+    shutil.rmtree(head.sessions / "session_latest" / "runtime_resources" / "working_dir_files")
     stopped_at = runs.steps_logged(stopped)
     result = head.job("submit", "--", "blockdraft", "build", f"output_dir=runs/{stopped.name}")
     assert result.returncode == 0, result.stdout + result.stderr
