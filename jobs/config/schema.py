@@ -308,7 +308,9 @@ class ExportSettings:
 
 @dataclass(frozen=True)
 class PlanSettings:
-    gpus: Annotated[int, Field(ge=0, le=4096)] | None = option(None, "How many GPUs to plan for. Unset: those at hand")
+    gpus: Annotated[int, Field(ge=0, le=4096)] | None = option(
+        None, "How many GPUs to plan for, and the most that any command takes. Unset: those at hand"
+    )
     gpu: Annotated[str, Field(min_length=1)] | None = option(
         None, "`h100`, `h200`, `b200`, `a100`, `l40s`, `rtx4090` or another. Unset: the kind at hand, or else `h100`"
     )
@@ -350,7 +352,7 @@ class ClusterSettings:
     store_gb: Annotated[float, Field(gt=0, le=10**6)] | None = option(
         None, "The object store of a private cluster. Unset: Ray's choice"
     )
-    wait_seconds: Seconds = option(20, "How long to wait for GPUs that other jobs hold")
+    wait_seconds: Seconds | None = option(None, "How long to wait for GPUs that other jobs hold. Unset: no limit")
     timeout: Seconds = option(1800, "Seconds without progress after which an actor counts as hung")
     max_restarts: CountOrZero = option(3, "Restarts in a row without progress")
 

@@ -9,11 +9,12 @@ _SAMPLING = ("decode.max_new_tokens", "decode.temperature", "decode.top_k", "dec
 _GRAMMARS = ("decode.json_schema", "decode.regex", "decode.ebnf")
 _TRAINING = (
     *("seed", "target", "drafter", "data", "schedule", "train", "cache"),
-    *("eval", "decode", "export", "cluster", "wandb", "report", "plan.serve_with"),
+    *("eval", "decode", "export", "cluster", "wandb", "report", "plan.gpus", "plan.serve_with"),
 )
 _CAPTURERS = (
     *("cluster.address", "cluster.device", "cluster.dtype", "cluster.capturers", "cluster.capturer_resource"),
     *("cluster.threads", "cluster.store_gb", "cluster.wait_seconds", "cluster.timeout", "cluster.max_restarts"),
+    "plan.gpus",
 )
 _BUILDING = ("plan", "regenerate", *_TRAINING)
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from actors.runtime.turns import seconds_waited
 from jobs.config.loading import Invocation
 from jobs.config.schema import Settings
 from jobs.config.validation import with_values
@@ -36,6 +37,11 @@ def _is_the_plans(key: str, account: Account, written: set[str], settings: Setti
     return key in chosen and key not in written and chosen[key] == dict(flatten(values_of(settings)))[key]
 
 
+def _now() -> float:
+    """Read a clock that stands still while the job waits for its turn."""
+    return time.monotonic() - seconds_waited()
+
+
 class Timekeeper:
     """It changes only what the plan chose, and revises `account` as it does."""
 
@@ -43,7 +49,7 @@ class Timekeeper:
         self.account = account
         self._written = invocation.written.keys
         self._hours = invocation.settings.plan.hours or math.inf
-        self._began = began  # by time.monotonic
+        self._began = began - seconds_waited()  # `began` is by time.monotonic, and this by `_now`
 
     def start_answering(self, settings: Settings, share_left: float) -> Callable[[int], bool]:
         """Return what says, of the number of questions asked, whether to stop. Earlier starts count as planned."""
@@ -52,7 +58,7 @@ class Timekeeper:
         may_stop = self._is_the_plans("data.limit", settings)
         sources = len(settings.data.path) if isinstance(settings.data.path, list) else 1
         deadline = self._began + max(seconds, ANSWERING_SHARE * 3600 * self._hours)
-        return lambda asked: may_stop and asked >= FEWEST_PROMPTS * sources and time.monotonic() > deadline
+        return lambda asked: may_stop and asked >= FEWEST_PROMPTS * sources and _now() > deadline
 
     def stop_answering(self, limit: int) -> Choices:
         say(f"Answering has had its share of plan.hours, and stops after the first {limit:,} records of a source.")
@@ -76,7 +82,7 @@ class Timekeeper:
         opened = {*LENGTH_KEYS, *(key for key in PACE_KEYS if self._is_the_plans(key, training))}
         given = dict(flatten(values_of(training))).keys() - opened
         pricer = open_pricer(training, given, will_run=True, reads_eval=False)
-        spent = (time.monotonic() - self._began) / 3600
+        spent = (_now() - self._began) / 3600
         plan = with_steps_for(pricer, {}, self._hours - spent, ("train", "evaluate"))
         steps = plan.estimate.job.identity.steps
         hours = {"regenerate": spent, **{phase: plan.estimate.hours[phase] for phase in ("train", "evaluate")}}

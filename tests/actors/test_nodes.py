@@ -30,10 +30,10 @@ with connected("local", store_gb=0.2), contextlib.ExitStack() as stack:
     said = []
     def scale(message):
         said.append(message)
-        for _ in range(2):
+        for _ in range(2 if len(said) == 1 else 0):
             stack.enter_context(extra_node(gpus=4))
     requests = [ResourceRequest("capturers", 2, 2), ResourceRequest("trainers", 4, 1)]
-    with reserve(requests, Hardware("cuda", "bfloat16", 0), 0.1, on_scaling=scale) as places:
+    with reserve(requests, Hardware("cuda", "bfloat16", 0), 0.1, say=scale) as places:
         nodes = {role: sorted(place.node for place in own) for role, own in places.items()}
 print(json.dumps([before, said, nodes]))
 """
@@ -53,7 +53,7 @@ def test_captures_stay_on_their_node_and_the_weights_are_one_nodes(chats, tmp_pa
 
 
 def test_an_autoscaler_is_waited_for_and_each_node_gets_both_roles():
-    before, (said,), nodes = last_line_of(AUTOSCALED)
+    before, (said, *_), nodes = last_line_of(AUTOSCALED)
     assert before == [8, 0]
     assert "needs 8 GPUs" in said
     assert len(set(nodes["capturers"])) == 2

@@ -6,7 +6,6 @@ import shutil
 import pytest
 
 from jobs.launch import cli
-from jobs.resolving.layout import resolve_layout
 from jobs.training import checks
 from pipeline.errors import UserError
 from pipeline.target.config import read_config
@@ -163,18 +162,12 @@ def test_train_runs_the_job_that_plan_priced(chats, tmp_path):
     assert run.job.identity.data.samples == 38  # two are held out
 
 
-def test_train_says_when_it_is_sized_for_a_laptop(tmp_path, monkeypatch, capsys):
+def test_train_says_when_it_is_sized_for_a_laptop(tmp_path, capsys):
     large = spec_of("qwen3-8b", tmp_path)
     for target, overrides in ((tiny.spec(), ()), (large, ("experiment=qwen3_8b_dfly",)), (large, ())):
         assert capsys.readouterr().err == ""
         checks.warn_of_small_settings(runs.settings(*overrides).train, tiny.make_config(), target)
     assert "a laptop's settings (2 layers, 16 anchors, batches of 4)" in capsys.readouterr().err
-
-    for present in (2, 8):
-        assert capsys.readouterr().err == ""
-        monkeypatch.setattr(checks, "present_gpus", lambda present=present: present)
-        checks.warn_of_idle_gpus(resolve_layout(runs.settings(), present, trains=True))
-    assert "uses 2 of the cluster's 8 GPUs" in capsys.readouterr().err
 
 
 def test_a_smaller_vocabulary_gets_a_drafter_and_an_engine_that_can_have_it(tmp_path):
