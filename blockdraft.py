@@ -182,9 +182,11 @@ def _listen_for_signals() -> None:
 def _main() -> None:
     """Run the console script."""
     _use_own_packages()
-    _listen_for_signals()
-    from jobs.launch.cli import main
-
+    try:
+        _listen_for_signals()
+        from jobs.launch.cli import main
+    except ModuleNotFoundError as error:
+        sys.exit(f"{error}. Serving needs none of blockdraft's dependencies, but its commands do. Run pip install .")
     main()
 
 

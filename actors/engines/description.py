@@ -100,6 +100,13 @@ class Description:
         """Return what a user should know before running the launch command."""
         return ""
 
+    @property
+    def how_to_add_our_models(self) -> str:
+        return (
+            "This pair needs blockdraft's model code. First run `pip install --no-deps .` in a clone of blockdraft, "
+            f"in {self.title}'s environment. That installs nothing else."
+        )
+
     def planned_drafter(self, target: TargetSpec) -> dict[str, Any]:
         """Return the settings of the drafter that a plan chooses."""
         return {"drafter.kind": self.best_drafter}

@@ -12,7 +12,7 @@ from sglang.srt.mem_cache.memory_pool import KVWriteLoc
 from sglang.srt.models import dspark
 from torch import Tensor, nn
 
-from pipeline.drafters.dfly import CorrectionOfLogits, DFlyConfig, HiddenCorrection, mix_taps
+from pipeline.drafters.dfly_parts import STORED_NAMES, CorrectionOfLogits, HiddenCorrection, mix_taps
 
 
 class CorrectionAsBias(dspark.BaseDSparkMarkovHead):
@@ -51,7 +51,7 @@ class Qwen3DFlyModel(dspark.DSparkDraftModel):
         self.markov_head.target_modules.update(embedding=embed_tokens, head=lm_head)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        here = {stored: ours for ours, stored in DFlyConfig.stored_names.items()}
+        here = {stored: ours for ours, stored in STORED_NAMES.items()}
         here["hidden_correction"] = "markov_head.correction"
         split = ((name.split("."), tensor) for name, tensor in weights)
         super().load_weights([(".".join([here.get(path[0], path[0]), *path[1:]]), tensor) for path, tensor in split])

@@ -2,28 +2,14 @@
 
 from collections.abc import Callable
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.drafters.config import DrafterConfig
 from pipeline.drafters.rotary import Rotation, rotate
+from pipeline.drafters.swiglu import SwiGLU
 
 # (query, key, value) of the blocks -> their attention output. The context is already bound.
 Mix = Callable[[Tensor, Tensor, Tensor], Tensor]
-
-
-class SwiGLU(nn.Module):
-    def __init__(self, inputs: int, width: int, outputs: int) -> None:
-        super().__init__()
-        self.gate_proj = nn.Linear(inputs, width, bias=False)
-        self.up_proj = nn.Linear(inputs, width, bias=False)
-        self.down_proj = nn.Linear(width, outputs, bias=False)
-
-    def activations(self, x: Tensor) -> Tensor:
-        return F.silu(self.gate_proj(x)) * self.up_proj(x)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(self.activations(x))
 
 
 class Attention(nn.Module):

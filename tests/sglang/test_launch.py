@@ -1,11 +1,7 @@
-"""The launch command on a drafter's card starts a real server, which answers as the target does."""
+"""The launch command on a drafter's card starts a real server, without the trainer's packages."""
 
 import re
 import shlex
-import sys
-import urllib.request
-from contextlib import suppress
-from pathlib import Path
 
 import pytest
 import torch
@@ -19,6 +15,7 @@ from pipeline.losses.terms import Objective
 from pipeline.serving.folder import write_drafter
 from pipeline.target.spec import read_target
 from tests import runs, tiny
+from tests.environments import for_serving, is_ready
 from tests.overfit import overfit
 from tests.sglang.on_cpu import ENVIRONMENT, SERVER_FLAGS
 
@@ -26,11 +23,6 @@ pytestmark = pytest.mark.sglang
 NAME = "someone/tiny"
 MESSAGES = [{"role": "user", "content": "w1 w8 w3"}]
 TOKENS = 24
-
-
-def is_ready(address):
-    with suppress(OSError), urllib.request.urlopen(f"{address}/health", timeout=30):
-        return True
 
 
 def test_the_cards_command_serves_the_commit_that_was_trained_for_with_proposals_accepted(hub, model, tmp_path):
@@ -45,7 +37,9 @@ def test_the_cards_command_serves_the_commit_that_was_trained_for_with_proposals
     overfit(drafter, tiny.target(), prompt, plain.output_ids, Objective({"ce": 1}), steps=60)
     write_drafter(tmp_path / "trained", drafter, torch.float32)
     export = runs.job("export", tmp_path / "export", None, f"draft={tmp_path / 'trained'}", f"target.path={NAME}")
-    (command,) = re.findall(r".*sglang\.launch_server.*", (export / "README.md").read_text())
+    card = (export / "README.md").read_text()
+    (command,) = re.findall(r".*sglang\.launch_server.*", card)
+    environment = for_serving(tmp_path, card, "SGLang")
     hub.publish(NAME, tiny.retrained(model))
     snapshot = read_target(NAME).folder()
     (snapshot.parents[1] / "refs" / "main").write_text(snapshot.name)
@@ -54,9 +48,16 @@ def test_the_cards_command_serves_the_commit_that_was_trained_for_with_proposals
     address = f"http://127.0.0.1:{port}"
     log = tmp_path / "log"
     with runs.background(
-        ["sh", "-c", f"{command} {shlex.join(SERVER_FLAGS)} --port {port} --decode-log-interval 1"],
+        [
+            "env",
+            "-C",
+            tmp_path,
+            "sh",
+            "-c",
+            f"{command} {shlex.join(SERVER_FLAGS)} --port {port} --decode-log-interval 1",
+        ],
         log,
-        PATH=f"{Path(sys.executable).parent}:{runs.user_environment()['PATH']}",
+        PATH=environment.variables["PATH"],
         HF_HUB_CACHE=constants.HF_HUB_CACHE,
         HF_HUB_OFFLINE="1",
         **ENVIRONMENT,

@@ -69,7 +69,7 @@ class SGLang(Description):
         text = "With a drafter, SGLang runs at most 48 requests at once, unless `--max-running-requests` says more."
         text = "" if pair.memory_flags(self.name) else text
         if model_package(pair.config, pair.target_type, pair.target_architecture):
-            return f"Install blockdraft beside SGLang first: it holds model code that this pair needs. {text}".strip()
+            return f"{self.how_to_add_our_models} {text}".strip()
         return text
 
     def check_installation(self, for_capture: bool) -> str | None:

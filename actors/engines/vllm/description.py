@@ -53,7 +53,7 @@ class VLLM(Description):
         return Launch(shlex.join(words), {"speculative_config": drafting, "per_request_spec_decode_metrics": "summary"})
 
     def remark(self, pair: "Pair") -> str:
-        return "Install blockdraft beside vLLM first: its plugin holds this model." if pair.config.needs_plugin else ""
+        return self.how_to_add_our_models if pair.config.needs_plugin else ""
 
     def check_installation(self, for_capture: bool) -> str | None:
         warning = super().check_installation(for_capture)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from vllm.model_executor.models.qwen3_dflash import DFlashQwen3ForCausalLM, DFlashQwen3Model
 
-from pipeline.drafters.dfly import CorrectionOfLogits, DFlyConfig, HiddenCorrection, mix_taps
+from pipeline.drafters.dfly_parts import STORED_NAMES, CorrectionOfLogits, HiddenCorrection, mix_taps
 
 
 def first_mixed_row(context_states: Tensor, mixed_rows: int) -> int:
@@ -58,7 +58,7 @@ class DFlyForCausalLM(DFlashQwen3ForCausalLM):
         self._of_logits: CorrectionOfLogits | None = None
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        here = {stored: ours for ours, stored in DFlyConfig.stored_names.items()}
+        here = {stored: ours for ours, stored in STORED_NAMES.items()}
         others = []
         correction = {}
         for name, tensor in weights:
