@@ -14,7 +14,11 @@ from pathlib import Path
 from tests import runs, tiny
 
 FOR_TRAINING = ("accelerate", "datasets", "deepspeed", "hydra-core", "omegaconf", "peft", "pyarrow", "ray", "wandb")
-SCRIPT = "#!{python}\nimport sys\nfrom {entry.module} import {entry.attr} as main\nsys.exit(main())\n"
+SCRIPT = """#!{python}
+from {entry.module} import {entry.attr} as main
+if __name__ == "__main__":
+    raise SystemExit(main())
+"""
 
 
 def call(*command, **options):
