@@ -4,6 +4,7 @@ Ray lists and logs a job's command line and environment. So both go into a priva
 """
 
 import asyncio
+import logging
 import os
 import shlex
 import signal
@@ -42,6 +43,7 @@ async def run(client: JobSubmissionClient, folder: Path, arguments: list[str]) -
     return {JobStatus.SUCCEEDED: 0, JobStatus.STOPPED: STOPPED}.get(status, 1)
 
 
+logging.disable(logging.INFO)  # Ray would say that its socket has closed
 address, *arguments = sys.argv[1:]
 with tempfile.TemporaryDirectory(prefix="blockdraft-", dir=Path(os.environ["RAY_AUTH_TOKEN_PATH"]).parent) as private:
     try:
