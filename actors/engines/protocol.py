@@ -14,7 +14,7 @@ from actors.runtime.hardware import Hardware
 from pipeline.blocks import Ints
 from pipeline.decoding.requests import DecodeOptions, Generation, Request
 from pipeline.drafters.config import DrafterConfig
-from pipeline.drafters.registry import drafter_types
+from pipeline.drafters.shapes import parameter_count
 from pipeline.target.size import TargetSize
 from pipeline.target.spec import TargetSpec
 
@@ -38,8 +38,6 @@ class EngineSetup:
     def demand(self, use: Use, hardware: Hardware, drafter: DrafterConfig | None) -> Demand:
         """Say what is asked of the calling actor's own GPUs."""
         assert self.size is not None
-        with torch.device("meta"):
-            weights = drafter_types()[type(drafter)](drafter).parameters() if drafter else ()
         return Demand(
             use=use,
             target=self.target,
@@ -51,7 +49,7 @@ class EngineSetup:
             ways=self.tensor_parallel,
             options=self.options,
             drafter=drafter,
-            drafter_parameters=sum(weight.numel() for weight in weights),
+            drafter_parameters=parameter_count(drafter) if drafter else 0,
             beside_trainer=self.shares_gpu and use == "capture",
         )
 

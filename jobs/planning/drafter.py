@@ -4,19 +4,15 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-import torch
-
 from jobs.config.schema import TrainSettings
 from pipeline.attention.flex import TILE
 from pipeline.attention.sdpa import GROUP_BLOCKS
 from pipeline.drafters.config import DrafterConfig
-from pipeline.drafters.registry import drafter_types
-from pipeline.errors import UserError, first_line
+from pipeline.drafters.shapes import parameter_count, weight_shapes
 from pipeline.losses.fused import CHOSEN_SLOTS, CPU_CHUNK_ROWS, GPU_CHUNK_ROWS
 from pipeline.losses.passes import TILE_ELEMENTS
 
 MARGIN = 1.03  # for masks, indices and the like
-_known_shapes: dict[str, list[torch.Size]] = {}
 
 
 @dataclass(frozen=True)
@@ -42,13 +38,13 @@ class DrafterSize:
 
     @property
     def parameters(self) -> int:
-        return sum(map(math.prod, _shapes(self.config)))
+        return parameter_count(self.config)
 
     @cached_property
     def _layers(self) -> int:
         """The parameters that each position of a block passes through: all but tables of tokens and the taps' own."""
         config = self.config
-        tables = sum(math.prod(shape) for shape in _shapes(config) if config.vocab_size in shape)
+        tables = sum(math.prod(shape) for shape in weight_shapes(config) if config.vocab_size in shape)
         return self.parameters - tables - len(config.taps) * config.hidden_size**2
 
     def training_flops(self, tokens: float, blocks: float, vocabulary: float) -> float:
@@ -134,15 +130,3 @@ class DrafterSize:
             return kept + blocks * size * (5 * self._queries + 2 * self._keys), 3 * keys
         padded = 1 << (max(TILE, tokens, blocks * size) - 1).bit_length()
         return padded * (2 * self._queries + 4 * self._keys), padded * 4 * self._keys
-
-
-def _shapes(config: DrafterConfig) -> list[torch.Size]:
-    """Build the drafter on the meta device, once: a plan tries it in hundreds of layouts."""
-    if repr(config) not in _known_shapes:
-        try:
-            with torch.device("meta"):
-                _known_shapes[repr(config)] = [one.shape for one in drafter_types()[type(config)](config).parameters()]
-        except (RuntimeError, TypeError, ValueError) as error:
-            cure = "Check its sizes in drafter.*."
-            raise UserError(f"The drafter cannot be built ({first_line(error)}). {cure}") from error
-    return _known_shapes[repr(config)]

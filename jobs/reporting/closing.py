@@ -3,7 +3,7 @@
 import textwrap
 from pathlib import Path
 
-from actors.engines.registry import refusals, serve_commands, sizing
+from actors.engines.registry import refusals, remarks, serve_commands, sizing
 from jobs.reporting.advice import load_advice
 from jobs.reporting.card import CARD
 from jobs.reporting.console import counted, say, warn
@@ -45,6 +45,8 @@ def show_serving(pair: Pair, card: Path) -> None:
     say(f"The drafter is in {folder}")
     for engine, command in serve_commands(pair, folder).items():
         say(f"Serve it with {engine}:\n{textwrap.indent(command, '  ')}")
+        if remark := remarks(pair)[engine]:
+            say(remark)
     if sized := sizing(pair):
         say(sized)
     for engine, reason in refusals(pair).items():

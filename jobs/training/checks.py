@@ -6,8 +6,6 @@ import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import torch
-
 from actors.engines.registry import ENGINES
 from actors.runtime.nodes import Nodes, nodes_at_hand
 from actors.runtime.placement import free_places, present_gpus
@@ -32,7 +30,8 @@ from pipeline.data.chat.answering import SHORTEST_ANSWER
 from pipeline.data.chat.template import today
 from pipeline.drafters.config import DrafterConfig
 from pipeline.drafters.registry import drafter_types
-from pipeline.errors import UserError, first_line, require
+from pipeline.drafters.shapes import parameter_count
+from pipeline.errors import UserError, require
 from pipeline.files import PRIVATE_FOLDER
 from pipeline.serving.folder import find_drafter, read_drafter
 from pipeline.serving.origin import Origin
@@ -190,21 +189,13 @@ def _check_disk(job: Job, folder: Path) -> None:
     """A checkpoint is removed only once the next is whole."""
     train = job.settings.train
     count = min(math.ceil(job.identity.steps / train.checkpoint_every), train.keep_checkpoints + 1)
-    size = CHECKPOINT_BYTES * _parameters(job.identity.drafter)
+    size = CHECKPOINT_BYTES * parameter_count(job.identity.drafter)
     disk = shutil.disk_usage(next(above for above in (folder, *folder.parents) if above.exists()))
     require(
         count * size <= disk.free or disk.total == 0,  # as some mounted buckets say
         f"The run needs room for {counted(count, 'checkpoint')} of {size / 1e9:,.2f} GB, and {folder} has "
         f"{disk.free / 1e9:,.2f} GB free. Free some, or choose another output_dir or a smaller drafter.",
     )
-
-
-def _parameters(config: DrafterConfig) -> int:
-    try:
-        with torch.device("meta"):
-            return sum(one.numel() for one in drafter_types()[type(config)](config).parameters())
-    except (RuntimeError, TypeError, ValueError) as error:
-        raise UserError(f"The drafter cannot be built ({first_line(error)}). Check its sizes in drafter.*.") from error
 
 
 def _describe(job: Job) -> None:

@@ -159,6 +159,9 @@ def test_two_builds_by_the_page_take_turns_and_outlast_rays_folders(head, chats,
 
     shutil.rmtree(head.sessions / "session_latest" / "runtime_resources" / "working_dir_files")
     stopped_at = runs.steps_logged(stopped)
+    assert (wandb_history(stopped)["step"], wandb_endings(stopped)[-1]) == ([*range(1, stopped_at + 1)], "preempted")
+    config = {item.key: item.value_json for item in wandb_runs(stopped)[0].config.update}
+    assert json.loads(config["ray_submission_id"]) in said
     result = head.job("submit", "--", "blockdraft", "build", f"output_dir=runs/{stopped.name}")
     assert result.returncode == 0, result.stdout + result.stderr
     assert f"Resuming from step {stopped_at} of 60" in result.stdout
