@@ -24,6 +24,7 @@ class TrainerGroup(Group[Trainer]):
     ) -> None:
         ranks = len(placements)
         super().__init__([Actor(place, kind, setup, rank, ranks) for rank, place in enumerate(placements)], timeout)
+        self.placements = placements
         self._handed_over = [0] * ranks  # micro-batches, in this step
         self._scratch: list[Path] = []
 

@@ -4,9 +4,11 @@ import logging
 import os
 import secrets
 import shutil
+import signal
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ import psutil
 import ray
 from ray._private import ray_constants, utils
 
+from actors.runtime.draining import hearing_notices, hold_vital_nodes
 from actors.runtime.environment import environment
 from actors.runtime.interrupts import scratch_folders
 from actors.runtime.pulse import kill_trees
@@ -54,16 +57,18 @@ def connected(
 ) -> Iterator[None]:
     """Connect for a while. A connection that is already open is used as it is, and left open.
 
-    If the cluster is lost, `on_loss` is told what happened, and then this process ends.
+    If the cluster is lost, `on_loss` is told what happened, and then this process ends. If Ray gives notice of
+    that, the process gets SIGTERM, and so has time to save.
     """
     address = cluster_address(configured_address)
     if ray.is_initialized():
         yield
     elif address is None:
-        with _private_cluster(store_gb), watching(dead_process, on_loss):
+        with _private_cluster(store_gb), watching(dead_process, on_loss), hearing_notices(on_loss):
             yield
     else:
-        with _joined_cluster(address), watching(NodeProbe(), on_loss):
+        with _joined_cluster(address), watching(NodeProbe(), on_loss), hearing_notices(on_loss):
+            hold_vital_nodes()
             yield
 
 
@@ -108,7 +113,7 @@ def _start_head(folder: Path, store_gb: float | None) -> None:
         kernels = str(cache_home() / "kernels")
     actors_environment = {"HOME": str(Path.home()), "TMPDIR": str(folder), KERNEL_CACHE: kernels}
     try:
-        with environment(private_home(folder)):
+        with environment(private_home(folder)), _deaf_to_sigterm():
             _init(
                 "local",
                 include_dashboard=False,
@@ -123,6 +128,19 @@ def _start_head(folder: Path, store_gb: float | None) -> None:
             f"Ray did not start ({first_line(error).partition('. ')[0].rstrip('.')}). The machine may be too busy, or "
             f"short of memory or of space in {folder.parent}. Run the same command again."
         ) from error
+
+
+@contextmanager
+def _deaf_to_sigterm() -> Iterator[None]:
+    """Slurm and systemd signal every process of a job, and Ray's must last until the driver has saved.
+
+    A process inherits the blocked signals of the thread that starts it, and so actors inherit the raylet's.
+    """
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _init(address: str, **options: Any) -> None:
@@ -143,6 +161,9 @@ def _end_head(folder: Path) -> None:
         with suppress(psutil.NoSuchProcess):
             if any(str(folder) in argument for argument in child.cmdline()):
                 processes += [child, *child.children(recursive=True)]
+    if node := ray._private.worker._global_node:
+        for started in chain.from_iterable(node.all_processes.values()):
+            started.process.terminate = started.process.kill  # or Ray waits for each to hear SIGTERM
     try:
         ray.shutdown(wait_for_processes=True)
     finally:

@@ -20,14 +20,14 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def _sleep(running: list[Future[Any]]) -> None:
+def just_wait(running: list[Future[Any]]) -> None:
     wait(running, POLL_SECONDS, FIRST_COMPLETED)
 
 
 class Group(Generic[A]):
     def __init__(self, actors: list[Actor[A]], timeout: float) -> None:
         # Passes the time while the ranks work. It is given their running calls, and returns soon.
-        self.while_waiting: Callable[[list[Future[Any]]], None] = _sleep
+        self.while_waiting: Callable[[list[Future[Any]]], None] = just_wait
         self.timeout = timeout
         self._actors = actors
         self._calls: list[deque[Future[Any]]] = [deque() for _ in actors]

@@ -12,7 +12,9 @@ import ray
 from ray.exceptions import RayError
 
 from actors.runtime.actor import Actor, Ref
+from actors.runtime.draining import check_places
 from actors.runtime.faults import Attempts, Fault, describe, failure
+from actors.runtime.interrupts import stop_requested
 from actors.runtime.placement import Placement
 
 POLL_SECONDS = 0.1
@@ -34,6 +36,7 @@ class Supervision:
     restarts: int
     warn: Callable[[str], None]
     check: Callable[[], None] = lambda: None  # runs all through every wait, and may raise to end it
+    check_places: Callable[[list[Placement]], None] = check_places  # likewise, with the pool's own
 
 
 @dataclass
@@ -166,6 +169,7 @@ class Pool(Generic[A]):
     def wait(self, others: Iterable[Future[Any]] = (), seconds: float = POLL_SECONDS) -> None:
         """Return when a call or one of the `others` ends, or after a short while."""
         self._supervision.check()
+        self._supervision.check_places(self.placements)
         busy = [worker for worker in self._workers if worker.calls]
         wait([*(worker.answer for worker in busy), *others], seconds, FIRST_COMPLETED)
         for worker in self._workers:
@@ -248,12 +252,13 @@ class Pool(Generic[A]):
     def _replace(self, worker: _Worker, fault: Fault) -> None:
         """Start another actor in its place. Meanwhile the living ones take its work."""
         worker.actor.end()
-        worker.attempts.failed(fault)
         calls = worker.calls
-        if calls:  # one that ends every actor that it is given to would otherwise wander among them for ever
-            calls[0].attempts = calls[0].attempts or Attempts(self._supervision.restarts)
-            calls[0].attempts.failed(fault)
-        self._supervision.warn(f"Restarting an actor: {fault}.")
+        if not stop_requested.is_set():  # the signal may have ended it, and giving up now would cost the checkpoint
+            worker.attempts.failed(fault)
+            if calls:  # one that ends every actor that it is given to would otherwise wander among them for ever
+                calls[0].attempts = calls[0].attempts or Attempts(self._supervision.restarts)
+                calls[0].attempts.failed(fault)
+            self._supervision.warn(f"Restarting an actor: {fault}.")
         worker.actor = self._start(worker.placement)
         worker.calls = deque()
         worker.has_answered = False

@@ -4,6 +4,7 @@ Without a raylet or a GCS, Ray's calls block or retry for as long as they are al
 written. So a thread watches, and ends the process from outside those calls.
 """
 
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -23,8 +24,11 @@ def dead_process() -> str | None:
     """Say which vital process of a cluster that we started has died, if any."""
     node = ray._private.worker._global_node
     for kind, name in VITAL_PROCESSES.items():
-        if any(info.process.poll() is not None for info in node.all_processes.get(kind, ())):
-            return f"its {name} died"
+        for info in node.all_processes.get(kind, ()):
+            if info.process.poll() == -signal.SIGKILL:
+                return f"its {name} died of SIGKILL, which the kernel sends when memory runs out"
+            if info.process.poll() is not None:
+                return f"its {name} died, with status {info.process.returncode}"
     return None
 
 
@@ -49,7 +53,7 @@ class NodeProbe:
             lost = self._failures > 2 and time.monotonic() - self._first_failure > SILENT_SECONDS
             return "its GCS does not answer" if lost else None
         self._failures = 0
-        return None if alive else "the raylet of the driver's node died"
+        return None if alive else "the raylet of the driver's node was stopped, or died"
 
 
 @contextmanager
@@ -60,7 +64,7 @@ def watching(find_loss: Callable[[], str | None], on_loss: Callable[[str], None]
         loss = find_loss()
         if loss is None:
             return
-        if stop_requested.is_set():  # a signal to our process group ends Ray's processes too
+        if stop_requested.is_set():  # the cluster may have had the same signal, or have given notice
             stop_at_once()
         on_loss(loss)
         end_this_process(1)

@@ -9,6 +9,7 @@ from jobs.config.secrets import scrubbed
 from jobs.reporting.console import complain
 
 OUTCOME_FILE = "BLOCKDRAFT_OUTCOME_FILE"  # set by blockdraft.py
+RUN_AGAIN = "Run the same command again, and it goes on from what it has saved."
 
 
 def report_success(folder: Path, summary: dict[str, Any]) -> None:
@@ -21,6 +22,10 @@ def report_failure(message: str) -> None:
         _tell_caller({"error": scrubbed(message)})
     else:
         complain(message)
+
+
+def report_loss(loss: str) -> None:
+    report_failure(f"The Ray cluster is lost: {loss}. {RUN_AGAIN}")
 
 
 def _tell_caller(outcome: dict[str, Any]) -> None:

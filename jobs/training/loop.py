@@ -6,7 +6,9 @@ from functools import partial
 
 import numpy as np
 
+from actors.runtime.draining import NodeDrained
 from actors.runtime.faults import Attempts, Fault
+from actors.runtime.group import just_wait
 from actors.stream import Stream
 from actors.trainer_group import TrainerGroup
 from jobs.config.schema import Settings
@@ -55,7 +57,7 @@ class Loop:
         while (saved := self.checkpointer.saved) is None or saved.state.step < self.steps:
             furthest = self._furthest
             try:
-                with self.workers.start_trainers() as trainers:
+                with self.workers.start_trainers() as trainers, self.workers.stopper.using(trainers.placements):
                     self._train_from(beginning.with_progress_of(saved.state) if saved else beginning, trainers)
             except Fault as fault:
                 if self._furthest > furthest:
@@ -74,6 +76,7 @@ class Loop:
         ):
             trainers.join(self.workers.folder, self.checkpointer.saved)
             stream.take_waits()  # starting up is no part of the first step
+            self.checkpointer.start_clock()
             try:
                 while state.step < self.steps:
                     self.workers.stopper.check()
@@ -85,13 +88,16 @@ class Loop:
                         self.checkpointer.save_now(state, trainers)
                         folder = self.checkpointer.checkpoints.folder(state.step)
                         raise UserError(NOT_FINITE.format(state.skipped_in_a_row, folder))
-                    if self.checkpointer.is_due(state.step):
-                        self.checkpointer.begin_save(state, trainers)
+                    if self.checkpointer.save_if_due(state, trainers):
                         stream.take_waits()
                     self.checkpointer.collect(trainers, wait=state.step == self.steps)
-            except StopRequested:
+            except (StopRequested, NodeDrained):
                 # An unfinished step has changed gradients only, so the last whole step can still be saved.
-                self.checkpointer.save_now(state, trainers)
+                trainers.while_waiting = just_wait  # for the capturers may be gone
+                try:
+                    self.checkpointer.save_now(state, trainers)
+                except Fault as fault:
+                    warn(f"Step {state.step} could not be saved before stopping: {fault}.")
                 raise
 
     def _step(self, step: int, dealt: Dealt, trainers: TrainerGroup, stream: Stream) -> StepMetrics:

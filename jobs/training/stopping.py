@@ -1,10 +1,12 @@
-"""Turn Ctrl-C and SIGTERM into a request that the driver answers between two operations."""
+"""Turn Ctrl-C, SIGTERM and the drain of a node into a request that the driver answers between two operations."""
 
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from actors.runtime.draining import check_places
 from actors.runtime.interrupts import handling_signals, stop_requested
+from actors.runtime.placement import Placement
 from jobs.reporting.console import warn
 
 
@@ -14,12 +16,26 @@ class StopRequested(KeyboardInterrupt):
 
 class Stopper:
     def __init__(self) -> None:
+        self._in_use: list[Placement] = []
         self._requested = False
         self._held = False
 
     def check(self) -> None:
         if self._requested and not self._held:
             raise StopRequested
+
+    def check_places(self, placements: list[Placement]) -> None:
+        if not self._held:
+            check_places(placements + self._in_use)
+
+    @contextmanager
+    def using(self, placements: list[Placement]) -> Iterator[None]:
+        """Have every pool's wait check these places too."""
+        self._in_use = placements
+        try:
+            yield
+        finally:
+            self._in_use = []
 
     @contextmanager
     def held(self) -> Iterator[None]:

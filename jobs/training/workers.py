@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -43,6 +43,7 @@ def open_workers(run: Run) -> Iterator[Workers]:
     stopper = Stopper()
     reserving = reserve_places(job.layout, job.settings, run.folder, while_waiting=stopper.check)
     with reserving as places, stopper.listening(), ExitStack() as pools:
+        places = replace(places, supervision=replace(places.supervision, check_places=stopper.check_places))
         warn_of_idle_gpus(job.layout)
         check_store(job.micro_batch_tokens * job.token_bytes, job.layout.window, places.capturers, places.trainers)
         capturers = pools.enter_context(_start_capturers(run, places))

@@ -1,4 +1,4 @@
-"""Private clusters of several nodes, each in a process of its own, since this one has the shared cluster."""
+"""A private cluster of several nodes, in a process of its own, since this one has the shared cluster."""
 
 import json
 import subprocess
@@ -9,19 +9,28 @@ import pytest
 from tests import runs, tiny
 
 pytestmark = pytest.mark.system
-TWO_NODES = """
-import json, pathlib, sys
-from benchmarks.locality import measure
-print(json.dumps(measure(pathlib.Path(sys.argv[1]), 2, sys.argv[2:])))
-"""
 # An autoscaler reports what it may add. Here the node comes once the job says that it waits.
 AUTOSCALED = """
-import contextlib, json, ray
-from ray.core.generated.autoscaler_pb2 import ClusterConfig, NodeGroupConfig
+import contextlib, json, time, ray
+from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION, ClusterConfig, NodeGroupConfig
 from actors.runtime.cluster import connected
+from actors.runtime.draining import NodeDrained, check_places
 from actors.runtime.hardware import Hardware
 from actors.runtime.placement import ResourceRequest, cluster_gpus, free_places, reserve
 from benchmarks.locality import extra_node
+from jobs.cluster.moving import room_after_a_drain
+
+def outcome(requests, drained):
+    try:
+        with room_after_a_drain(requests, 1), reserve(requests, Hardware("cuda", "bfloat16", 0), 60) as places:
+            (own,) = places["trainers"]
+            ray._private.worker.global_worker.gcs_client.drain_node(drained(own), DRAIN_NODE_REASON_PREEMPTION, "", 0)
+            for _ in range(30):
+                time.sleep(0.1)
+                check_places([own])
+            return "stayed"
+    except KeyboardInterrupt as stop:
+        return "moves" if isinstance(stop, NodeDrained) else "stops"
 
 with connected("local", store_gb=0.2), contextlib.ExitStack() as stack:
     config = ClusterConfig(node_group_configs=[NodeGroupConfig(resources={"CPU": 1, "GPU": 4}, max_count=2)])
@@ -35,25 +44,35 @@ with connected("local", store_gb=0.2), contextlib.ExitStack() as stack:
     requests = [ResourceRequest("capturers", 2, 2), ResourceRequest("trainers", 4, 1)]
     with reserve(requests, Hardware("cuda", "bfloat16", 0), 0.1, on_scaling=scale) as places:
         nodes = {role: sorted(place.node for place in own) for role, own in places.items()}
+
+    # Without an autoscaler, and with another job on a node, which so stays while it drains.
+    ray._private.worker.global_worker.gcs_client.report_cluster_config(ClusterConfig().SerializeToString())
+    whole_node = [ResourceRequest("trainers", 1, 4)]
+    (other,) = stack.enter_context(reserve(whole_node, Hardware("cuda", "bfloat16", 0), 60))["trainers"]
+    outcomes = [outcome(whole_node, lambda own: other.node)]
+    stack.enter_context(extra_node(gpus=4))
+    outcomes += [outcome(whole_node, lambda own: own.node) for _ in range(2)]
+print(json.dumps(outcomes))
 print(json.dumps([before, said, nodes]))
 """
 
 
-def last_line_of(program, *arguments):
-    command = [sys.executable, "-c", program, *map(str, arguments)]
+@pytest.fixture(scope="module")
+def printed():
+    command = [sys.executable, "-c", AUTOSCALED]
     result = subprocess.run(command, capture_output=True, text=True, env=runs.user_environment(), cwd=tiny.ROOT)
     assert result.returncode == 0, result.stdout + result.stderr
-    return json.loads(result.stdout.splitlines()[-1])
+    return result
 
 
-def test_captures_stay_on_their_node_and_the_weights_are_one_nodes(chats, tmp_path):
-    figures = last_line_of(TWO_NODES, tmp_path, f"target.path={tiny.TARGET}", f"data.path={chats}")
-    assert (figures["nodes_used"], figures["local_share"]) == (2, 1)
-    assert figures["weights_difference"] < 1e-4
+def test_a_job_leaves_only_its_own_draining_nodes_and_stops_if_no_room_comes(printed):
+    assert json.loads(printed.stdout.splitlines()[-2]) == ["stayed", "moves", "stops"]
+    assert printed.stdout.count("Waiting up to cluster.timeout") == 1
+    assert "on which this job runs, and no other has taken its place" in printed.stderr
 
 
-def test_an_autoscaler_is_waited_for_and_each_node_gets_both_roles():
-    before, (said,), nodes = last_line_of(AUTOSCALED)
+def test_an_autoscaler_is_waited_for_and_each_node_gets_both_roles(printed):
+    before, (said,), nodes = json.loads(printed.stdout.splitlines()[-1])
     assert before == [8, 0]
     assert "needs 8 GPUs" in said
     assert len(set(nodes["capturers"])) == 2

@@ -9,8 +9,10 @@ import torch
 from jobs.config import loading
 from jobs.config.values import default_values
 from jobs.launch import cli
+from jobs.training import checkpointer
 from pipeline.drafters import derive
 from pipeline.errors import UserError
+from pipeline.training.checkpoint import Checkpoints
 from tests import runs, tiny
 
 RELEASED = tiny.ROOT / "tests" / "formats" / "1"
@@ -82,6 +84,36 @@ def test_the_folder_alone_resumes_wherever_it_and_the_user_are(cluster, chats, t
     assert "Resuming from step 3 of 6" in capsys.readouterr().out
     runs.assert_same_run(folder, tmp_path / "whole")
     assert runs.settings("output_dir=moved").wandb.name == "${a}"
+
+
+@pytest.mark.parametrize(("stall", "writing", "seconds"), [(0.1, 1, 60), (2, 10, 200), (1, 60, 240), (30, 900, 600)])
+def test_the_interval_follows_from_what_a_checkpoint_costs(stall, writing, seconds):
+    assert checkpointer.interval(stall, writing) == seconds
+
+
+def test_checkpoints_by_the_clock_resume_and_leave_scores_best_and_pruning_alone(cluster, chats, tmp_path, monkeypatch):
+    options = ("train.steps=9", "train.checkpoint_every=3", "eval.prompts=1", "eval.every=6", "decode.max_new_tokens=4")
+    plain = runs.job("train", tmp_path / "plain", chats, *options)
+    timed = tmp_path / "timed"
+    collect = checkpointer.Checkpointer.collect
+    on_disk = []
+
+    def collect_and_look(self, trainers, wait):
+        collect(self, trainers, wait=True)
+        on_disk.append(self.checkpoints.steps())
+        if len(on_disk) == 8:
+            shutil.copytree(timed, tmp_path / "killed", symlinks=True)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpointer, "LONGEST_SECONDS", 0)
+        patch.setattr(checkpointer.Checkpointer, "collect", collect_and_look)
+        runs.job("train", timed, chats, *options)
+    assert on_disk == [[1], [2], [3], [3, 4], [3, 5], [3, 6], [3, 6, 7], [3, 6, 8], [6, 9]]
+    assert Checkpoints(plain / "checkpoints").steps() == [6, 9]
+    for folder in (timed, runs.job("train", tmp_path / "killed", chats, *options)):
+        runs.assert_same_run(folder, plain)
+        assert (folder / "eval/history.jsonl").read_text() == (plain / "eval/history.jsonl").read_text()
+        assert (folder / "checkpoints/best").readlink() == (plain / "checkpoints/best").readlink()
 
 
 def test_given_keys_and_groups_go_on_top_of_the_saved_settings(unbroken, capsys):
