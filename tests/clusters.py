@@ -48,7 +48,10 @@ def head_and_workers(home, count):
         sizes = ("--num-cpus=0", "--num-gpus=0", "--object-store-memory=100000000", "--dashboard-agent-listen-port=0")
         head = start("head", RAY, "start", "--head", "--block", *options, *sizes)
         word_after("Ray runtime started", head)
-        workers = [start(f"worker-{number}", sys.executable, "-c", WORKER, address) for number in range(count)]
-        nodes = [node for worker in workers for node in word_after("Joined as", worker)]
+        workers = []
+        nodes = []
+        for number in range(count):
+            workers.append(start(f"worker-{number}", sys.executable, "-c", WORKER, address))
+            nodes += word_after("Joined as", workers[-1])
         environment["RAY_ADDRESS"] = address
         yield SimpleNamespace(head=head, workers=workers, nodes=nodes, drain=drain, environment=environment)

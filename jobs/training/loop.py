@@ -79,7 +79,7 @@ class Loop:
             self.checkpointer.start_clock()
             try:
                 while state.step < self.steps:
-                    self.workers.stopper.check()
+                    self.workers.check()
                     metrics = self._step(state.step, ahead.next_step(), trainers, stream)
                     state = state.after_step(metrics.skipped)
                     self._record(metrics, bar)

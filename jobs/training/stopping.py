@@ -30,7 +30,7 @@ class Stopper:
 
     @contextmanager
     def using(self, placements: list[Placement]) -> Iterator[None]:
-        """Have every pool's wait check these places too."""
+        """Have `check_places` look at these too, whose actors are in no pool."""
         self._in_use = placements
         try:
             yield

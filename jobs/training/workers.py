@@ -36,6 +36,11 @@ class Workers:
     window: int  # the micro-batches in flight
     stopper: Stopper
 
+    def check(self) -> None:
+        """Raise if the job has to stop or to move. A pool does so only while it is waited for."""
+        self.stopper.check()
+        self.stopper.check_places(self.capturers.placements + (self.evaluators.placements if self.evaluators else []))
+
 
 @contextmanager
 def open_workers(run: Run) -> Iterator[Workers]:
