@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -36,6 +36,11 @@ class Workers:
     window: int  # the micro-batches in flight
     stopper: Stopper
 
+    def check(self) -> None:
+        """Raise if the job has to stop or to move. A pool does so only while it is waited for."""
+        self.stopper.check()
+        self.stopper.check_places(self.capturers.placements + (self.evaluators.placements if self.evaluators else []))
+
 
 @contextmanager
 def open_workers(run: Run) -> Iterator[Workers]:
@@ -43,6 +48,7 @@ def open_workers(run: Run) -> Iterator[Workers]:
     stopper = Stopper()
     reserving = reserve_places(job.layout, job.settings, run.folder, while_waiting=stopper.check)
     with reserving as places, stopper.listening(), ExitStack() as pools:
+        places = replace(places, supervision=replace(places.supervision, check_places=stopper.check_places))
         warn_of_idle_gpus(job.layout)
         check_store(job.micro_batch_tokens * job.token_bytes, job.layout.window, places.capturers, places.trainers)
         capturers = pools.enter_context(_start_capturers(run, places))
