@@ -1,6 +1,7 @@
 """The actor that owns one copy of the target."""
 
 import pkgutil
+import signal
 import time
 import traceback
 from collections.abc import Callable
@@ -57,6 +58,7 @@ class TargetWorker:
         self._template_options = template_options
         self._date = date
         _, self._dtype = hardware.claim()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})  # by which an engine ends its own processes
         self._dialogues: dict[str, Dialogue] = {}
         self._thinking = ThinkingFinder(setup.target, template_options)
         self._running: dict[Purpose, Engine] = {}  # never more than one

@@ -9,12 +9,12 @@ from actors.capture_bench import measure_capture
 from actors.runtime.cluster import connected
 from actors.runtime.gpus import check_driver
 from actors.stream_bench import measure_stream
-from jobs.cluster.places import report_loss
 from jobs.config.loading import Invocation
 from jobs.config.saving import save_config
 from jobs.config.schema import BenchSettings
 from jobs.launch.cli import main
 from jobs.reporting.console import console, say
+from jobs.reporting.outcome import report_loss
 from pipeline.bench.rounds import measure_rounds
 from pipeline.bench.shapes import SHAPES, Problem, Shape
 from pipeline.bench.suite import run_suite, table

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from actors.runtime.cluster import connected
-from jobs.cluster.places import gpus_at_hand, report_loss
+from jobs.cluster.places import gpus_at_hand
 from jobs.config.loading import Invocation
 from jobs.config.saving import save_config
 from jobs.config.schema import DataSettings, Settings
@@ -27,6 +27,7 @@ from jobs.planning.pricing import open_choices, open_pricer
 from jobs.planning.timekeeper import Timekeeper, reopened
 from jobs.regenerate import Answering
 from jobs.reporting.console import say
+from jobs.reporting.outcome import report_loss
 from jobs.reporting.tracking import Tracker
 from jobs.resolving.job import DataSize
 from jobs.training.beginning import leave_run_id, require_inputs, require_unmeasured, run_id_in

@@ -7,7 +7,7 @@ work, and ends as soon as nothing is reserved on it, or at its deadline. Ray tel
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
 import ray
@@ -23,16 +23,19 @@ HEAD_RESOURCE = "node:__internal_head__"
 # The node of each bundle that lies on a draining one. A placement's own may be out of date, as Ray moves the bundles
 # of a node that has died.
 _leaving: dict[tuple[str, int], str] = {}
+_stranded: set[str] = set()  # groups that wait for a dead node's places while they hold the rest, if there are several
 
 
 class NodeDrained(KeyboardInterrupt):
     """Work was stopped, as by a signal, and can go on elsewhere. The text gives the cause."""
 
 
-def check_places(placements: Iterable[Placement]) -> None:
+def check_places(placements: Collection[Placement]) -> None:
     for place in placements if _leaving else ():
         if node := _leaving.get((place.group.id.hex(), place.bundle)):
             raise NodeDrained(f"Ray is draining the node {node[:8]}, on which this job runs")
+    if _stranded and any(place.group.id.hex() in _stranded for place in placements):
+        raise NodeDrained("Several jobs have lost a node, and each may hold what another now waits for")
 
 
 def hold_vital_nodes() -> None:
@@ -48,14 +51,17 @@ def hearing_notices(on_loss: Callable[[str], None]) -> Iterator[None]:
     done = threading.Event()
 
     def listen() -> None:
-        global _leaving
+        global _leaving, _stranded
         while not done.wait(POLL_SECONDS):
             draining = cluster_state.get_draining_nodes()
             if lost := [name for node, name in vital.items() if node in draining]:
                 on_loss(f"{lost[0]} is being drained, as it is after SIGTERM or before a pre-emption")
                 os.kill(os.getpid(), signal.SIGTERM)
                 return
-            groups = cluster_state.placement_group_table() if draining else {}
+            has_lost = draining or not all(node["Alive"] for node in ray.nodes())
+            groups = cluster_state.placement_group_table() if has_lost else {}
+            waiting = {group for group, table in groups.items() if table["state"] == "RESCHEDULING"}
+            _stranded = waiting if len(waiting) > 1 else set()
             _leaving = {
                 (group, bundle): node
                 for group, table in groups.items()

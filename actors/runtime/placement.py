@@ -63,7 +63,10 @@ class Placement:
 
 
 def present_nodes() -> dict[str, Resources]:
-    return {node["NodeID"]: dict(node["Resources"]) for node in ray.nodes() if node["Alive"]}
+    """Leave out those that are draining, where Ray starts nothing new."""
+    draining = cluster_state.get_draining_nodes()
+    alive = {node["NodeID"]: dict(node["Resources"]) for node in ray.nodes() if node["Alive"]}
+    return {name: resources for name, resources in alive.items() if name not in draining}
 
 
 def autoscaled_nodes() -> list[Resources]:

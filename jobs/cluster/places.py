@@ -20,10 +20,11 @@ from actors.runtime.placement import Placement, cluster_gpus, described, gpus_by
 from actors.runtime.pool import Pool, Supervision
 from actors.target_worker import CacheSetup, TargetWorker
 from jobs.cluster.fitness import check_allowed, warn_of_emulated_bf16
+from jobs.cluster.moving import room_after_a_drain
 from jobs.config.schema import Settings, TargetSettings
 from jobs.config.secrets import known_secrets
 from jobs.reporting.console import say, warn
-from jobs.reporting.outcome import report_failure
+from jobs.reporting.outcome import report_loss
 from jobs.resolving.layout import Layout, uses_gpus
 from pipeline.drafters.config import DrafterConfig
 from pipeline.errors import UserError
@@ -87,13 +88,6 @@ def check_split(chosen: TargetSettings, target: TargetSpec, served: DrafterConfi
         raise UserError(reason)
 
 
-def report_loss(loss: str) -> None:
-    report_failure(
-        f"The Ray cluster is lost: {loss}, as happens when a machine runs out of memory. "
-        "Run the same command again, and it goes on from what it has saved."
-    )
-
-
 @contextmanager
 def gpus_at_hand(settings: Settings, trains: bool = False) -> Iterator[int]:
     """Join the user's cluster, and count the GPUs that the job may take. A private one is not started yet."""
@@ -133,7 +127,10 @@ def reserve_places(
     spare: float = 0
     if every_gpu and layout.device == "cuda":
         spare = math.inf if layout.most_gpus is None else (layout.most_gpus - layout.gpus) // layout.capturers.gpus
-    with connected(cluster.address, cluster.store_gb, report_loss):
+    with (
+        connected(cluster.address, cluster.store_gb, report_loss),
+        room_after_a_drain(layout.requests, cluster.timeout),
+    ):
         hardware = Hardware(layout.device, layout.dtype, threads=cluster.threads or 0)
         supervision = Supervision(cluster.timeout, cluster.max_restarts, warn, while_waiting)
 

@@ -240,7 +240,7 @@ class TrainSettings:
     accept_changed_data: bool = option(
         False, "Let a run of an earlier blockdraft go on, though its data now gives other tokens"
     )
-    checkpoint_every: Count = option(500, "Steps between checkpoints")
+    checkpoint_every: Count = option(500, "Steps between checkpoints. A run also saves every few minutes")
     keep_checkpoints: Count = option(2, "How many of the latest stay, beside the best")
     max_skipped_in_a_row: Count = option(5, "Steps with numbers that are not finite, before the run stops")
     activation_checkpointing: bool = option(False, "Recompute the layers in the backward pass")

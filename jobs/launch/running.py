@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from actors.runtime.draining import NodeDrained
 from jobs.config.arguments import Arguments, key_of, read_arguments
 from jobs.config.composing import compose, hydras_own_text
 from jobs.config.loading import Invocation, invocation_of
@@ -54,6 +55,15 @@ def carry_out(command: str, arguments: Arguments) -> None:
 
 
 def _run(command: str, invocation: Invocation) -> Any:
+    """Every command resumes, so one whose node is drained moves by beginning again."""
+    while True:
+        try:
+            return _run_once(command, invocation)
+        except NodeDrained:
+            invocation = invocation_of(command, invocation.written)
+
+
+def _run_once(command: str, invocation: Invocation) -> Any:
     for warning in invocation.warnings:
         warn(warning)
     folder = invocation.folder

@@ -112,7 +112,7 @@ def store(machine: Machine, actors: int, micro_batch_bytes: float) -> Choices:
     return {"cluster.window": window, "cluster.store_gb": math.ceil(STORE_MARGIN * on_a_node * micro_batch_bytes / 1e9)}
 
 
-def pace(steps: int, hours: float) -> Choices:
-    """Score the run often enough to draw a curve, and lose at most half an hour to a fault."""
+def pace(steps: int) -> Choices:
+    """Score the run often enough to draw a curve. Between two scores, the run saves by the clock."""
     every = max(1, math.ceil(steps / SCORES))
-    return {"eval.every": every, "train.checkpoint_every": max(1, min(every, int(steps / (2 * hours))))}
+    return {"eval.every": every, "train.checkpoint_every": every}

@@ -140,7 +140,7 @@ class Estimate:
     @cached_property
     def disk_gb(self) -> dict[str, float]:
         tokens = self.load.samples * self.sample_tokens
-        kept = self.settings.train.keep_checkpoints + 2  # the best, and the one being written
+        kept = self.settings.train.keep_checkpoints + 3  # the best, a stopgap, and the one being written
         sizes = {
             "answers": 30 * tokens,  # as text and ids, in the journal too, and tokenised
             "checkpoints": kept * 12 * self.drafter.parameters,

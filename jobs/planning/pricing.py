@@ -99,7 +99,7 @@ class Pricer:
     def paced(self, wanted: Choices) -> Plan:
         """Price the choices with the scores and checkpoints that a run of their length gets."""
         estimate = self.price(wanted).estimate
-        return self.price({**wanted, **choices.pace(estimate.job.identity.steps, estimate.hours["train"])})
+        return self.price({**wanted, **choices.pace(estimate.job.identity.steps)})
 
     def on(self, machine: Machine) -> "Pricer":
         return replace(self, machine=machine)

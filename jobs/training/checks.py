@@ -186,9 +186,9 @@ def _check_cache(folder: Path) -> None:
 
 
 def _check_disk(job: Job, folder: Path) -> None:
-    """A checkpoint is removed only once the next is whole."""
+    """A checkpoint is removed only once the next is whole, and there may be a stopgap beside them."""
     train = job.settings.train
-    count = min(math.ceil(job.identity.steps / train.checkpoint_every), train.keep_checkpoints + 1)
+    count = min(math.ceil(job.identity.steps / train.checkpoint_every), train.keep_checkpoints + 1) + 1
     size = CHECKPOINT_BYTES * parameter_count(job.identity.drafter)
     disk = shutil.disk_usage(next(above for above in (folder, *folder.parents) if above.exists()))
     require(

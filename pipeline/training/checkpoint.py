@@ -185,6 +185,10 @@ class Checkpoints:
             if step not in protected and self.folder(step).resolve() != best:
                 _remove(self.folder(step))
 
+    def remove(self, step: int) -> None:
+        if step in self.steps():
+            _remove(self.folder(step))
+
     def mark_best(self, step: int) -> None:
         if (self.root / BEST).is_dir() and not (self.root / BEST).is_symlink():
             return  # a copy of the run has followed the link, and that folder is now the user's

@@ -68,7 +68,7 @@ def test_a_mistake_comes_first(command, mistakes, message, start, tmp_path, monk
 @each_command
 def test_a_disk_that_cannot_hold_the_checkpoints(command, start, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=10**9, free=10**5))
-    with pytest.raises(UserError, match="needs room for 3 checkpoints"):
+    with pytest.raises(UserError, match="needs room for 4 checkpoints"):
         start(command, "train.steps=9", "train.checkpoint_every=2")
 
 
