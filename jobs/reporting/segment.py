@@ -50,6 +50,7 @@ def check_tracking(chosen: WandbSettings) -> None:
     if mode == "disabled":
         return
     import wandb
+    from wandb.env import get_http_timeout
 
     if wandb.run is not None:  # a build's, which has passed this check
         return
@@ -57,7 +58,7 @@ def check_tracking(chosen: WandbSettings) -> None:
         lasting_path(root).mkdir(parents=True, exist_ok=True)
     with _service(mode), suppress(Unreachable):
         if mode == "online":
-            with _asking(wandb.env.get_http_timeout(KEY_SECONDS)):
+            with _asking(get_http_timeout(KEY_SECONDS)):
                 require(wandb.login(verify=True), "there is no key")
 
 
@@ -136,7 +137,7 @@ class Segment:
 
         settings = self._run.settings
         files = set(Path(settings.wandb_dir).glob(f"*run-*/run-{glob.escape(settings.run_id)}.wandb"))
-        latest = {}
+        latest: dict[str, str] = {}
         for file in sorted(
             files - {Path(settings.sync_file)}, key=lambda file: file.parent.name.removeprefix("offline-")
         ):
