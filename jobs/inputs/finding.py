@@ -30,10 +30,21 @@ NOT_UPLOADED = "The job was submitted without --working-dir, so it has none of t
 
 
 @contextmanager
-def found_inputs(settings: Settings, folder: Path) -> Iterator[Settings]:
-    """Yield the settings with each input where it is found, or with its copy in `folder` if Ray would delete it."""
+def found_inputs(settings: Settings, folder: Path, is_handed_out: bool = False) -> Iterator[Settings]:
+    """Yield the settings with each input where it is found, or with its copy in `folder` if Ray would delete it.
+
+    A folder that `is_handed_out` must get no prompts, so it keeps only the target, which its launch commands name.
+    """
     given = input_paths(settings)
-    found = {key: [_lasting(name, key, folder) for name in names] for key, names in given.items()}
+    data = [local_path(name) for key in SOURCES for name in given.get(key, ())]
+    data += [Path(match) for path in data if is_rays_copy(path) for match in glob.glob(str(path), recursive=True)]
+    found = {
+        key: [
+            existing_path(name) if is_handed_out and key != "target.path" else _lasting(name, key, folder, data)
+            for name in names
+        ]
+        for key, names in given.items()
+    }
     values = dict(flatten(values_of(settings)))
     changes = {key: names if isinstance(values[key], list) else names[0] for key, names in found.items()}
     try:
@@ -47,17 +58,20 @@ def found_inputs(settings: Settings, folder: Path) -> Iterator[Settings]:
         raise
 
 
-def _lasting(name: str, key: str, folder: Path) -> str:
+def _lasting(name: str, key: str, folder: Path, data: list[Path]) -> str:
     path = local_path(name)
     if is_url(name.removeprefix("file://")) or not (is_rays_copy(path) and is_here(str(path))):
         return existing_path(name)
-    kept = _kept_copy(path, key, folder)
+    kept = _kept_copy(path, key, folder, data)
     say(f"Ray deletes the uploaded {name} later, so the job keeps it as {kept}")
     return kept
 
 
-def _kept_copy(path: Path, key: str, folder: Path) -> str:
-    """Name the copy by its content, so that no later upload changes what an earlier job has named."""
+def _kept_copy(path: Path, key: str, folder: Path, data: list[Path]) -> str:
+    """Name the copy by its content, so that no later upload changes what an earlier job has named.
+
+    Prompts stay private also where they come with another input: the job's `data`, or those of a run.
+    """
     is_glob = not path.exists()
     if is_glob:
         top = Path(*takewhile(lambda part: not glob.has_magic(part), path.parts))
@@ -69,10 +83,11 @@ def _kept_copy(path: Path, key: str, folder: Path) -> str:
     above = top if top.parent.name == "working_dir_files" else top.parent  # Ray's own names are left behind
     files = {str(file.relative_to(above)): file for file in inside if file.is_file()}
     adapter = object_in((top / ADAPTER_CONFIG).read_bytes()) if (top / ADAPTER_CONFIG).is_file() else {}
-    changed = {BASE: _lasting(adapter[BASE], key, folder)} if _names_a_whole_model(adapter) else {}
+    changed = {BASE: _lasting(adapter[BASE], key, folder, data)} if _names_a_whole_model(adapter) else {}
 
     home = folder / UPLOADS / digest([{name: file_digest(file) for name, file in files.items()}, changed])[:12]
-    private = [home] if key in SOURCES else [home / top.relative_to(above) / name for name in HOLD_PROMPTS]
+    holders = [*(top / name for name in (*HOLD_PROMPTS, UPLOADS, "wandb")), *data]
+    private = [home] if key in SOURCES else [home / one.relative_to(above) for one in holders if top in one.parents]
     with keeping_private([*private, *(home / name for name in files if name.endswith(PRIVATE_OPTIONS))]):
         for name, file in files.items():
             if not (home / name).exists():

@@ -72,7 +72,7 @@ def _run_once(command: str, invocation: Invocation) -> Any:
     close_caches([lasting_path(cache) for cache in (settings.data.cache_dir, settings.cache.dir) if cache])
     with owned(folder, command, inputs), as_private_as(inputs, folder), resolving_with(commits_for(command, folder)):
         seal_cards(folder)
-        with found_inputs(settings, folder) as found:
+        with found_inputs(settings, folder, is_handed_out=command == "export") as found:
             summary = importlib.import_module(f"jobs.{command}").run(replace(invocation, settings=found))
     report_success(folder, summary)
     return summary

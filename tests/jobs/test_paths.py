@@ -76,6 +76,14 @@ def test_an_export_names_neither_an_uploaded_adapter_nor_its_base(upload, root, 
     assert read_target(named).fingerprint == before
 
 
+def test_an_export_takes_none_of_a_runs_prompts_along(upload, root):
+    tiny.saved_drafter("dflash", upload / "run" / "draft")
+    for name in (".run-id", "data.jsonl"):
+        (upload / "run" / name).touch()
+    runs.job("export", "out", "data", "draft=run/draft", "target.path=my-model")
+    assert [copy.name for copy in root.glob("out/.uploads/*/*")] == ["my-model"]
+
+
 def test_a_later_upload_leaves_the_earlier_copy_as_it_is(upload, root):
     first = found(root, "target.path=my-model")
     assert found(root, "target.path=./my-model/") == first
@@ -86,10 +94,19 @@ def test_a_later_upload_leaves_the_earlier_copy_as_it_is(upload, root):
 
 def test_a_drafter_comes_with_its_run_whose_prompts_are_private(upload, root):
     tiny.saved_drafter("dflash", upload / "run" / "draft")
+    shutil.copytree(upload / "data", upload / "run" / ".uploads" / "0")
     for name in (".run-id", "report.html"):
         (upload / "run" / name).touch()
     (draft,) = found(root, "draft=run/draft")["draft"]
-    assert (Path(draft).parent / "report.html").stat().st_mode & 0o077 == 0
+    for name in ("report.html", ".uploads/0/chats.jsonl"):
+        assert (Path(draft).parent / name).stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize("data", ["my-model/data", "my-model/*/*.jsonl"])
+def test_prompts_in_the_models_folder_are_private_in_its_copy(data, upload, root):
+    shutil.move(upload / "data", upload / "my-model")
+    found(root, "target.path=my-model", f"data.path={data}")
+    assert [file.stat().st_mode & 0o077 for file in root.rglob("chats.jsonl")] == [0, 0]
 
 
 @pytest.mark.parametrize(
