@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from actors.runtime.cluster import connected
+from actors.runtime.draining import NodeDrained
+from jobs.cluster.moving import wait_for_room
 from jobs.cluster.places import gpus_at_hand
 from jobs.config.loading import Invocation
 from jobs.config.saving import save_config
@@ -85,8 +87,13 @@ def _build(invocation: Invocation, tracker: Tracker) -> dict[str, Any]:
             if are_answers_final:
                 say("The drafter has begun to train on the answers, so they stay as they are.")
             elif not has_trained or _has_prompts(planned.data, folder):
-                with owned(folder, "regenerate", {}):
-                    planned, unanswered = _answer(replace(invocation, settings=planned), gpus, keeper, tracker)
+                try:
+                    with owned(folder, "regenerate", {}):
+                        planned, unanswered = _answer(replace(invocation, settings=planned), gpus, keeper, tracker)
+                except NodeDrained as drained:
+                    if has_begun(folder) and not has_trained:  # it keeps its plan, and first checks that training fits
+                        wait_for_room(drained, checked.job.layout.requests, planned.cluster.timeout)
+                    raise
             if keeper is not None:
                 planned = _revised(planned, keeper.fit_training(_on_answers(planned, folder)), keeper, folder)
                 hours = keeper.account.hours

@@ -22,15 +22,19 @@ def room_after_a_drain(requests: list[ResourceRequest], seconds: float) -> Itera
         if stop_requested.is_set():
             raise KeyboardInterrupt from drained
         warn(f"{drained}. The job goes on elsewhere, from what it has saved.")
-        deadline = time.monotonic() + seconds
-        if not _has_room(requests):
-            say(f"The other nodes have no room for it. Waiting up to cluster.timeout={seconds:g} seconds for more.")
-        while not _has_room(requests):
-            if time.monotonic() > deadline:
-                report_failure(f"{drained}, and no other has taken its place. {RUN_AGAIN}")
-                raise KeyboardInterrupt from drained
-            time.sleep(POLL_SECONDS)
+        wait_for_room(drained, requests, seconds)
         raise
+
+
+def wait_for_room(drained: NodeDrained, requests: list[ResourceRequest], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    if not _has_room(requests):
+        say(f"The other nodes have no room for it. Waiting up to cluster.timeout={seconds:g} seconds for more.")
+    while not _has_room(requests):
+        if time.monotonic() > deadline:
+            report_failure(f"{drained}, and no other has taken its place. {RUN_AGAIN}")
+            raise KeyboardInterrupt from drained
+        time.sleep(POLL_SECONDS)
 
 
 def _has_room(requests: list[ResourceRequest]) -> bool:
