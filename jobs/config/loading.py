@@ -12,7 +12,7 @@ from jobs.config.validation import validate
 from jobs.config.values import GROUPS, Values, default_values, flatten, is_among, is_setting
 from jobs.folders.outputs import has_begun
 from jobs.folders.paths import lasting_path
-from jobs.migrations.settings import without_wandb_defaults
+from jobs.migrations.settings import without_earlier_defaults
 from pipeline.errors import UserError, require
 from pipeline.files import digest, require_folder
 from pipeline.training.checkpoint import Checkpoints
@@ -42,7 +42,7 @@ def invocation_of(command: str, written: Written) -> Invocation:
     if file := _file_to_resume_from(command, folder, written):
         without_it = settings
         try:
-            saved = without_wandb_defaults(read_saved(file))
+            saved = without_earlier_defaults(read_saved(file))
             settings = _checked(merge(defaults, saved, written)[0], written)
         except UserError as error:
             raise UserError(f"{error} The settings that were not given come from {file}.") from error
