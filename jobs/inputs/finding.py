@@ -56,6 +56,17 @@ def found_inputs(settings: Settings, folder: Path, is_handed_out: bool = False) 
                 if note := _note_on(name, key, str(error), folder):
                     raise UserError(f"{error} {note}") from error
         raise
+    _forget_earlier_versions([name for key in SOURCES for name in found.get(key, ())], folder)
+
+
+def _forget_earlier_versions(data: list[str], folder: Path) -> None:
+    """A record that the user has deleted must not live on in the copy of an earlier upload."""
+    homes = list((folder / UPLOADS).glob("*-*"))
+    used = [home for home in homes if any(f"/{home.name}/" in name for name in data)]
+    inputs = {home.name.partition("-")[0] for home in used}
+    for home in homes:
+        if home not in used and home.name.partition("-")[0] in inputs:
+            shutil.rmtree(home)
 
 
 def _lasting(name: str, key: str, folder: Path, data: list[Path]) -> str:
@@ -68,7 +79,7 @@ def _lasting(name: str, key: str, folder: Path, data: list[Path]) -> str:
 
 
 def _kept_copy(path: Path, key: str, folder: Path, data: list[Path]) -> str:
-    """Name the copy by its content, so that no later upload changes what an earlier job has named.
+    """Name the copy by its input and its content, so that no later upload changes what an earlier job has named.
 
     Prompts stay private also where they come with another input: the job's `data`, or those of a run.
     """
@@ -85,7 +96,9 @@ def _kept_copy(path: Path, key: str, folder: Path, data: list[Path]) -> str:
     adapter = object_in((top / ADAPTER_CONFIG).read_bytes()) if (top / ADAPTER_CONFIG).is_file() else {}
     changed = {BASE: _lasting(adapter[BASE], key, folder, data)} if _names_a_whole_model(adapter) else {}
 
-    home = folder / UPLOADS / digest([{name: file_digest(file) for name, file in files.items()}, changed])[:12]
+    content = digest([{name: file_digest(file) for name, file in files.items()}, changed])
+    uploaded_as = path.parts[path.parts.index("working_dir_files") + 2 :]
+    home = folder / UPLOADS / f"{digest([key, uploaded_as])[:6]}-{content[:12]}"
     holders = [*(top / name for name in (*HOLD_PROMPTS, UPLOADS, "wandb")), *data]
     private = [home] if key in SOURCES else [home / one.relative_to(above) for one in holders if top in one.parents]
     with keeping_private([*private, *(home / name for name in files if name.endswith(PRIVATE_OPTIONS))]):

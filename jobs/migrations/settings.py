@@ -1,4 +1,4 @@
-"""A config.yaml from when sentences and paths were masked too, and two sections had other defaults."""
+"""A config.yaml from when sentences and paths were masked too, and a job waited only briefly for GPUs."""
 
 import re
 from typing import Any
@@ -11,13 +11,8 @@ def was_masked(value: object) -> bool:
 
 
 def without_earlier_defaults(saved: dict[str, Any]) -> dict[str, Any]:
-    """Unset them, or a run would give up on busy GPUs and ignore W&B's variables. An online one keeps its project."""
+    """Unset the wait, or a run would give up on busy GPUs. Its W&B mode stays, as `offline` may have been a choice."""
     match saved:
-        case {"target": dict(target), "cluster": dict(cluster), "wandb": dict(wandb)} if "revision" not in target:
-            usual = {} if wandb.get("mode") == "online" else {"mode": "offline", "project": "blockdraft"}
-            return {
-                **saved,
-                "cluster": {key: value for key, value in cluster.items() if (key, value) != ("wait_seconds", 20)},
-                "wandb": {key: value for key, value in wandb.items() if value != usual.get(key)},
-            }
+        case {"target": dict(target), "cluster": {"wait_seconds": 20} as cluster} if "revision" not in target:
+            return {**saved, "cluster": {key: value for key, value in cluster.items() if key != "wait_seconds"}}
     return saved

@@ -136,3 +136,19 @@ def test_a_job_without_an_upload_says_so(root, tmp_path, monkeypatch):
     monkeypatch.delenv("RAY_JOB_CONFIG_JSON_ENV_VAR")
     with pytest.raises(UserError, match=f"It was looked for in {tmp_path}.$"):
         runs.job("prepare", "out", "prompts.jsonl")
+
+
+def test_a_deleted_record_is_in_no_copy_once_a_job_has_succeeded(upload, root):
+    def copies():
+        return sorted(file.read_text() for file in root.rglob("*.jsonl"))
+
+    first = (upload / "data" / "chats.jsonl").read_text()
+    (upload / "other.jsonl").write_text("other")
+    found(root, "data.path=other.jsonl")
+    found(root, "data.path=data/chats.jsonl")
+    (upload / "data" / "chats.jsonl").write_text("fewer")
+    with pytest.raises(UserError), found_inputs(runs.settings("data.path=data/chats.jsonl"), root):
+        raise UserError("The job fails.")
+    assert copies() == ["fewer", "other", first]
+    found(root, "data.path=data/chats.jsonl")
+    assert copies() == ["fewer", "other"]

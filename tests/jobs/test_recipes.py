@@ -49,7 +49,12 @@ def test_the_reference_page_is_the_schemas():
 def test_every_key_of_the_first_release_is_still_there_with_its_default():
     released = OmegaConf.to_container(OmegaConf.load(tiny.ROOT / "tests" / "formats" / "1" / "defaults.yaml"))
     values = dict(flatten(values_of(runs.settings("output_dir=null", command="prepare"))))
-    in_the_changelog = {"data.max_length": 32768, "wandb.mode": None, "wandb.project": None}
+    in_the_changelog = {
+        "data.max_length": 32768,
+        "wandb.mode": None,
+        "wandb.project": None,
+        "cluster.wait_seconds": None,
+    }
     assert {key: values[key] for key, _ in flatten(released)} == dict(flatten(released)) | in_the_changelog
 
 

@@ -180,9 +180,9 @@ def test_a_run_keeps_the_date_that_its_template_writes(cluster, chats, tmp_path,
     template = target / "chat_template.jinja"
     template.write_text("w{{ strftime_now('%-d') }} " + template.read_text())
     options = (f"target.path={target}", "train.checkpoint_every=3")
-    monkeypatch.setattr("jobs.training.run.today", lambda: "2026-05-07")
+    monkeypatch.setattr("jobs.training.checks.today", lambda: "2026-05-07")
     whole = runs.job("train", tmp_path / "whole", chats, *options)
-    monkeypatch.setattr("jobs.training.run.today", lambda: "2026-05-08")
+    monkeypatch.setattr("jobs.training.checks.today", lambda: "2026-05-08")
     runs.assert_same_run(runs.job("train", runs.stopped_copy(whole, tmp_path / "resumed"), chats, *options), whole)
     new = runs.opened_run(*runs.arguments("train", tmp_path / "new", chats, *options))
     assert new.sampler.micro_batches(0)[0].input_ids[0] == 8

@@ -112,15 +112,12 @@ def test_a_saved_run_keeps_the_mode_only_if_that_was_chosen(key, variable, mode,
     assert mode_of(runs.settings(f"output_dir={tmp_path}").wandb) == mode
 
 
-@pytest.mark.parametrize(
-    ("saved", "kept"),
-    [("offline", (None, None)), ("disabled", ("disabled", None)), ("online", ("online", "blockdraft"))],
-)
-def test_a_releases_defaults_are_no_choices(saved, kept, tmp_path):
+@pytest.mark.parametrize("saved", ["offline", "online"])
+def test_a_releases_run_keeps_its_mode_and_waits_its_turn(saved, tmp_path):
     text = (FORMATS / "2/folders/train/config.yaml").read_text()
     (tmp_path / "config.yaml").write_text(text.replace("mode: disabled", f"mode: {saved}"))
     chosen = runs.settings(f"output_dir={tmp_path}")
-    assert (chosen.wandb.mode, chosen.wandb.project, chosen.cluster.wait_seconds) == (*kept, None)
+    assert (chosen.wandb.mode, chosen.wandb.project, chosen.cluster.wait_seconds) == (saved, "blockdraft", None)
 
 
 def test_a_sweep_takes_the_variables_and_keeps_its_runs_apart(variables, tmp_path):
