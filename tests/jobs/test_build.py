@@ -115,13 +115,13 @@ def test_the_folder_alone_goes_on_with_the_same_plan(built, tmp_path, capsys):
     [
         ("drafter.taps=[9]", "drafter.taps"),
         ("eval.path=gone.jsonl", "eval.path"),
-        ("decode.confidence_threshold=0.5", "no confidence head"),
+        ("drafter=dfly decode.confidence_threshold=0.5", "no confidence head"),
         ("export.draft_vocabulary=48", "48 tokens"),
     ],
 )
 def test_a_mistake_for_a_later_phase_is_found_before_any_answer_is_written(mistake, message, prompts, tmp_path):
     with pytest.raises(UserError, match=message):
-        runs.job("build", tmp_path, prompts, mistake)
+        runs.job("build", tmp_path, prompts, *mistake.split())
     assert not (tmp_path / ".journal.jsonl").exists()
 
 
@@ -198,7 +198,7 @@ def test_an_upload_is_private_and_has_the_figures_and_no_local_path(built, hub, 
 def test_the_advice_follows_the_figures():
     def load(*speedups):
         speed = [SimpleNamespace(concurrency=4**power, speedup=speedup) for power, speedup in enumerate(speedups)]
-        return load_advice(SimpleNamespace(speed=speed, engine="sglang", break_even_concurrency=7.6))
+        return load_advice(SimpleNamespace(speed=speed, loads_not_run=[], engine="sglang", break_even_concurrency=7.6))
 
     def curve(*lengths, epochs=2):
         scores = [Score(step, x, x, x) for step, x in enumerate(lengths)]

@@ -50,8 +50,9 @@ def embedding(target):
 def test_plan_and_prepare_fetch_no_weights(name, hub, model, chats, tmp_path):
     hub.publish(NAME, model)
     hub.publish("someone/adapter", save_adapter(tmp_path / "adapter"))
-    cli.run("plan", [f"target.path={name}", f"output_dir={tmp_path / 'plan'}"])
+    cli.run("plan", [f"target.path={name}", "plan.gpus=8", f"output_dir={tmp_path / 'plan'}"])
     assert set(hub.downloaded) <= {"config.json", "adapter_config.json"}
+    runs.job("plan", tmp_path / "counted", chats, f"target.path={name}")
     assert runs.summary(runs.job("prepare", tmp_path / "prepared", chats, f"target.path={name}"))["kept"] == 40
     assert [file for file in hub.downloaded if "safetensors" in file] == []
 
