@@ -80,7 +80,8 @@ def test_a_bad_capture_is_redone_once_and_never_cached(glitches, finite, tmp_pat
     assert receipt.finite == capture.tensors()[1].isfinite().all() == bool(list(tmp_path.glob("*.states"))) == finite
 
 
-def test_running_out_of_memory_names_the_keys_to_lower(cluster, chats, tmp_path):
+def test_running_out_of_memory_names_the_keys_to_lower(cluster, chats, tmp_path, monkeypatch):
+    monkeypatch.setattr("jobs.training.checks._check_disk", lambda *_: None)  # which would refuse it first
     with pytest.raises(UserError, match=r"Trainer 0 ran out of memory .* Lower train\.row_blocks"):
         runs.job("train", tmp_path, chats, f"drafter.intermediate_size={10**13}")
     assert Checkpoints(tmp_path / "checkpoints").steps() == []

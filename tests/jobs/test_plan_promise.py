@@ -79,7 +79,7 @@ def is_accepted(folder, data, overrides):
 
 
 def test_a_job_that_plan_accepts_passes_every_later_check(cluster, tmp_path, monkeypatch):
-    def stop(run):
+    def stop(*_):
         raise Reached
 
     accepted = 0
