@@ -8,10 +8,11 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import ray
 from ray._private.state import state as cluster_state
+from ray.exceptions import RayError
 from ray.util.placement_group import placement_group
 
 from actors.runtime.placement import Placement
@@ -51,23 +52,14 @@ def hearing_notices(on_loss: Callable[[str], None]) -> Iterator[None]:
     done = threading.Event()
 
     def listen() -> None:
-        global _leaving, _stranded
         while not done.wait(POLL_SECONDS):
-            draining = cluster_state.get_draining_nodes()
-            if lost := [name for node, name in vital.items() if node in draining]:
-                on_loss(f"{lost[0]} is being drained, as it is after SIGTERM or before a pre-emption")
-                os.kill(os.getpid(), signal.SIGTERM)
-                return
-            has_lost = draining or not all(node["Alive"] for node in ray.nodes())
-            groups = cluster_state.placement_group_table() if has_lost else {}
-            waiting = {group for group, table in groups.items() if table["state"] == "RESCHEDULING"}
-            _stranded = waiting if len(waiting) > 1 else set()
-            _leaving = {
-                (group, bundle): node
-                for group, table in groups.items()
-                for bundle, node in table["bundles_to_node_id"].items()
-                if node in draining
-            }
+            with suppress(RayError):  # ask again. If the cluster is gone for good, the watchdog says so.
+                draining = cluster_state.get_draining_nodes()
+                if lost := [name for node, name in vital.items() if node in draining]:
+                    on_loss(f"{lost[0]} is being drained, as it is after SIGTERM or before a pre-emption")
+                    os.kill(os.getpid(), signal.SIGTERM)
+                    return
+                _note_places(draining)
 
     thread = threading.Thread(target=listen, name="blockdraft-draining", daemon=True)
     thread.start()
@@ -76,6 +68,20 @@ def hearing_notices(on_loss: Callable[[str], None]) -> Iterator[None]:
     finally:
         done.set()
         thread.join(ANSWER_SECONDS)  # its questions have no timeout
+
+
+def _note_places(draining: Collection[str]) -> None:
+    global _leaving, _stranded
+    has_lost = draining or not all(node["Alive"] for node in ray.nodes())
+    groups = cluster_state.placement_group_table() if has_lost else {}
+    waiting = {group for group, table in groups.items() if table["state"] == "RESCHEDULING"}
+    _stranded = waiting if len(waiting) > 1 else set()
+    _leaving = {
+        (group, bundle): node
+        for group, table in groups.items()
+        for bundle, node in table["bundles_to_node_id"].items()
+        if node in draining
+    }
 
 
 def _vital_nodes() -> dict[str, str]:
