@@ -2,11 +2,11 @@
 
 import os
 import tempfile
-import time
 import traceback
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -49,17 +49,16 @@ class ServingEngine(Engine):
 
     def generate(self, requests: list[Request], options: DecodeOptions) -> list[Generation]:
         done: dict[str, Generation] = {}
-        started: dict[str, float] = {}
+        waiting = iter(enumerate(requests))
+        under_way = 0
         while len(done) < len(requests):
-            while len(started) < min(len(requests), len(done) + options.batch_size):
-                key = str(len(started))
-                started[key] = time.perf_counter()
-                self.submit(key, requests[int(key)], options)
-            for key, generation in self.collect().items():
-                generation.started = started[key]
-                generation.ended = time.perf_counter()
-                done[key] = generation
-        return [done[key] for key in started]
+            for index, request in islice(waiting, options.batch_size - under_way):
+                self.submit(str(index), request, options)
+                under_way += 1
+            answered = self.collect()
+            under_way -= len(answered)
+            done |= answered
+        return [done[str(index)] for index in range(len(requests))]
 
     @abstractmethod
     def _start(self, arguments: dict[str, Any]) -> None:

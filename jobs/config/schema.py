@@ -129,6 +129,7 @@ class TargetSettings:
     )
     engine: Annotated[str, _one_of(ENGINES)] = option("transformers", f"What runs the target: {_listed(ENGINES)}")
     trust_remote_code: bool = option(False, "Run code that ships with the model")
+    url: str | None = option(None, "A running OpenAI-compatible server of the target, which writes the answers")
     tensor_parallel: Processes = option(1, "GPUs for each serving engine")
     options: dict[str, Any] = option(
         dict, "Arguments for the serving engine, such as `target.options.chunked_prefill_size=4096`"

@@ -141,7 +141,7 @@ def evaluate(setup: MeasurementSetup, pool: Pool[TargetWorker], reader: PromptRe
         for one, generation in zip(asked, ours.generations, strict=True):
             record = {"set": one.set, "where": one.request.where, "turn": one.turn, "input_ids": one.request.input_ids}
             record["text"] = reader.chat.text(generation.output_ids)
-            record |= {name: value for name, value in asdict(generation).items() if name not in ("started", "ended")}
+            record |= {name: value for name, value in asdict(generation).items() if name not in ("began", "ended")}
             lines.write(json.dumps(record) + "\n")
     write_json(folder / "summary.json", asdict(measured))
     return measured

@@ -1,5 +1,6 @@
 """What a decoder is asked, and what it answers. All engines speak these."""
 
+import time
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -57,9 +58,15 @@ class Generation:
     rounds: list[Round] = field(default_factory=list)
     # Entry n counts the rounds that accepted n proposals. A serving engine reports this and no rounds.
     accepted_counts: list[int] = field(default_factory=list)
-    # When it joined the running batch and left it, by the engine's clock.
-    started: float = field(default=0.0, compare=False)
+    # When its first token came and its last, by the clock of the process that got them.
+    began: float = field(default=0.0, compare=False)
     ended: float = field(default=0.0, compare=False)
+
+    def add(self, tokens: list[int]) -> None:
+        self.ended = time.perf_counter()
+        if not self.output_ids:
+            self.began = self.ended
+        self.output_ids += tokens
 
 
 def seed_for(*parts: object) -> int:

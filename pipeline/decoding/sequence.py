@@ -1,6 +1,5 @@
 """One sequence being decoded: it takes proposals, verifies them, and knows when to stop."""
 
-import time
 from collections.abc import Collection
 
 from torch import Tensor
@@ -21,7 +20,6 @@ class Sequence:
         proposals: int,
     ) -> None:
         self.generation = Generation(accepted_counts=[0] * (proposals + 1) if proposals else [])
-        self.generation.started = time.perf_counter()
         self._prompt_length = len(request.input_ids)
         self._longest_answer = request.longest_answer(options)
         self._options = options
@@ -94,8 +92,7 @@ class Sequence:
         return logits
 
     def _commit(self, token: int) -> None:
-        self.generation.output_ids.append(token)
-        self.generation.ended = time.perf_counter()
+        self.generation.add([token])
         self.generation.finished = token in self._stop_ids
         if self._matcher is not None:
             self._matcher.advance(token)

@@ -15,7 +15,7 @@ def on_full_batches(generations: Sequence[Generation], concurrency: int) -> list
 def tokens_per_second(generations: Sequence[Generation], concurrency: int) -> float:
     """Each running request gets the pace that these had, from their prefill to their last token."""
     tokens = sum(len(one.output_ids) for one in generations)
-    return concurrency * tokens / sum(one.ended - one.started for one in generations)
+    return concurrency * tokens / sum(one.ended - one.began for one in generations)
 
 
 def break_even(speedups: dict[int, float]) -> float | None:
