@@ -20,6 +20,7 @@ from actors.capturing import Capturing
 from actors.engines.budget import shortfall
 from actors.engines.protocol import Draft, Engine, EngineSetup, Purpose
 from actors.engines.registry import ENGINES, serving_budget
+from actors.engines.trials import Trial, Visit, run_trial
 from actors.runtime.hardware import Hardware
 from pipeline.blocks import Ints, MicroBatch
 from pipeline.data.chat.answering import Dialogue, Question
@@ -179,6 +180,23 @@ class TargetWorker:
 
     def most_running(self, tokens_each: float, draft: Draft | None) -> int | None:
         return self._engine(draft or "plain").most_running(tokens_each)
+
+    def time(self, draft: Draft | None, trials: list[Trial], options: DecodeOptions) -> Visit:
+        engine = self._engine(draft or "plain")
+        return Visit({one.load: run_trial(engine, one.mapped(self._thinking.marked), options) for one in trials}, {})
+
+    def has_engine(self, name: str) -> bool:
+        try:
+            ENGINES[name].check_installation(for_capture=False)
+        except UserError:
+            return False
+        return True
+
+    def hardware_name(self) -> str:
+        if self._hardware.device == "cuda":
+            return f"{self._setup.tensor_parallel} x {torch.cuda.get_device_name()}"
+        threads = self._hardware.threads
+        return f"{torch.cpu.get_capabilities()['cpu_name']}, {threads} thread{'s' * (threads > 1)}"
 
     def answer(
         self, questions: list[Question], options: DecodeOptions, seed: int, longest: int

@@ -105,6 +105,7 @@ def measure(samples: Samples, capturers: Pool[Any], places: list[Placement], fol
     blank: dict[str, Any] = dict.fromkeys((field.name for field in fields(RunState)), 0)
     workers = Workers(
         folder=folder,
+        places=cast(Any, None),
         capturers=capturers,
         evaluators=None,
         start_trainers=lambda: TrainerGroup(places, TIMEOUT, cast(Any, None), SleepingTrainer),
@@ -113,7 +114,7 @@ def measure(samples: Samples, capturers: Pool[Any], places: list[Placement], fol
     )
     with Tracker(invocation) as tracker:
         log = RunLog(metrics, StepLog(folder / "history.jsonl", Score), tracker)
-        scores = Scores(None, 0, Prompts({}, 0), checkpoints, log)
+        scores = Scores(None, 0, Prompts({}, []), checkpoints, log)
         checkpointer = Checkpointer(checkpoints, train, STEPS, scores, log, workers.stopper)
         Loop(settings, plan, STEPS, workers, checkpointer, log).run(RunState(**blank))
 

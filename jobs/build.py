@@ -17,6 +17,7 @@ from jobs.config.saving import save_config
 from jobs.config.schema import DataSettings, Settings
 from jobs.config.validation import with_values
 from jobs.config.values import input_paths
+from jobs.evaluation.free_gain import lookup_on_answers
 from jobs.folders.outputs import ANSWERS, has_begun
 from jobs.folders.ownership import check_free, owned
 from jobs.inputs.sources import data_sources, outputs_but_answers
@@ -28,7 +29,7 @@ from jobs.planning.planner import make_plan
 from jobs.planning.pricing import open_choices, open_pricer
 from jobs.planning.timekeeper import Timekeeper, reopened
 from jobs.regenerate import Answering
-from jobs.reporting.console import say
+from jobs.reporting.console import counted, say
 from jobs.reporting.outcome import report_loss
 from jobs.reporting.tracking import Tracker
 from jobs.resolving.job import DataSize
@@ -36,7 +37,7 @@ from jobs.training.beginning import leave_run_id, require_inputs, require_unmeas
 from jobs.training.checks import LEAST_DATA, check_run
 from jobs.training.driver import Driver
 from jobs.training.finishing import publish
-from jobs.training.run import open_run
+from jobs.training.run import Run, open_run
 from pipeline.errors import UserError, require
 from pipeline.training.checkpoint import Checkpoints
 
@@ -102,13 +103,15 @@ def _build(invocation: Invocation, tracker: Tracker) -> dict[str, Any]:
                 opened = open_run(training, gpus, unanswered, eval_reading=planned.data)
                 # Only now is it known that the settings continue what the folder holds.
                 save_config(replace(opened.job.settings, data=planned.data), folder, "build")
+                if opened.checkpoint is None:
+                    _say_what_is_free(opened, tracker)
                 _announce("train", hours, tracker)
                 with Driver(opened, tracker) as driver:
                     final = driver.train()
                     _announce("export", hours, tracker)
                     driver.export(final)
                     _announce("evaluate", hours, tracker)
-                    result = driver.report(final, driver.measure())
+                    result = driver.measure_and_report(final)
     publish(result, planned.export)
     return asdict(result.summary)
 
@@ -168,6 +171,16 @@ def _has_prompts(data: DataSettings, folder: Path) -> bool:
     except UserError:
         say("data.path cannot be read, so the build goes on with the answers that it has.")
         return False
+
+
+def _say_what_is_free(run: Run, tracker: Tracker) -> None:
+    proposals = run.job.identity.drafter.proposals
+    length = lookup_on_answers(run.record.data.prepared, proposals).accept_length
+    say(
+        f"Lookup, which needs no training, has an accepted length of {length:.2f} on these answers, with "
+        f"{counted(proposals, 'proposal')}. The drafter has to beat that."
+    )
+    tracker.note({"answering/lookup_accept_length": length})
 
 
 def _announce(phase: str, hours: dict[str, float], tracker: Tracker) -> None:

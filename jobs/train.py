@@ -18,7 +18,7 @@ def run(invocation: Invocation) -> dict[str, Any]:
         with gpus_at_hand(settings, trains=True) as gpus, Driver(open_run(invocation, gpus), tracker) as driver:
             final = driver.train()
             driver.export(final)
-            result = driver.report(final, driver.measure())
+            result = driver.measure_and_report(final)
         publish(result, settings.export)
     return asdict(result.summary)
 

@@ -7,10 +7,10 @@ MOST_LAYERS = 1024  # of a drafter
 
 
 def option(default: Any, meaning: str) -> Any:
-    """Declare a field. `dataclasses.MISSING` makes it required, and `dict` gives each instance an empty one."""
+    """Declare a field. `dataclasses.MISSING` makes it required, and a function gives each instance its own value."""
     metadata = {"description": meaning}
-    if default is dict:
-        return field(default_factory=dict, metadata=metadata)
+    if callable(default):
+        return field(default_factory=default, metadata=metadata)
     if default is MISSING:
         return field(metadata=metadata)
     return field(default=default, metadata=metadata)

@@ -91,4 +91,8 @@ class Engine(Protocol):
     def collect(self) -> dict[str, Generation]:
         """Go on with the submitted requests for a moment, and return those that are answered, if any are."""
 
+    def forget(self) -> None:
+        """Drop the requests under way. Only our own decoder is timed here: a serving engine is timed as a server."""
+        raise NotImplementedError
+
     def close(self) -> None: ...

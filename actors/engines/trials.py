@@ -1,7 +1,7 @@
 """Time requests under a steady load, by one rule for every engine."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, cycle, islice
 from typing import Protocol
@@ -28,6 +28,9 @@ class Trial:
     timed: list[Request]
     others: list[Request]
     answer_tokens: int  # of a usual answer
+
+    def mapped(self, change: Callable[[Request], Request]) -> "Trial":
+        return replace(self, timed=list(map(change, self.timed)), others=list(map(change, self.others)))
 
     def queue(self) -> Iterator[tuple[int | None, Request]]:
         """Yield requests with their places in `timed`. The first ones warm up, and end at spread-out times."""

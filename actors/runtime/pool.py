@@ -95,6 +95,10 @@ class Pool(Generic[A]):
         return self
 
     def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End the actors, which frees their places for others."""
         closing = [worker.actor.send("close", (), {}) for worker in self._workers if not worker.calls]
         if closing:
             ray.wait(closing, num_returns=len(closing), timeout=CLOSE_SECONDS)
@@ -102,6 +106,7 @@ class Pool(Generic[A]):
             worker.actor.end()
             for call in worker.calls:
                 call.stored = None
+        self._workers = []
 
     @property
     def placements(self) -> list[Placement]:

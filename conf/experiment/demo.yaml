@@ -5,6 +5,6 @@ drafter: {layers: 2, proposals: 3, intermediate_size: 256}  # in a short run, tw
 data: {path: demo-corpus, limit: 220}  # on a CPU, capturing a sample costs as much as training on it four times
 train: {learning_rate: 2.0e-3, epochs: 6, anchors: 20}
 cache: {budget_gb: 1}  # later epochs skip the target
-decode: {max_new_tokens: 96, timed_prompts: 1}
+decode: {max_new_tokens: 96}
 # The target and the trainer take turns, each with every core. On a small machine that beats sharing the cores out.
 cluster: {window: 1}

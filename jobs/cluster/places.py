@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from actors.server_worker import ServerWorker
 
 from actors.engines.protocol import EngineSetup
 from actors.engines.registry import ENGINES
@@ -76,6 +77,16 @@ class Places:
         )
         pool.on_every_start(TargetWorker.check_installation)
         return pool
+
+    def server_pool(
+        self, engine: str, target: TargetSpec, longest: int, template_options: dict[str, Any] | None
+    ) -> Pool[ServerWorker]:
+        """Start one actor in the first capturer's place, which that must have left."""
+        options = self.engine.options if engine == self.engine.engine else {}
+        setup = EngineSetup(
+            target, engine, tensor_parallel=self.engine.tensor_parallel, options=options, longest=longest
+        )
+        return Pool(self.capturers[:1], self.supervision, lambda at: Actor(at, ServerWorker, setup, template_options))
 
 
 def _size_of(target: TargetSpec) -> TargetSize:

@@ -19,7 +19,7 @@ from jobs.config.values import GROUPS, Values, check_text, flatten, is_setting
 from pipeline.errors import UserError, require
 
 OPTIONS = ("target.options.", "data.template_options.")  # which we pass on as they are
-MAY_BE_LISTS = ("data.path", "eval.path")
+MAY_BE_LISTS = ("data.path", "eval.path", "eval.against")
 ITEMS = re.compile(r"""\s*('[^']*'|"[^"]*"|\[[^\]]*\](?=,|$)|(?:\$\{[^}]*\}|[^,])+)""")
 
 

@@ -10,7 +10,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from jobs.config.schema import INPUTS, Settings
+from jobs.config.schema import INPUTS, LOOKUP, Settings
 from jobs.config.secrets import SHORTEST, masked
 from jobs.config.values import Values, flatten, set_value, values_of
 from jobs.folders.paths import anchored, lasting_path
@@ -92,7 +92,7 @@ def _with_absolute_paths(values: Values) -> Values:
         section, _, name = key.rpartition(".")
         owner = values[section] if section else values
         if isinstance(owner[name], list):
-            owner[name] = [anchored(path) for path in owner[name]]
+            owner[name] = [path if (name, path) == ("against", LOOKUP) else anchored(path) for path in owner[name]]
         elif owner[name]:
             owner[name] = anchored(owner[name]) if key in INPUTS else str(lasting_path(owner[name]))
     return values

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 DEMO_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEMO_CORPUS = "demo-corpus"
+LOOKUP = "lookup"  # in eval.against, where the others are drafters
 LONGEST_SAMPLE = 32768
 DEFAULT_SCHEDULE = "lk_then_e2e"
 DEFAULT_KIND = "dfly"
@@ -28,7 +29,7 @@ LONGEST_TAG = 64  # W&B's limit
 # The keys that name files for a command to read.
 INPUTS = (
     *("target.path", "data.path", "eval.path", "draft", "checkpoint", "train.init_from"),
-    *("decode.json_schema", "decode.ebnf"),
+    *("decode.json_schema", "decode.ebnf", "eval.against"),
 )
 # Other keys whose values are the user's own text, which needs no quotes on a command line.
 TEXT = (
@@ -50,9 +51,9 @@ COMMON = (
     *("output_dir", "draft", "checkpoint", "target.path", "target.revision", "target.engine", "target.tensor_parallel"),
     *("drafter.layers", "drafter.proposals", "data.path", "data.limit", "data.columns.prompt", "data.columns.response"),
     *("data.template_options", "data.max_length", "train.steps", "train.epochs", "train.batch_size"),
-    *("train.learning_rate", "train.init_from", "eval.path", "decode.max_new_tokens", "decode.temperature"),
-    *("decode.concurrency", "export.draft_vocabulary", "export.push_to", "plan", "cluster.trainers"),
-    *("cluster.capturers", "wandb.mode", "bench.shape", "bench.parts"),
+    *("train.learning_rate", "train.init_from", "eval.path", "eval.against", "decode.max_new_tokens"),
+    *("decode.temperature", "decode.concurrency", "export.draft_vocabulary", "export.push_to", "plan"),
+    *("cluster.trainers", "cluster.capturers", "wandb.mode", "bench.shape", "bench.parts"),
 )
 
 
@@ -90,6 +91,10 @@ def _usable_path(path: str) -> str:
     except RuntimeError:
         raise ValueError("There is no such user. Write ~/ for your own home folder") from None
     return path
+
+
+def _as_list(given: object) -> object:
+    return [given] if isinstance(given, str) else given
 
 
 def _known_encoding(name: str) -> str:
@@ -261,6 +266,9 @@ class EvalSettings:
     )
     prompts: CountOrZero = option(32, "How many, for each set. At most 5% of the data is held out. 0 measures nothing")
     every: CountOrZero = option(1000, "Steps between scores during training. 0 is off")
+    against: Annotated[list[PathText], BeforeValidator(_as_list)] = option(
+        lambda: [LOOKUP], "What to compare with: `lookup`, and other drafters' folders or Hub ids. `[]`: nothing"
+    )
 
 
 @dataclass(frozen=True)
@@ -279,9 +287,14 @@ class DecodeSettings:
     mask_drafter: bool = option(False, "Apply the grammar to proposals too")
     every_turn: bool = option(False, "Measure a chat's later unanswered turns too, as `mt_bench` always does")
     baseline: bool = option(True, "Decode without the drafter too, to compare output and speed")
-    timed_prompts: CountOrZero = option(2, "Prompts that are also timed one at a time")
+    timed_prompts: CountOrZero | None = option(
+        None, "The fewest prompts to time at a load. Unset: 32 on a server, 8 in our decoder. 0 and no loads: no timing"
+    )
     concurrency: list[Processes] | None = option(
-        None, "Also time both ways at each of these numbers of running requests, such as `[1,8,32]`"
+        None, "The loads to time, as numbers of running requests, such as `[1,8,32]`. Unset: one request at a time"
+    )
+    rounds: Annotated[int, Field(ge=2, le=1000)] | None = option(
+        None, "The turns that each way to decode gets. Unset: 4, or in our decoder one for each prompt that runs alone"
     )
 
     def __post_init__(self) -> None:
@@ -292,7 +305,15 @@ class DecodeSettings:
 
     @property
     def most_requests(self) -> int:
-        return max([self.batch_size, *(self.concurrency or ())])
+        return max([self.batch_size, *self.timed_loads])
+
+    @property
+    def timed_loads(self) -> list[int]:
+        return sorted(set(self.concurrency or ([] if self.timed_prompts == 0 else [1])))
+
+    @property
+    def needs_own_decoder(self) -> bool:
+        return bool(self.confidence_threshold or self.mask_drafter)
 
 
 @dataclass(frozen=True)

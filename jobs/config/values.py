@@ -11,7 +11,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from jobs.config.schema import DEFAULT_SCHEDULE, INPUTS, LONGEST_SAMPLE, OPEN, Settings
+from jobs.config.schema import DEFAULT_SCHEDULE, INPUTS, LONGEST_SAMPLE, LOOKUP, OPEN, Settings
 from pipeline.errors import require
 
 Values = dict[str, Any]
@@ -57,6 +57,7 @@ def default_values(command: str | None = None) -> Values:
 
 def input_paths(settings: Settings) -> dict[str, list[str]]:
     given = dict(flatten(values_of(settings)))
+    given["eval.against"] = [name for name in settings.eval.against if name != LOOKUP]
     return {key: given[key] if isinstance(given[key], list) else [given[key]] for key in INPUTS if given[key]}
 
 

@@ -1,237 +1,163 @@
-"""Measure a drafter by real decoding, for `eval` and for the end of `train`."""
+"""Measure a drafter, for `eval` and for the end of `train`: decode, time, and judge."""
 
-import json
-import math
+import statistics
 from dataclasses import asdict, dataclass, replace
-from itertools import cycle, islice
+from datetime import date
+from functools import cached_property, partial
 from pathlib import Path
 
-from actors.engines.protocol import Draft
+from actors.server_worker import ServerWorker
+
+import blockdraft
+from actors.engines.description import Description
 from actors.engines.registry import ENGINES
+from actors.engines.trials import Trial, Visit
 from actors.runtime.pool import Pool
 from actors.target_worker import TargetWorker
-from jobs.config.schema import DecodeSettings
+from jobs.cluster.places import Places
+from jobs.evaluation.arms import engine_to_time, own_arms, server_arms
+from jobs.evaluation.decoding import Decoded, decode_prompts
+from jobs.evaluation.schedule import mixed, rounds_of
+from jobs.evaluation.setup import MeasurementSetup, longest_request
+from jobs.evaluation.speeds import break_even
+from jobs.evaluation.standings import Standings
+from jobs.evaluation.timing import Timed, Visitor, time_arms
+from jobs.evaluation.verdict import Evidence, judge
+from jobs.folders.outputs import SERVED_COPIES
 from jobs.inputs.prompts import PromptReader, decode_options
-from jobs.reporting.console import Bar
-from pipeline.decoding.requests import DecodeOptions, Generation, Request
-from pipeline.decoding.speed import break_even, on_full_batches, speedups_by_proposals, tokens_per_second
+from jobs.reporting.console import counted, say, warn
 from pipeline.decoding.statistics import acceptance
-from pipeline.errors import require
-from pipeline.files import replacing, write_json
-from pipeline.serving.figures import Acceptance, AcceptanceByTurn, BatchedSpeed, Measurement, Speed, SpeedUnderLoad
-from pipeline.serving.pair import Pair
-
-WARM_UP_TOKENS = 4
-FEWEST_TIMED = 4
+from pipeline.files import write_json
+from pipeline.serving.figures import Arm, Measurement
+from pipeline.serving.pair import ServingBudget
 
 
-@dataclass(frozen=True)
-class MeasurementSetup:
-    """What is measured, and how."""
-
-    target_path: str
-    draft: Draft
-    sets: dict[str, list[Request]]
-    engine: str
-    decode: DecodeSettings
-    drafter_share: float  # the drafter's layers over the target's
-    prompts_trained_on: int | None = None  # None where the training data is not at hand
-    weights_sha256: str | None = None  # of a run's own export
-
-
-@dataclass(frozen=True)
-class _Asked:
-    set: str
-    turn: int
-    request: Request
-
-
-@dataclass(frozen=True)
-class _Pass:
-    generations: list[Generation]
-    batch_size: int  # the most that ran together
-    seconds: float  # summed over the engines
-
-    @property
-    def speed(self) -> float:
-        """Tokens a second on one engine."""
-        return sum(len(generation.output_ids) for generation in self.generations) / self.seconds
-
-    def then(self, other: "_Pass") -> "_Pass":
-        batch_size = max(self.batch_size, other.batch_size)
-        return _Pass(self.generations + other.generations, batch_size, self.seconds + other.seconds)
-
-
-def check_decode_settings(decode: DecodeSettings, engine: str, pair: Pair) -> None:
-    config = pair.config
-    reason = ENGINES[engine].refusal(pair)
-    require(not reason, f"{engine} cannot measure this drafter. {reason} Set target.engine=transformers.")
-    is_server = ENGINES[engine].is_server
-    require(
-        not is_server or not (decode.confidence_threshold or decode.mask_drafter),
-        "decode.confidence_threshold and decode.mask_drafter need our own decoder. Set target.engine=transformers.",
-    )
-    require(
-        not decode.confidence_threshold or config.predicts_confidence,
-        f"decode.confidence_threshold is set, but this {config.kind} drafter has no confidence head. Leave it at 0.",
-    )
-
-
-def longest_request(sets: dict[str, list[Request]], decode: DecodeSettings) -> int:
-    """Return the most tokens that a prompt can have with its answer."""
-    options = decode_options(decode)
-    return max((len(one.input_ids) + one.longest_answer(options) for own in sets.values() for one in own), default=1)
-
-
-def evaluate(setup: MeasurementSetup, pool: Pool[TargetWorker], reader: PromptReader, folder: Path) -> Measurement:
-    """Decode with and without the drafter, and write summary.json and generations.jsonl."""
-    decode = setup.decode
-    options = decode_options(decode)
-    asked, ours = _decode_every_turn(setup, pool, reader)
-    accepted = acceptance([generation.accepted_counts for generation in ours.generations])
-    requests = [one.request for one in asked]
-    timed = requests[: decode.timed_prompts]
-    single = _single_speed(pool, timed, options, setup.draft)
-    tokens = sum(len(one.input_ids) for one in requests) + sum(len(one.output_ids) for one in ours.generations)
-    tokens_each = tokens / len(requests)
-    most_running = _most_running(pool, tokens_each, setup.draft)
-    loaded = _under_load(pool, requests, decode, setup.draft, most_running)
-    plain = plain_single = identical = None
-    speed = []
-    if decode.baseline:
-        _warm_up(pool, requests[0], options, None)
-        plain = _decode_all(pool, requests, options, None)
-        plain_single = _single_speed(pool, timed, options, None)
-        if most_running:
-            most_running = min(most_running, _most_running(pool, tokens_each, None) or most_running)
-        plain_loaded = _under_load(pool, requests, decode, None, most_running)
-        if single and plain_single and not decode.concurrency:
-            loaded, plain_loaded = {1: single}, {1: plain_single}
-        speed = [
-            _compare_at(load, loaded[load], own, accepted, setup.drafter_share) for load, own in plain_loaded.items()
-        ]
-        if options.sampling.greedy:
-            pairs = zip(ours.generations, plain.generations, strict=True)
-            identical = sum(one.output_ids == other.output_ids for one, other in pairs)
-
-    measured = Measurement(
-        **asdict(accepted),
-        **asdict(_compare(single, plain_single)),
-        prompts_trained_on=setup.prompts_trained_on,
-        target=setup.target_path,
-        draft=setup.draft.path,
-        weights_sha256=setup.weights_sha256,
-        engine=setup.engine,
-        dtype=pool.placements[0].hardware.dtype,
-        temperature=decode.temperature,
-        identical_prompts=identical,
-        identical_to_plain=None if identical is None else identical == len(requests),
-        batched=BatchedSpeed(
-            **asdict(_compare(ours.speed, plain.speed if plain else None)),
-            batch_size=min(ours.batch_size, most_running or ours.batch_size),
-        ),
-        speed=speed,
-        break_even_concurrency=break_even({one.concurrency: one.speedup for one in speed}),
-        sets={name: _set_figures(name, asked, ours.generations) for name in setup.sets},
-        most_running=most_running,
-        loads_not_run=sorted(set(decode.concurrency or ()) - {one.concurrency for one in speed}),
-    )
+def evaluate(
+    setup: MeasurementSetup,
+    budget: ServingBudget,
+    places: Places,
+    pool: Pool[TargetWorker],
+    reader: PromptReader,
+    folder: Path,
+) -> Measurement:
+    """Write generations.jsonl and summary.json. If a server is timed, the pool is closed to make room for it."""
+    decoded = decode_prompts(setup, pool, reader)
+    engine = _engine_at_hand(setup, places, pool)
+    hardware = pool.result(pool.submit_to(0, TargetWorker.hardware_name))
+    timer = _Timer(setup, decoded)
     folder.mkdir(parents=True, exist_ok=True)
-    with replacing(folder / "generations.jsonl") as file, file.open("w", encoding="utf-8") as lines:
-        for one, generation in zip(asked, ours.generations, strict=True):
-            record = {"set": one.set, "where": one.request.where, "turn": one.turn, "input_ids": one.request.input_ids}
-            record["text"] = reader.chat.text(generation.output_ids)
-            record |= {name: value for name, value in asdict(generation).items() if name not in ("began", "ended")}
-            lines.write(json.dumps(record) + "\n")
+    versions = {"blockdraft": blockdraft.__version__}
+    if engine.is_server and setup.settings.decode.timed_loads:
+        commands = server_arms(setup, decoded, engine, budget, places.layout.dtype, folder / SERVED_COPIES)
+        pool.close()
+        standings, versions[engine.name] = timer.on_server(engine, commands, places, reader)
+    else:
+        standings = timer.in_own_decoder(pool)
+    measured = _measurement(setup, decoded, standings, engine, timer.is_unseen, places.layout.dtype)
+    measured = replace(measured, hardware=hardware, versions=versions, date=date.today().isoformat())
+    decoded.write(folder / "generations.jsonl", reader)
     write_json(folder / "summary.json", asdict(measured))
     return measured
 
 
-def _set_figures(name: str, asked: list[_Asked], generations: list[Generation]) -> Acceptance:
-    by_turn: dict[int, list[list[int]]] = {}
-    for one, generation in zip(asked, generations, strict=True):
-        if one.set == name:
-            by_turn.setdefault(one.turn, []).append(generation.accepted_counts)
-    figures = acceptance([counts for own in by_turn.values() for counts in own])
-    if len(by_turn) > 1:
-        return AcceptanceByTurn(**asdict(figures), turns=[acceptance(own) for own in by_turn.values()])
-    return figures
+def _engine_at_hand(setup: MeasurementSetup, places: Places, pool: Pool[TargetWorker]) -> Description:
+    running = ENGINES[setup.settings.target.engine]
+    wanted = engine_to_time(setup.settings, places.layout.device, setup.target, setup.ours.pair)
+    if wanted is running or pool.result(pool.submit_to(0, TargetWorker.has_engine, wanted.name)):
+        return wanted
+    if setup.settings.decode.timed_loads:
+        warn(f"{wanted.title} is not installed, so blockdraft's own decoder is timed in its place.")
+    return running
 
 
-def _decode_every_turn(
-    setup: MeasurementSetup, pool: Pool[TargetWorker], reader: PromptReader
-) -> tuple[list[_Asked], _Pass]:
-    options = decode_options(setup.decode)
-    waiting = [_Asked(name, 1, request) for name, own in setup.sets.items() for request in own]
-    _warm_up(pool, waiting[0].request, options, setup.draft)
-    asked = []
-    total = _Pass([], batch_size=0, seconds=0.0)
-    while waiting:
-        done = _decode_all(pool, [one.request for one in waiting], options, setup.draft)
-        asked += waiting
-        total = total.then(done)
-        pairs = zip(waiting, done.generations, strict=True)
-        following = [(one, reader.next_turn(one.request, generation)) for one, generation in pairs]
-        waiting = [_Asked(one.set, one.turn + 1, request) for one, request in following if request is not None]
-    return asked, total
+@dataclass(frozen=True)
+class _Timer:
+    setup: MeasurementSetup
+    decoded: Decoded
+
+    @cached_property
+    def is_unseen(self) -> bool:
+        return not all(one.is_trained_on for one in self.decoded.asked)
+
+    def in_own_decoder(self, pool: Pool[TargetWorker]) -> Standings:
+        drafts = own_arms(self.setup)
+        options = decode_options(self.setup.settings.decode)
+
+        def visit(arm: Arm, trials: list[Trial]) -> Visit:
+            own = options if arm.kind == "drafter" else replace(options, confidence_threshold=0.0)
+            return pool.result(pool.submit_to(0, TargetWorker.time, drafts[arm], trials, own))
+
+        return Standings(self._time(visit, list(drafts), on_server=False), {})
+
+    def on_server(
+        self, server: Description, commands: dict[Arm, str], places: Places, reader: PromptReader
+    ) -> tuple[Standings, str]:
+        """Return the server's version too."""
+        decode = self.setup.settings.decode
+        options = decode_options(decode)
+        say(f"Timing {counted(len(commands), 'command')} of {server.title}, each as a server, in turns.")
+        longest = longest_request(self.setup.sets, decode)
+        with places.server_pool(server.name, self.setup.target, longest, reader.chat.options) as pool:
+
+            def visit(arm: Arm, trials: list[Trial]) -> Visit | str:
+                return pool.result(pool.submit(ServerWorker.time, commands[arm], trials, options))
+
+            timed = self._time(visit, list(commands), on_server=True)
+            return Standings(timed, commands), pool.result(pool.submit(ServerWorker.version))
+
+    def _time(self, visitor: Visitor, arms: list[Arm], on_server: bool) -> Timed:
+        requests = mixed([one.request for one in self.decoded.asked if not (one.is_trained_on and self.is_unseen)])
+        rounds = rounds_of(self.setup.settings.decode, len(requests), on_server)
+        answer_tokens = round(statistics.fmean(len(one.output_ids) for one in self.decoded.ours.generations))
+        return time_arms(visitor, arms, rounds, requests, answer_tokens) if rounds else Timed()
 
 
-def _warm_up(pool: Pool[TargetWorker], request: Request, options: DecodeOptions, draft: Draft | None) -> None:
-    brief = replace(options, max_new_tokens=min(WARM_UP_TOKENS, options.max_new_tokens))
-    for call in pool.on_each(TargetWorker.generate, [request], brief, draft):
-        pool.result(call)
-
-
-def _decode_all(
-    pool: Pool[TargetWorker], requests: list[Request], options: DecodeOptions, draft: Draft | None
-) -> _Pass:
-    size = min(2 * options.batch_size, math.ceil(len(requests) / len(pool)))
-    chunks = [requests[start : start + size] for start in range(0, len(requests), size)]
-    calls = (pool.submit(TargetWorker.generate, chunk, options, draft) for chunk in chunks)
-    generations: list[Generation] = []
-    seconds = 0.0
-    with Bar(len(requests)) as bar:
-        for part, took in pool.results(calls):
-            generations += part
-            seconds += took
-            bar.update(len(generations), f"prompts decoded {'with' if draft else 'without'} the drafter")
-    return _Pass(generations, min(size, options.batch_size), seconds)
-
-
-def _single_speed(
-    pool: Pool[TargetWorker], requests: list[Request], options: DecodeOptions, draft: Draft | None
-) -> float | None:
-    if not requests:
-        return None
-    call = pool.submit(TargetWorker.generate, requests, replace(options, batch_size=1), draft)
-    generations, seconds = pool.result(call)
-    return _Pass(generations, 1, seconds).speed
-
-
-def _most_running(pool: Pool[TargetWorker], tokens_each: float, draft: Draft | None) -> int | None:
-    return pool.result(pool.submit_to(0, TargetWorker.most_running, tokens_each, draft))
-
-
-def _under_load(
-    pool: Pool[TargetWorker], requests: list[Request], decode: DecodeSettings, draft: Draft | None, most: int | None
-) -> dict[int, float]:
-    """Return one engine's tokens a second at each load that it has room for. Prompts repeat where there are too few."""
-    speeds = {}
-    for concurrency in sorted({load for load in decode.concurrency or () if most is None or load <= most}):
-        options = replace(decode_options(decode), batch_size=concurrency)
-        brief = replace(options, max_new_tokens=min(WARM_UP_TOKENS, options.max_new_tokens))
-        asked = list(islice(cycle(requests), max(2 * concurrency, FEWEST_TIMED)))
-        pool.result(pool.submit_to(0, TargetWorker.generate, asked[-concurrency:], brief, draft))
-        generations, _ = pool.result(pool.submit_to(0, TargetWorker.generate, asked, options, draft))
-        speeds[concurrency] = tokens_per_second(on_full_batches(generations, concurrency), concurrency)
-    return speeds
-
-
-def _compare(ours: float | None, plain: float | None) -> Speed:
-    return Speed(ours, plain, ours / plain if ours and plain else None)
-
-
-def _compare_at(load: int, ours: float, plain: float, accepted: Acceptance, drafter_share: float) -> SpeedUnderLoad:
-    estimates = speedups_by_proposals(accepted.acceptance_by_position, ours / plain, drafter_share)
-    best = max(estimates)
-    return SpeedUnderLoad(load, ours, plain, ours / plain, estimates.index(best) + 1, best)
+def _measurement(
+    setup: MeasurementSetup, decoded: Decoded, standings: Standings, engine: Description, is_unseen: bool, dtype: str
+) -> Measurement:
+    settings = setup.settings
+    timed = standings.timed
+    accepted = acceptance(decoded.ours.counts)
+    against = list(map(partial(decoded.against, proposals=setup.ours.pair.config.proposals), settings.eval.against))
+    deploy, reason = judge(
+        Evidence(
+            server=engine.title if engine.is_server else None,
+            speed=standings.speed,
+            rivals=standings.rivals,
+            failed=list(timed.failed),
+            loads_not_run=sorted(timed.left_out),
+            accept_length=accepted.accept_length,
+            against=against,
+            is_unseen=is_unseen,
+        )
+    )
+    winner = standings.winner(deploy)
+    identical = None if settings.decode.temperature else decoded.identical
+    return Measurement(
+        **asdict(accepted),
+        **asdict(standings.at_lowest_load),
+        deploy=deploy,
+        deploy_reason=reason,
+        winner=winner,
+        command=standings.commands[winner] if winner else None,
+        prompts_trained_on=None if setup.is_trained_on is None else sum(setup.is_trained_on),
+        target=setup.target.source.name,
+        draft=setup.ours.draft.path,
+        weights_sha256=setup.weights_sha256,
+        engine=settings.target.engine,
+        timed_with=engine.name if timed.reported else None,
+        dtype=dtype,
+        temperature=settings.decode.temperature,
+        identical_prompts=identical,
+        identical_to_plain=None if identical is None else identical == len(decoded.asked),
+        batched=decoded.batched,
+        speed=standings.speed,
+        break_even_concurrency=break_even({one.concurrency: one.speedup for one in standings.speed}),
+        sets={name: decoded.of_set(name) for name in setup.sets},
+        against=against,
+        tried=standings.tried,
+        not_timed=[*timed.failed.values(), *timed.left_out.values()],
+        cache_lost=standings.cache_lost,
+        most_running=timed.most_running,
+        loads_not_run=sorted(timed.left_out),
+    )

@@ -17,6 +17,7 @@ JOURNAL = ".journal.jsonl"
 ANSWERS = "data.jsonl"
 PLAN = "plan.json"
 RECIPE = "recipe.yaml"
+SERVED_COPIES = "drafters"  # of other trainers, in the form in which they were timed
 UPLOADS = ".uploads"  # copies of the inputs that came with `ray job submit`
 
 
@@ -56,12 +57,13 @@ OUTPUTS = {
             *("summary.json", "report.html", "eval/summary.json", "eval/generations.jsonl"),
         ),
         growing=(
-            *("draft/*", "metrics.jsonl", "eval/history.jsonl", HELD_OUT_ANSWERS, RECORD, WANDB_RUN),
+            *("draft/*", "metrics.jsonl", "eval/history.jsonl", f"eval/{SERVED_COPIES}"),
+            *(HELD_OUT_ANSWERS, RECORD, WANDB_RUN),
             *("checkpoints/step-*", "checkpoints/best", "checkpoints/.writing", RUN_ID, MARKER, RENDEZVOUS),
         ),
         shared=("draft", "eval", "checkpoints", "logs", "wandb"),
     ),
-    "eval": Outputs(("summary.json", "generations.jsonl"), shared=("logs",)),
+    "eval": Outputs(("summary.json", "generations.jsonl"), growing=(SERVED_COPIES,), shared=("logs",)),
     "prepare": Outputs(("summary.json", "skipped.jsonl", "preview.jsonl")),
     "regenerate": Outputs((ANSWERS,), growing=(JOURNAL,), shared=("logs",)),
     "export": Outputs(("config.json", "model.safetensors"), growing=("README.md", PRIVATE_OPTIONS, MERGED_TARGET)),

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from jobs.config.schema import Settings
 from jobs.config.validation import with_values
-from jobs.config.values import flatten, input_paths, values_of
+from jobs.config.values import Values, flatten, input_paths, values_of
 from jobs.folders.outputs import RUN_ID, UPLOADS
 from jobs.folders.paths import existing_path, is_here, is_rays_copy, is_submitted, is_url, local_path, places_for
 from jobs.folders.privacy import HOLD_PROMPTS, SOURCES
@@ -46,7 +46,10 @@ def found_inputs(settings: Settings, folder: Path, is_handed_out: bool = False) 
         for key, names in given.items()
     }
     values = dict(flatten(values_of(settings)))
-    changes = {key: names if isinstance(values[key], list) else names[0] for key, names in found.items()}
+    changes: Values = {}
+    for key, names in found.items():
+        moved = dict(zip(given[key], names, strict=True))
+        changes[key] = [moved.get(name, name) for name in values[key]] if isinstance(values[key], list) else names[0]
     try:
         yield settings if found == given else with_values(settings, changes)
     except UserError as error:

@@ -11,6 +11,7 @@ from jobs.planning.pricing import Plan, Pricer
 FEWEST_PROMPTS = 40  # of each source, so that two are held out
 MOST_EPOCHS = 30  # after which a drafter has long learnt its answers by heart
 MEASURING_SHARE = 0.25
+FEWEST_ROUNDS = 3  # with two, an interval is three times as wide
 # What a plan derives from the hours, and a build revises by the clock.
 TIMED_KEYS = ("data.limit", "data.max_skipped", "train.steps", "eval.every", "train.checkpoint_every")
 
@@ -22,6 +23,8 @@ def within_budget(pricer: Pricer, plan: Plan) -> Plan:
     wanted = plan.chosen
     if plan.estimate.hours["evaluate"] > MEASURING_SHARE * hours and plan.settings.decode.concurrency:
         wanted = {**wanted, "decode.concurrency": [1]}
+        if plan.estimate.timed_engine.is_server:  # which starts again for most turns
+            wanted["decode.rounds"] = FEWEST_ROUNDS
 
     def up_to(limit: int) -> Choices:
         limited = {**wanted, "data.limit": limit if limit < pricer.workload.records else None}

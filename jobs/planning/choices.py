@@ -34,7 +34,6 @@ def on_a_cpu(target: TargetSpec, machine: Machine) -> Choices:
         "cluster.dtype": machine.dtype,
         "drafter.intermediate_size": min(demo["drafter.intermediate_size"], target.hidden_size),
         "cache.budget_gb": 10,
-        "decode.timed_prompts": 0,
     }
 
 
@@ -62,7 +61,6 @@ def on_gpus() -> Choices:
         "cluster.device": "cuda",
         "eval.prompts": 64,
         "decode.concurrency": [1, 8, 32],
-        "decode.timed_prompts": 0,
         "regenerate.max_new_tokens": 3072,
     }
 

@@ -9,7 +9,7 @@ from actors.engines.registry import ENGINES, SERVERS
 from jobs.config.schema import Settings
 from jobs.config.validation import with_values
 from jobs.config.values import is_among
-from jobs.evaluation.measure import check_decode_settings
+from jobs.evaluation.setup import check_decode_settings
 from jobs.exporting.vocabulary import check_draft_vocabulary
 from jobs.inputs.target import check_engine_settings
 from jobs.planning.choices import Choices

@@ -1,11 +1,16 @@
 """The disk and the hours of a job that is resolved, and what stands in its way."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 
+from actors.engines.description import Description
 from actors.engines.registry import ENGINES
-from jobs.config.schema import Settings
+from jobs.config.schema import LOOKUP, Settings
+from jobs.evaluation.arms import engine_to_time, proposals_to_try
+from jobs.evaluation.schedule import rounds_of
 from jobs.inputs.target import SPARE_POSITIONS
 from jobs.planning.drafter import DrafterSize
 from jobs.planning.engine_choice import EngineChoice
@@ -14,6 +19,7 @@ from jobs.planning.memory import Footprint
 from jobs.planning.workload import USUAL_ANSWER, Load, Workload
 from jobs.reporting.console import counted
 from jobs.resolving.job import Job
+from pipeline.serving.pair import Pair
 from pipeline.target.size import TargetSize
 from pipeline.target.spec import TargetSpec
 from pipeline.training.frequent_head import WHOLE_HEAD_SHARE
@@ -157,7 +163,7 @@ class Estimate:
         seconds = {
             "regenerate": start + self._answering_seconds(),
             "train": start + training + self._scoring_seconds(),
-            "evaluate": (2 * start if self.machine.gpus else 0) + self._evaluating_seconds(),
+            "evaluate": self._decoding_seconds(start) + self._timing_seconds(start) if self._held_out else 0,
         }
         return {name: value / 3600 for name, value in {**seconds, "total": sum(seconds.values())}.items()}
 
@@ -269,24 +275,43 @@ class Estimate:
             return CPU_TRAINING_SHARE * self.machine.card.flops * self._engine_scale
         return TRAINING_SHARE * self.machine.card.flops
 
-    def _evaluating_seconds(self) -> float:
-        """With and without the drafter: all prompts in batches, some alone, and two batches at each concurrency."""
+    @cached_property
+    def timed_engine(self) -> Description:
+        pair = Pair.of_target(self.job.identity.drafter, self.target, self.settings.export.draft_vocabulary)
+        return engine_to_time(self.settings, self.job.layout.device, self.target, pair)
+
+    @property
+    def _drafters(self) -> list[int]:
+        """The proposals of those that are measured. Another drafter is taken to be like ours."""
+        return [self.job.identity.drafter.proposals] * (1 + sum(name != LOOKUP for name in self.settings.eval.against))
+
+    def _wave_seconds(self, load: int, proposals: int) -> float:
+        """What so many requests take together, from their prefill to their ends."""
+        passes = self._usual_answer(self.settings.decode.max_new_tokens) / (ACCEPTED_LENGTH if proposals else 1)
+        return passes * self._pass_seconds(load, proposals + 1) + load * self.load.prompt_tokens * self._prefill_seconds
+
+    def _decoding_seconds(self, start: float) -> float:
+        """All prompts are decoded in batches, with each drafter and without."""
         decode = self.settings.decode
-        prompts = self._held_out
-        if prompts == 0:
-            return 0.0
-        batch = min(prompts, decode.batch_size)
-        loads = [
-            (batch, prompts),
-            (1, decode.timed_prompts),
-            *((load, max(4, 2 * load)) for load in decode.concurrency or ()),
-        ]
-        tokens = self._usual_answer(decode.max_new_tokens)
-        seconds = 0.0
-        for load, requests in loads:
-            passes = tokens * requests / load
-            seconds += passes * self._pass_seconds(load, self.job.identity.drafter.proposals + 1) / ACCEPTED_LENGTH
-            seconds += (
-                passes * self._pass_seconds(load) + 2 * requests * self.load.prompt_tokens * self._prefill_seconds
-            )
-        return seconds
+        batch = min(self._held_out, decode.batch_size)
+        start = start if ENGINES[self.settings.target.engine].is_server else 0
+        ways = self._drafters + [0] * decode.baseline
+        return sum(start + self._held_out / batch * self._wave_seconds(batch, proposals) for proposals in ways)
+
+    def _timing_seconds(self, start: float) -> float:
+        decode = self.settings.decode
+        rounds = rounds_of(decode, self._held_out, self.timed_engine.is_server)
+        ours, *others = self._drafters
+        arms = [ours]
+        if decode.baseline and self.timed_engine.is_server:
+            free = self.timed_engine.free_arms(self.target, ours) if self.settings.eval.against else []
+            arms = [*proposals_to_try(ours), *others, *(arm.proposals or ours for arm in free), 0]
+        elif decode.baseline:
+            arms += [*others, 0]
+        starts = 1 + (len(arms) - 1) * len(rounds) if self.timed_engine.is_server and rounds else 0
+        waves: dict[int, float] = defaultdict(float)
+        for slot in chain.from_iterable(rounds):
+            waves[slot.load] += len(slot.prompts) / slot.load + (slot.load > 1)  # the last have to run to their ends
+        return starts * start + sum(
+            count * self._wave_seconds(load, proposals) for load, count in waves.items() for proposals in arms
+        )

@@ -60,7 +60,7 @@ class Plan:
 def open_choices(wanted: Choices, settings: Settings, given: Collection[str]) -> Choices:
     """Leave out what the user has set, and what would work against that."""
     closed = [*given, *(settled for key, settled in SETTLED_BY if key in given)]
-    if not settings.decode.baseline:
+    if not settings.decode.baseline or settings.decode.timed_prompts == 0:
         closed.append("decode.concurrency")
     return {key: value for key, value in wanted.items() if not is_among(key, closed)}
 

@@ -13,7 +13,7 @@ from jobs.cluster.fitness import check_allowed, check_nodes, check_room, warn_of
 from jobs.cluster.places import check_split
 from jobs.config.loading import Invocation
 from jobs.config.schema import DataSettings, Settings, TrainSettings
-from jobs.evaluation.measure import check_decode_settings
+from jobs.evaluation.setup import Candidate, check_decode_settings, most_proposals, open_others
 from jobs.exporting.hub import check_push
 from jobs.exporting.vocabulary import check_draft_vocabulary
 from jobs.inputs.prompts import Prompt, PromptReader
@@ -59,6 +59,7 @@ class Checked:
     date: str
     reader: PromptReader
     sets: dict[str, list[Prompt]]  # to measure on, unless prompts are held out
+    others: dict[str, Candidate]  # the drafters of eval.against
 
 
 def check_run(
@@ -102,10 +103,12 @@ def check_run(
         warn_of_emulated_bf16(settings.cluster, "The run keeps the dtype that it began with.")
 
     reading = eval_reading or settings.data
-    reader = PromptReader(reading, settings.decode, target, settings.seed, job.identity.drafter.proposals, date)
+    others = open_others(settings, target) if settings.eval.prompts else {}
+    proposals = most_proposals(job.identity.drafter.proposals, others)
+    reader = PromptReader(reading, settings.decode, target, settings.seed, proposals, date)
     holds_its_own = record is not None and record.data.split.prompts and not settings.eval.path
     sets = {} if holds_its_own else given_sets(settings, asked, reader)
-    return Checked(job, record, initialisation, date, reader, sets)
+    return Checked(job, record, initialisation, date, reader, sets, others)
 
 
 def check_job(job: Job, nodes: Nodes | None = None, is_new: bool = True) -> None:

@@ -17,7 +17,6 @@ from jobs.training.run import Run
 from jobs.training.scorers import EvaluatorScorer, Scorer, TrainerScorer
 from jobs.training.stopping import StopRequested
 from jobs.training.workers import open_workers
-from pipeline.serving.figures import Measurement
 from pipeline.training.checkpoint import Checkpoint
 
 
@@ -71,11 +70,13 @@ class Driver:
         self._scores.collect(wait=True)
         self._run.checkpoints.prune(self._steps, self._settings.train.keep_checkpoints)
 
-    def measure(self) -> Measurement | None:
-        return measure_export(self._run, self._workers.capturers) if self._run.prompts.sets else None
-
-    def report(self, final: Checkpoint, measured: Measurement | None) -> Result:
-        return report_run(self._run, self._log, final.state, measured, self._workers.capturers)
+    def measure_and_report(self, final: Checkpoint) -> Result:
+        run = self._run
+        pool = self._workers.capturers
+        unchecked = pool.finding(TargetWorker.check_capture)
+        budget = pool.result(pool.submit(TargetWorker.serving_budget, run.job.identity.drafter))
+        measured = measure_export(run, final.state, budget, self._workers) if run.prompts.sets else None
+        return report_run(run, self._log, final.state, measured, unchecked, budget)
 
     def _start_capturing_and_scoring(self) -> Scorer | None:
         """The target answers the held-out prompts before it begins to capture, and an evaluator loads it after."""

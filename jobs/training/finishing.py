@@ -4,12 +4,11 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from actors.engines.protocol import Draft
-from actors.runtime.pool import Pool
-from actors.target_worker import TargetWorker
 from jobs.config.schema import ExportSettings
 from jobs.config.secrets import masked
 from jobs.config.values import values_of
-from jobs.evaluation.measure import MeasurementSetup, evaluate
+from jobs.evaluation.measure import evaluate
+from jobs.evaluation.setup import Candidate, MeasurementSetup
 from jobs.exporting.hub import check_push, push
 from jobs.exporting.vocabulary import keep_frequent_tokens
 from jobs.exporting.writing import pair_of_run, write_export
@@ -20,10 +19,11 @@ from jobs.reporting.metrics import RunSummary, time_spent
 from jobs.reporting.report import read_samples, write_report
 from jobs.reporting.tracking import RunLog
 from jobs.training.run import Run
+from jobs.training.workers import Workers
 from pipeline.files import write_json
 from pipeline.serving.figures import Measurement
 from pipeline.serving.folder import drafter_with, weights_digest
-from pipeline.serving.pair import Pair
+from pipeline.serving.pair import Pair, ServingBudget
 from pipeline.training.checkpoint import Checkpoint, RunState
 
 
@@ -45,29 +45,22 @@ def export_drafter(run: Run, final: Checkpoint) -> None:
     write_export(run.folder / "draft", drafter, final.state.dtype, pair, job.target)
 
 
-def measure_export(run: Run, pool: Pool[TargetWorker]) -> Measurement:
+def measure_export(run: Run, state: RunState, budget: ServingBudget, workers: Workers) -> Measurement:
     job = run.job
+    folder = run.folder / "draft"
+    ours = Candidate(Draft(str(folder)), pair_of_run(state, job.settings, job.target, folder))
     setup = MeasurementSetup(
-        target_path=job.target.source.name,
-        draft=Draft(str(run.folder / "draft")),
-        sets=run.prompts.sets,
-        engine=job.settings.target.engine,
-        decode=job.settings.decode,
-        drafter_share=len(job.identity.drafter.layer_types) / job.target.depth,
-        prompts_trained_on=run.prompts.trained_on,
-        weights_sha256=weights_digest(run.folder / "draft"),
+        job.settings, job.target, ours, run.others, run.prompts.sets, run.prompts.is_trained_on, weights_digest(folder)
     )
-    return evaluate(setup, pool, run.reader, run.folder / "eval")
+    return evaluate(setup, budget, workers.places, workers.capturers, run.reader, run.folder / "eval")
 
 
 def report_run(
-    run: Run, log: RunLog, state: RunState, measured: Measurement | None, pool: Pool[TargetWorker]
+    run: Run, log: RunLog, state: RunState, measured: Measurement | None, unchecked: str | None, budget: ServingBudget
 ) -> Result:
     """Write the model card, summary.json and report.html."""
     settings = run.job.settings
     folder = run.folder
-    unchecked = pool.finding(TargetWorker.check_capture)
-    budget = pool.result(pool.submit(TargetWorker.serving_budget)) if run.job.layout.device == "cuda" else None
     pair = replace(pair_of_run(state, settings, run.job.target, folder / "draft"), budget=budget)
     metrics = log.metrics.read()
     summary = RunSummary(

@@ -23,7 +23,11 @@ class Prompts:
     """What the drafter is measured on."""
 
     sets: dict[str, list[Request]]
-    trained_on: int  # how many of them are in the training data too
+    is_trained_on: list[bool]  # for each, whether it is in the training data too
+
+    @property
+    def trained_on(self) -> int:
+        return sum(self.is_trained_on)
 
     @property
     def requests(self) -> list[Request]:
@@ -53,12 +57,12 @@ def given_sets(settings: Settings, sources: list[Source], reader: PromptReader) 
 
 def given_prompts(sets: dict[str, list[Prompt]], reader: PromptReader, data: TrainingData) -> Prompts:
     """Some may be trained on, if they were given only once the run had begun."""
-    return Prompts(reader.request_sets(sets), data.count_trained_on(reader.as_measured(sets)))
+    return Prompts(reader.request_sets(sets), data.are_trained_on(reader.as_measured(sets)))
 
 
 def own_prompts(count: int, reader: PromptReader, data: TrainingData) -> Prompts:
     if count == 0:
-        return Prompts({}, trained_on=0)
+        return Prompts({}, [])
     prompts = held_out = list(filter(reader.fits, data.split.prompts))
     if not held_out:
         warn("The data has too few conversations to hold any out, so the drafter is measured on those it trains on.")
@@ -66,7 +70,7 @@ def own_prompts(count: int, reader: PromptReader, data: TrainingData) -> Prompts
         prompts = list(islice((prompt for prompt in in_turn if prompt and reader.fits(prompt)), count))
     requests = [reader.request(prompt, index) for index, prompt in enumerate(prompts)]
     sets = {HELD_OUT if held_out else TRAINING_PROMPTS: requests} if requests else {}
-    return Prompts(sets, data.count_trained_on(list(map(Measured, prompts))))
+    return Prompts(sets, data.are_trained_on(list(map(Measured, prompts))))
 
 
 def _first_prompts(source: Prepared) -> Iterator[list[int]]:

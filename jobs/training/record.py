@@ -16,7 +16,7 @@ from jobs.reporting.data_use import DataUse
 from jobs.resolving.job import DataSize, Identity
 from pipeline.blocks import Ints
 from pipeline.data.prepared import Prepared, open_prepared, supervised_counts
-from pipeline.data.sampling.split import Measured, Split, count_trained_on
+from pipeline.data.sampling.split import Measured, Split, are_trained_on
 from pipeline.errors import require
 from pipeline.files import digest, replacing, write_json
 from pipeline.target.spec import TargetSpec
@@ -51,8 +51,8 @@ class TrainingData:
             truncated=sum(own.summary["truncated"] for own in self.prepared),
         )
 
-    def count_trained_on(self, prompts: list[Measured]) -> int:
-        return count_trained_on(prompts, self.prepared, self.split.used)
+    def are_trained_on(self, prompts: list[Measured]) -> list[bool]:
+        return are_trained_on(prompts, self.prepared, self.split.used)
 
     def token_counts(self, target: TargetSpec) -> Ints:
         """Count each token in the answers that are trained on."""

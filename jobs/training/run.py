@@ -6,6 +6,7 @@ from pathlib import Path
 from jobs.config.loading import Invocation
 from jobs.config.saving import save_config
 from jobs.config.schema import DataSettings
+from jobs.evaluation.setup import Candidate
 from jobs.inputs.prompts import PromptReader
 from jobs.inputs.sources import prepare_sources, refuse_test_sets
 from jobs.migrations.checkpoints import checkpoints_in
@@ -40,6 +41,7 @@ class Run:
     sampler: Sampler
     reader: PromptReader
     prompts: Prompts
+    others: dict[str, Candidate]  # the drafters that it is measured against
 
     @property
     def beginning(self) -> RunState:
@@ -87,7 +89,9 @@ def open_run(
     if checkpoint is not None:
         say(f"Resuming from step {checkpoint.state.step} of {job.identity.steps}.")
     sampler = _sampler(job, record)
-    return Run(job, record, folder, checkpoints, checkpoint, checked.initialisation, sampler, reader, prompts)
+    return Run(
+        job, record, folder, checkpoints, checkpoint, checked.initialisation, sampler, reader, prompts, checked.others
+    )
 
 
 def _sampler(job: Job, record: RunRecord) -> Sampler:

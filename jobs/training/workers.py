@@ -17,7 +17,7 @@ from actors.target_worker import CacheSetup, TargetWorker
 from actors.trainer import TrainerSetup
 from actors.trainer_group import TrainerGroup
 from jobs.cluster.places import Places, reserve_places
-from jobs.evaluation.measure import longest_request
+from jobs.evaluation.setup import longest_request
 from jobs.folders.paths import lasting_path
 from jobs.inputs.prompts import decode_options
 from jobs.training.checks import warn_of_idle_gpus
@@ -30,6 +30,7 @@ from pipeline.files import cache_home
 @dataclass(frozen=True)
 class Workers:
     folder: Path  # where the trainers meet
+    places: Places
     capturers: Pool[TargetWorker]
     evaluators: Pool[Evaluator] | None
     start_trainers: Callable[[], TrainerGroup]  # called again whenever a trainer is lost
@@ -56,7 +57,7 @@ def open_workers(run: Run) -> Iterator[Workers]:
             capturers.result(capturers.submit(TargetWorker.check_serving))
         evaluators = pools.enter_context(_start_evaluators(run, places)) if places.evaluators else None
         yield Workers(
-            run.folder, capturers, evaluators, partial(_start_trainers, run, places), job.layout.window, stopper
+            run.folder, places, capturers, evaluators, partial(_start_trainers, run, places), job.layout.window, stopper
         )
 
 

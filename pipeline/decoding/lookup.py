@@ -23,7 +23,8 @@ def replay_lookup(prompt: Sequence[int], answer: Sequence[int], proposals: int) 
                 first_ends.setdefault(match, end)
         indexed = known - 1
         start = next((first_ends[match] for match in _matches(tokens, known) if match in first_ends), known)
-        pairs = list(zip(tokens[start : min(start + proposals, known)], tokens[known : known + proposals], strict=False))
+        block = tokens[start : min(start + proposals, known)]
+        pairs = list(zip(block, tokens[known : known + proposals], strict=False))
         accepted = next((slot for slot, (proposed, true) in enumerate(pairs) if proposed != true), len(pairs))
         counts[accepted] += 1
         known += accepted + 1

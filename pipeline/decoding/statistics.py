@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
-from pipeline.serving.figures import Acceptance
+from pipeline.serving.figures import Acceptance, Comparison, Interval
 
-RESAMPLES = 2000
+FEWEST_PROMPTS = 3  # for an interval
+Counts = Sequence[Sequence[float]]  # entry [i][n] counts the rounds of prompt i that accepted n proposals
+Floats = np.typing.NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -20,24 +23,70 @@ class Score:
     accept_length: float
 
 
-def acceptance(accepted_counts: Sequence[Sequence[float]]) -> Acceptance:
-    """Summarise the rounds. Entry [i][n] counts the rounds of prompt i that accepted n proposals.
+def acceptance(accepted_counts: Counts) -> Acceptance:
+    """Rounds of one prompt are not independent, so the interval is over whole prompts."""
+    counts = _table(accepted_counts)
+    decoded = counts[counts.sum(1) > 0]
+    length = _length(counts.sum(0))
+    interval = None
+    if len(decoded) >= FEWEST_PROMPTS:
+        half = margin(_lengths_without_each(decoded))
+        interval = [max(1.0, length - half), length + half]
+    by_position = counts.sum(0)[::-1].cumsum()[::-1][1:] / max(counts.sum(), 1)
+    return Acceptance(length, interval, by_position.tolist(), len(counts), int(counts.sum()))
 
-    Rounds of one prompt are not independent, so the 95% interval resamples whole prompts.
-    """
+
+def compare(name: str, our_counts: Counts, their_counts: Counts) -> Comparison:
+    """Both are of the same prompts, so what makes a prompt easy for both cancels."""
+    ours, theirs = _table(our_counts), _table(their_counts)
+    difference = _length(ours.sum(0)) - _length(theirs.sum(0))
+    decoded = (ours.sum(1) > 0) | (theirs.sum(1) > 0)
+    interval = None
+    if decoded.sum() >= FEWEST_PROMPTS:
+        half = margin(
+            np.subtract(_lengths_without_each(ours[decoded]), _lengths_without_each(theirs[decoded])).tolist()
+        )
+        interval = [difference - half, difference + half]
+    return Comparison(
+        name,
+        _length(theirs.sum(0)),
+        difference,
+        interval,
+        "better" if is_above(interval, 0) else "worse" if is_below(interval, 0) else "unclear",
+    )
+
+
+def margin(without_each: Sequence[float]) -> float:
+    """Return half a 95% interval, by the jackknife: from a figure's values with each of its units left out in turn."""
+    degrees = len(without_each) - 1
+    return float(_student(degrees) * np.std(without_each) * np.sqrt(degrees))
+
+
+def is_above(interval: Interval, value: float) -> bool:
+    """It goes by the two decimals that are shown."""
+    return interval is not None and round(interval[0], 2) > value
+
+
+def is_below(interval: Interval, value: float) -> bool:
+    return interval is not None and round(interval[1], 2) < value
+
+
+@cache
+def _student(degrees: int) -> float:
+    """NumPy has no quantiles of Student's t, but it can draw from it."""
+    return float(np.quantile(np.abs(np.random.default_rng(0).standard_t(degrees, 200_000)), 0.95))
+
+
+def _table(accepted_counts: Counts) -> Floats:
     counts = np.zeros((len(accepted_counts), max(map(len, accepted_counts), default=1) or 1))
     for row, own in zip(counts, accepted_counts, strict=True):
         row[: len(own)] = own
-    rounds = counts.sum(1)
-    accepted = counts @ np.arange(counts.shape[1])
-    accepted = accepted[rounds > 0]
-    rounds = rounds[rounds > 0]
-    interval = None
-    if len(rounds) > 1:
-        random = np.random.default_rng(0)
-        draws = (random.integers(0, len(rounds), len(rounds)) for _ in range(RESAMPLES))
-        lengths = [1 + accepted[draw].sum() / rounds[draw].sum() for draw in draws]
-        interval = np.percentile(lengths, [2.5, 97.5]).tolist()
-    total = max(rounds.sum(), 1)
-    by_position = counts.sum(0)[::-1].cumsum()[::-1][1:] / total
-    return Acceptance(float(1 + accepted.sum() / total), interval, by_position.tolist(), len(counts), int(rounds.sum()))
+    return counts
+
+
+def _length(counts: Floats) -> float:
+    return float(1 + counts @ np.arange(len(counts)) / max(counts.sum(), 1))
+
+
+def _lengths_without_each(counts: Floats) -> list[float]:
+    return [_length(rest) for rest in counts.sum(0) - counts]

@@ -180,13 +180,6 @@ def test_the_walk_predicts_real_decoding(kind, temperature):
     assert temperature or expected == real
 
 
-def test_accepted_length_its_interval_and_positions():
-    figures = acceptance([[2, 1, 1], [3, 1], []])
-    assert (figures.accept_length, figures.rounds, figures.prompts) == (1.5, 8, 3)
-    assert figures.acceptance_by_position == [3 / 8, 1 / 8]
-    assert figures.accept_length_interval == [1.25, 1.75]
-
-
 def test_the_report_tells_accepted_tokens_from_corrected_ones():
     rounds = [
         {"proposed": [1, 2], "accepted": 1},

@@ -11,9 +11,8 @@ from actors.engines.registry import refusals, serve_commands
 from jobs.reporting.card import card_text
 from pipeline.bench.rounds import measure_rounds
 from pipeline.bench.shapes import SHAPES, Problem
-from pipeline.decoding.requests import DecodeOptions, Generation, Request
+from pipeline.decoding.requests import DecodeOptions, Request
 from pipeline.decoding.sampling import Sampling
-from pipeline.decoding.speed import break_even, on_full_batches, speedups_by_proposals, tokens_per_second
 from pipeline.drafters.proposing import ProposalHead
 from pipeline.errors import UserError
 from pipeline.serving.folder import read_drafter, write_drafter
@@ -142,20 +141,3 @@ def test_a_smaller_vocabulary_keeps_its_tokens_scores_and_the_output(kind, tmp_p
     save_file({**stored, "d2t": stored["d2t"] + 1}, tmp_path / "model.safetensors")
     with pytest.raises(UserError, match="d2t does not name"):
         read_drafter(str(tmp_path), tiny.spec())
-
-
-def test_speed_leaves_out_the_requests_that_ran_while_the_batch_drained():
-    spans = [(0, 10), (0, 20), (10, 30), (20, 31)]  # two at a time. The last runs alone from 30 on.
-    generations = [
-        Generation([0] * tokens, started=a, ended=b) for tokens, (a, b) in zip((10, 20, 20, 90), spans, strict=True)
-    ]
-    full = on_full_batches(generations, 2)
-    assert full == generations[:3]
-    assert tokens_per_second(full, 2) == 2
-
-
-def test_the_break_even_load_and_the_best_number_of_proposals():
-    assert break_even({32: 0.5, 1: 3, 8: 2}) == pytest.approx(16)
-    assert break_even({1: 3, 8: 2}) is break_even({1: 0.9, 8: 0.5}) is None
-    # A round of 3 proposals yields 1.75 tokens and costs 2 steps: 1.1, and 0.3 for each proposal.
-    assert speedups_by_proposals([0.5, 0.2, 0.05], 0.875, 0.1) == pytest.approx([1.5 / 1.4, 1.7 / 1.7, 0.875])

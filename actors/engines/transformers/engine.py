@@ -60,6 +60,10 @@ class TransformersEngine(Engine):
     def collect(self) -> dict[str, Generation]:
         return next(self._passes)
 
+    def forget(self) -> None:
+        self._submitted.clear()
+        self._passes = self._answer_submitted()
+
     def _answer_submitted(self) -> Iterator[dict[str, Generation]]:
         """A request joins the running batch if it has the same options."""
         while True:

@@ -78,11 +78,11 @@ def leave_out(sources: Sequence[Prepared], measured: Sequence[Measured]) -> Spli
     return Split([np.flatnonzero(~np.isin(own, left_out)) for own in labels], [])
 
 
-def count_trained_on(measured: Sequence[Measured], sources: Sequence[Prepared], used: Sequence[Ints]) -> int:
-    """Count the prompts whose conversation is trained on, or to which some training sample holds a reply."""
+def are_trained_on(measured: Sequence[Measured], sources: Sequence[Prepared], used: Sequence[Ints]) -> list[bool]:
+    """Tell of each prompt whether its conversation is trained on, or some training sample holds a reply to it."""
     answered = _trained_among([one.input_ids for one in measured], sources, used)
     labels = {label for source, own in zip(sources, used, strict=True) for label in source.conversations[own].tolist()}
-    return sum(prompt_key(one.input_ids) in answered or not labels.isdisjoint(one.labels) for one in measured)
+    return [prompt_key(one.input_ids) in answered or not labels.isdisjoint(one.labels) for one in measured]
 
 
 def _first_keys(source: Prepared) -> Digests:
