@@ -27,6 +27,7 @@ from pipeline.data.chat.template import ChatFormat
 from pipeline.data.chat.thinking import ThinkingFinder
 from pipeline.data.feature_cache import FeatureCache
 from pipeline.decoding.requests import DecodeOptions, Generation, Request
+from pipeline.drafters.config import DrafterConfig
 from pipeline.errors import UserError, in_one_line, require
 from pipeline.serving.pair import ServingBudget
 from pipeline.target.first_layers import NoReference, first_layer_states
@@ -109,9 +110,13 @@ class TargetWorker:
             "data.max_length, or set eval.prompts=0.",
         )
 
-    def serving_budget(self) -> ServingBudget:
-        demand = self._setup.demand("serve", self._hardware, self._setup.drafter)
-        return serving_budget(demand, self._setup.name, torch.cuda.get_device_properties(0).name)
+    def serving_budget(self, drafter: DrafterConfig) -> ServingBudget:
+        setup, hardware = self._setup, self._hardware
+        gpu = None
+        if hardware.device == "cuda":
+            gpu = torch.cuda.get_device_properties(0).name, setup.demand("serve", hardware, drafter)
+        requests, ways = setup.decode_requests, setup.tensor_parallel
+        return serving_budget(setup.name, setup.options, dtype=hardware.dtype, requests=requests, ways=ways, gpu=gpu)
 
     def check_capture(self) -> str | None:
         """Refuse an engine whose captures are not the target's states. Return a warning if that is not fully known."""

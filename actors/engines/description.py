@@ -14,6 +14,7 @@ from pipeline.errors import require
 
 if TYPE_CHECKING:
     from pipeline.drafters.config import DrafterConfig
+    from pipeline.serving.figures import Arm
     from pipeline.serving.pair import Pair
     from pipeline.target.spec import TargetSpec
 
@@ -36,6 +37,9 @@ class Description:
     untried_drafters: tuple[str, ...] = ()  # that no test of ours has run there
     reads_smaller_vocabulary = False
     part_separator = "\n"  # between a message's text parts, unless the chat template loops over them
+
+    # How we time its server, if we do.
+    server: str | None = None  # its `Server`, as module:class
 
     # How it runs the target for us, if it does.
     runner: str | None = None  # its `Engine`, as module:class
@@ -96,6 +100,22 @@ class Description:
         """Say how to serve the pair. `draft` is a folder's absolute path, or a Hub id."""
         raise NotImplementedError
 
+    def command(self, pair: Pair, arm: Arm) -> str:
+        """Return the command that serves the target in this way. For an arm with a drafter, that is the pair's."""
+        raise NotImplementedError
+
+    def base_arguments(self, device: str, dtype: str, requests: int) -> dict[str, Any]:
+        """Return the options that make a server compute as we do, and run so many requests at once."""
+        return {}
+
+    def free_arms(self, target: TargetSpec, proposals: int) -> list[Arm]:
+        """Return the ways to speculate that we time beside a drafter, and that need no training."""
+        return []
+
+    def fewer_proposals(self, config: DrafterConfig) -> bool:
+        """Whether it can serve this drafter with fewer proposals than it was trained for."""
+        return False
+
     def remark(self, pair: Pair) -> str:
         """Return what a user should know before running the launch command."""
         return ""
@@ -111,15 +131,20 @@ class Description:
         """Return the settings of the drafter that a plan chooses."""
         return {"drafter.kind": self.best_drafter}
 
+    def installed_version(self) -> str:
+        """Empty where it is not installed."""
+        found = (one for name in self.distributions for one in importlib.metadata.distributions(name=name))
+        return next((one.version for one in found), "")
+
     def check_installation(self, for_capture: bool) -> str | None:
         """Refuse an engine that is absent or too old, and return a warning about a newer one."""
         if not self.distributions:
             return None
-        versions = [found.version for one in self.distributions for found in importlib.metadata.distributions(name=one)]
+        version = self.installed_version()
         install = f"pip install {self.distributions[0]}=={self.tested_version}"
-        require(versions, f"{self.title} is not installed. Run {install}, or set target.engine=transformers.")
-        installed, tested = Version(Version(versions[0]).public), Version(self.tested_version)
-        found = f"{self.title} {versions[0]} is installed, and blockdraft is tested with {self.tested_version}."
+        require(version, f"{self.title} is not installed. Run {install}, or set target.engine=transformers.")
+        installed, tested = Version(Version(version).public), Version(self.tested_version)
+        found = f"{self.title} {version} is installed, and blockdraft is tested with {self.tested_version}."
         switch = f"BLOCKDRAFT_ALLOW_UNTESTED_{self.name.upper()}"
         if os.environ.get(switch) or installed == tested:
             return None

@@ -113,8 +113,15 @@ class Footprint:
         )
         path = f"{draft}/{MERGED_TARGET}" if self.target.adapter else pair.target_path
         pair = replace(pair, target_path=path, trust_remote_code=target.trust_remote_code)
-        if self.machine.gpus:
-            pair = replace(pair, budget=serving_budget(self.demands["serve"], target.engine, self.machine.card.name))
+        budget = serving_budget(
+            target.engine,
+            target.options,
+            dtype=self.job.layout.dtype,
+            requests=self.settings.decode.most_requests,
+            ways=target.tensor_parallel,
+            gpu=(self.machine.card.name, self.demands["serve"]) if self.machine.gpus else None,
+        )
+        pair = replace(pair, budget=budget)
         return SERVERS[self.settings.plan.serve_with].launch(pair, draft).command
 
     @cached_property

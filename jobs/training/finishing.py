@@ -67,7 +67,7 @@ def report_run(
     settings = run.job.settings
     folder = run.folder
     unchecked = pool.finding(TargetWorker.check_capture)
-    budget = pool.result(pool.submit(TargetWorker.serving_budget)) if run.job.layout.device == "cuda" else None
+    budget = pool.result(pool.submit(TargetWorker.serving_budget, state.config))
     pair = replace(pair_of_run(state, settings, run.job.target, folder / "draft"), budget=budget)
     metrics = log.metrics.read()
     summary = RunSummary(

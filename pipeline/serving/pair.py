@@ -11,12 +11,13 @@ from pipeline.training.checkpoint import RunState
 
 @dataclass(frozen=True)
 class ServingBudget:
-    """The arguments that decide a server's memory, on the card that the pair was planned or trained on."""
+    """How a server is started on the hardware that the pair was planned or trained on."""
 
-    card: str
-    card_gb: float
+    card: str | None  # None on a CPU
+    card_gb: float | None
     tensor_parallel: int
-    arguments: dict[str, dict[str, Any]]  # by engine, for those that have room on it
+    arguments: dict[str, dict[str, Any]]  # by engine and by the names of its Python options, without secrets
+    sized: list[str]  # the engines that have room on the card, and whose arguments share its memory out
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,15 +64,8 @@ class Pair:
             draft_vocabulary=draft_vocabulary,
         )
 
-    def memory_flags(self, engine: str) -> list[str]:
-        flags = []
-        for name, value in (self.budget.arguments.get(engine, {}) if self.budget else {}).items():
-            flag = name.replace("_", "-")
-            if not isinstance(value, bool):
-                flags += [f"--{flag}", str(value)]
-            elif value or name.startswith("enable"):
-                flags.append(f"--{flag}" if value else f"--no-{flag}")
-        return flags
+    def server_arguments(self, engine: str) -> dict[str, Any]:
+        return self.budget.arguments.get(engine, {}) if self.budget else {}
 
     def loading_flags(self) -> list[str]:
         """Return the flags that SGLang and vLLM, which spell them alike, need to load the target."""

@@ -164,7 +164,7 @@ def worker_of(memory, monkeypatch):
 
 def test_a_run_gives_its_commands_the_budget_that_was_planned_and_an_export_keeps_it(footprint, tmp_path, monkeypatch):
     memory = footprint("dense", "rtx4090", 8)
-    budget = worker_of(memory, monkeypatch).serving_budget()
+    budget = worker_of(memory, monkeypatch).serving_budget(memory.job.identity.drafter)
     (tmp_path / "summary.json").write_text(json.dumps({"serving": asdict(budget)}))
     plain = Pair.of_target(memory.job.identity.drafter, memory.target)
     pair = with_runs_budget(plain, tmp_path)

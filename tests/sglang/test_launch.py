@@ -7,7 +7,7 @@ import pytest
 import torch
 from huggingface_hub import constants
 
-from actors.engines.sglang.launch import free_port
+from actors.engines.process import free_port
 from actors.runtime.cluster import LOOPBACK_ONLY
 from pipeline.decoding.requests import DecodeOptions, Request
 from pipeline.drafters.registry import build_drafter

@@ -17,6 +17,7 @@ def cluster(private_caches, verified_blocks):
     from actors.runtime.cluster import connected
     from tests.warm import shared_processes
 
-    os.environ.update(ENVIRONMENT, VERIFIED_BLOCKS=str(verified_blocks), PYTHONPATH=str(tiny.ROOT))
+    path = f"{tiny.ROOT}:{ENVIRONMENT['PYTHONPATH']}"
+    os.environ.update(ENVIRONMENT, VERIFIED_BLOCKS=str(verified_blocks), PYTHONPATH=path)
     with connected("local", store_gb=1), shared_processes():
         yield

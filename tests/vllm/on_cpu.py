@@ -1,6 +1,13 @@
 """The environment and the settings that run vLLM's CPU build."""
 
-ENVIRONMENT = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCHDYNAMO_DISABLE": "1"}
+from pathlib import Path
+
+ENVIRONMENT = {
+    # `vllm serve` asks for the version of the package `vllm`, and the CPU build has another name.
+    "PYTHONPATH": str(Path(__file__).parent / "metadata"),
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "TORCHDYNAMO_DISABLE": "1",
+}
 OPTIONS = {"enforce_eager": True, "kv_cache_memory_bytes": 2**28, "gpu_memory_utilization": 0.1}
 # The same for `vllm serve`, which would listen on every address.
 SERVER_FLAGS = [

@@ -14,7 +14,7 @@ import torch
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from actors.engines.sglang.launch import free_port
+from actors.engines.process import free_port
 from actors.engines.vllm.engine import SWITCHES
 from actors.runtime.cluster import LOOPBACK_ONLY
 from actors.target_worker import TargetWorker

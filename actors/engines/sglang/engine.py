@@ -9,9 +9,10 @@ from torch import Tensor
 
 from actors.capture_buffer import UNWRITTEN, CaptureBuffer
 from actors.engines.destinations import destination
+from actors.engines.process import free_port
 from actors.engines.serving import ServingEngine
 from actors.engines.sglang.description import ENGINE, model_package
-from actors.engines.sglang.launch import free_port, launch
+from actors.engines.sglang.launch import launch
 from actors.runtime.environment import environment
 from pipeline.blocks import Ints
 from pipeline.decoding.grammar import structural_tag
@@ -19,6 +20,16 @@ from pipeline.decoding.requests import DecodeOptions, Generation, Request
 from pipeline.errors import require
 
 WAIT_SECONDS = 0.25
+
+
+def constraint(request: Request, options: dict[str, Any]) -> dict[str, str]:
+    """Return the request's grammar, for an engine with these options."""
+    if request.grammar is None:
+        return {}
+    if request.thinking is None:
+        return {request.grammar.kind: request.grammar.text}
+    compact = options.get("constrained_json_disable_any_whitespace")
+    return {"structural_tag": structural_tag(request.grammar, request.thinking, any_whitespace=not compact)}
 
 
 class SGLangEngine(ServingEngine):
@@ -65,7 +76,7 @@ class SGLangEngine(ServingEngine):
             "top_k": sampling.top_k or -1,
             "top_p": sampling.top_p,
             "stop_token_ids": list(self._setup.target.stop_ids),
-            **self._constraint(request),
+            **constraint(request, self._setup.options),
         }
         reply = self._engine.async_generate(input_ids=request.input_ids, sampling_params=parameters)
         self._under_way[self._engine.loop.create_task(reply)] = key
@@ -84,14 +95,6 @@ class SGLangEngine(ServingEngine):
     def close(self) -> None:
         self._watch.stop()
         self._engine.shutdown()
-
-    def _constraint(self, request: Request) -> dict[str, str]:
-        if request.grammar is None:
-            return {}
-        if request.thinking is None:
-            return {request.grammar.kind: request.grammar.text}
-        compact = self._setup.options.get("constrained_json_disable_any_whitespace")
-        return {"structural_tag": structural_tag(request.grammar, request.thinking, any_whitespace=not compact)}
 
     def _generation(self, reply: dict[str, Any]) -> Generation:
         meta = reply["meta_info"]

@@ -31,6 +31,17 @@ DELIVERY_SECONDS = 60
 POLL_SECONDS = 0.0005
 
 
+def constraint(request: Request, options: dict[str, Any]) -> dict[str, str]:
+    """Return the request's grammar, for an engine with these options."""
+    if request.grammar is None:
+        return {}
+    config = options | (options.get("structured_outputs_config") or {})
+    if request.thinking is None or config.get("reasoning_parser"):  # with which vLLM waits by itself
+        return {GRAMMAR_NAMES[request.grammar.kind]: request.grammar.text}
+    any_whitespace = not config.get("disable_any_whitespace")
+    return {"structural_tag": structural_tag(request.grammar, request.thinking, any_whitespace)}
+
+
 class VLLMEngine(ServingEngine):
     description = ENGINE
 
@@ -75,7 +86,7 @@ class VLLMEngine(ServingEngine):
         from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
         sampling = options.sampling
-        constraint = self._constraint(request)
+        grammar = constraint(request, self._setup.options)
         with self._asking("a request", "Check decode.*."):
             parameters = SamplingParams(
                 max_tokens=self._longest_answer(request, options),
@@ -83,7 +94,7 @@ class VLLMEngine(ServingEngine):
                 top_k=sampling.top_k,
                 top_p=sampling.top_p,
                 stop_token_ids=list(self._setup.target.stop_ids),
-                structured_outputs=StructuredOutputsParams(**constraint) if constraint else None,
+                structured_outputs=StructuredOutputsParams(**grammar) if grammar else None,
                 detokenize=False,
                 output_kind=RequestOutputKind.FINAL_ONLY,
             )
@@ -98,14 +109,6 @@ class VLLMEngine(ServingEngine):
     def close(self) -> None:
         self._watch.stop()
         self._llm.llm_engine.engine_core.shutdown()
-
-    def _constraint(self, request: Request) -> dict[str, str]:
-        if request.grammar is None:
-            return {}
-        config = self._llm.llm_engine.vllm_config.structured_outputs_config
-        if request.thinking is None or config.reasoning_parser:  # with which vLLM waits by itself
-            return {GRAMMAR_NAMES[request.grammar.kind]: request.grammar.text}
-        return {"structural_tag": structural_tag(request.grammar, request.thinking, not config.disable_any_whitespace)}
 
     def _generation(self, output: Any) -> Generation:
         if output.finish_reason not in ("stop", "length"):
