@@ -1,4 +1,4 @@
-"""A micro-batch's hidden states, in the form that crosses Ray's object store."""
+"""Some samples' hidden states, in the form that crosses Ray's object store."""
 
 import warnings
 from dataclasses import dataclass
@@ -12,8 +12,13 @@ from torch import Tensor
 class Receipt:
     """What the driver learns of a capture without fetching it."""
 
-    finite: bool
-    cached_samples: int
+    target_tokens: int = 0  # that the target computed for it
+    cached: frozenset[int] = frozenset()  # of its samples, by their places
+    not_finite: frozenset[int] = frozenset()
+
+    @property
+    def finite(self) -> bool:
+        return not self.not_finite
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,8 @@ from actors.runtime.placement import ResourceRequest, check_store, reserve
 from actors.runtime.pool import Call, Pool, Supervision
 from actors.stream import submit_capture
 from actors.stream_bench import HIDDEN, TAPS, TIMEOUT, blank_states, time_copies
-from pipeline.blocks import Ints, MicroBatch
+from pipeline.blocks import Crop
+from pipeline.data.sampling.feeds import Bundle
 
 IN_FLIGHT = 2
 SAMPLES = 4
@@ -33,9 +34,9 @@ class _ReadyStates:
         self._features = torch.ones(tokens, TAPS, HIDDEN, dtype=torch.bfloat16)
         self._final_hidden = torch.ones(tokens, HIDDEN, dtype=torch.bfloat16)
 
-    def capture(self, samples: dict[int, Ints], buffer: CaptureBuffer) -> None:
-        for start, sample in samples.items():
-            place = slice(start, start + len(sample))
+    def capture(self, samples: dict[int, Crop], buffer: CaptureBuffer) -> None:
+        for start, crop in samples.items():
+            place = slice(start, start + crop.rows)
             buffer.write(start, self._features[place], self._final_hidden[place])
 
 
@@ -46,8 +47,8 @@ class Capturer:
         engine = cast(Engine, _ReadyStates(tokens))
         self._capturing = Capturing(engine, TAPS, HIDDEN, "bfloat16", cache=None, pulse=hardware.pulse)
 
-    def begin_capture(self, batch: MicroBatch) -> None:
-        self._capturing.begin(batch)
+    def begin_capture(self, bundle: Bundle) -> None:
+        self._capturing.begin(bundle)
 
     def finish_capture(self) -> tuple[Receipt, Capture]:
         return self._capturing.finish()
@@ -68,8 +69,7 @@ class Capturer:
 
 def measure_capture(tokens: int, count: int = 24) -> dict[str, Any]:
     batch_bytes = tokens * (TAPS + 1) * HIDDEN * 2
-    none = np.zeros(0, np.int64)
-    batch = MicroBatch(np.zeros(tokens, np.int64), np.linspace(0, tokens, SAMPLES + 1).astype(np.int64), none, none)
+    bundle = list(map(Crop.whole, np.array_split(np.zeros(tokens, np.int64), SAMPLES)))
     with (
         reserve([ResourceRequest("capturers", 1, gpus=0)], Hardware("cpu", "bfloat16", 1), TIMEOUT) as placements,
         Pool(
@@ -87,7 +87,7 @@ def measure_capture(tokens: int, count: int = 24) -> dict[str, Any]:
                 if number >= IN_FLIGHT:
                     pool.result(calls.popleft())
                 if number < count:
-                    calls.append(submit_capture(pool, batch))
+                    calls.append(submit_capture(pool, bundle))
             seconds = time.perf_counter() - start
             processor_seconds = pool.result(pool.submit(Capturer.processor_seconds)) - processor_start
             fresh_bytes = (pool.result(pool.submit(Capturer.page_faults)) - faults_before) * mmap.PAGESIZE

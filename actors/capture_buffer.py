@@ -7,6 +7,7 @@ SGLang imports this module in every process on a machine where blockdraft is ins
 import ctypes
 import mmap
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -35,11 +36,12 @@ class CaptureBuffer:
         self.address = address
         dtype = getattr(torch, address.dtype)
         state_bytes = address.tokens * address.hidden * dtype.itemsize
-        sizes = [state_bytes * address.taps, state_bytes, address.tokens]
+        sizes = [state_bytes * address.taps, state_bytes, address.tokens, 1]
         with open(f"/proc/{address.owner}/fd/{address.descriptor}", "r+b") as file:
             file.truncate(sum(sizes))
             self._memory = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)
-        features, final_hidden, self.status = self._memory.split(sizes)  # the status is [T]
+        # The status is [T]. The last byte changes with each chunk that the engine computes, kept or not.
+        features, final_hidden, self.status, self.progress = self._memory.split(sizes)
         self.features = features.view(dtype).view(address.tokens, address.taps, address.hidden)
         self.final_hidden = final_hidden.view(dtype).view(address.tokens, address.hidden)
         self._is_pinned = False
@@ -51,6 +53,17 @@ class CaptureBuffer:
         if descriptor < 0:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         return cls(BufferAddress(os.getpid(), descriptor, os.urandom(4).hex(), tokens, taps, hidden, dtype))
+
+    def write_kept(
+        self, start: int, spans: Iterable[list[int]], done: int, features: Tensor, final_hidden: Tensor
+    ) -> None:
+        """Take a chunk that follows `done` tokens of a sample whose rows begin at `start`. Copy only what is kept."""
+        for first, stop in spans:
+            kept = slice(max(first, done) - done, min(stop - done, len(final_hidden)))
+            if kept.start < kept.stop:
+                self.write(start + max(done - first, 0), features[kept], final_hidden[kept])
+            start += stop - first
+        self.progress += 1
 
     def write(self, start: int, features: Tensor, final_hidden: Tensor) -> None:
         """Copy states in from any device, and check them there. A NaN or an infinity carries through a sum."""

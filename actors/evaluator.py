@@ -8,6 +8,7 @@ from pipeline.decoding.estimate import Answer, expected_accepted_counts
 from pipeline.decoding.own_answers import own_answers
 from pipeline.decoding.requests import DecodeOptions, Request
 from pipeline.decoding.statistics import Score, acceptance
+from pipeline.drafters.config import DrafterConfig
 from pipeline.serving.folder import drafter_with
 from pipeline.target.model import TargetModel
 from pipeline.target.spec import TargetSpec
@@ -19,14 +20,14 @@ class Evaluator:
         self,
         hardware: Hardware,
         target: TargetSpec,
-        taps: tuple[int, ...],
+        drafter: DrafterConfig,
         requests: list[Request],
         options: DecodeOptions,
     ) -> None:
         self._where = hardware.claim()
         self._pulse = hardware.pulse
         self._target = target
-        self._taps = taps
+        self._drafter = drafter
         self._requests = requests
         self._options = options
 
@@ -41,7 +42,8 @@ class Evaluator:
 
     @cached_property
     def _answers(self) -> dict[str, list[Answer]]:
-        return own_answers(self._model, self._decoder, self._taps, self._requests, self._options)
+        drafter = self._drafter
+        return own_answers(self._model, self._decoder, drafter.taps, self._requests, self._options, drafter.reach)
 
     def load(self) -> None:
         """Do all that does not depend on the drafter, so that a target that cannot be scored is known at the start."""

@@ -1,9 +1,10 @@
 """Micro-batches on their way from the capturers to the trainers.
 
-Capture runs ahead, across step boundaries, until `window` micro-batches are being captured, waiting or being trained
-on. The driver passes references along and never fetches the states.
+Capture runs ahead, across step boundaries, for as long as the window has room. The driver passes references along and
+never fetches the states.
 """
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -16,17 +17,25 @@ from actors.locality import Router
 from actors.runtime.actor import Ref
 from actors.runtime.group import Group
 from actors.runtime.pool import Call, Pool
-from pipeline.blocks import MicroBatch
+from pipeline.data.sampling.feeds import Bundle, Feed, Lot
 
 
 class Capturer(Protocol):
-    def begin_capture(self, batch: MicroBatch) -> None: ...
+    def begin_capture(self, bundle: Bundle) -> None: ...
 
     def finish_capture(self) -> tuple[Receipt, Capture]: ...
 
 
-def submit_capture(capturers: Pool[Capturer], batch: MicroBatch, node: str | None = None) -> Call[Receipt]:
-    return capturers.submit_storing(Capturer.begin_capture, Capturer.finish_capture, batch, node)
+def submit_capture(capturers: Pool[Capturer], bundle: Bundle, node: str | None = None) -> Call[Receipt]:
+    return capturers.submit_storing(Capturer.begin_capture, Capturer.finish_capture, bundle, node)
+
+
+@dataclass(frozen=True)
+class Window:
+    """What may be being captured, waiting or being trained on."""
+
+    captures: int
+    rows: float = math.inf  # all of one size, so this bounds the bytes
 
 
 @dataclass
@@ -37,18 +46,49 @@ class Waits:
     capturer_wait: float = 0.0  # for room in the window
 
 
+@dataclass(frozen=True)
+class Delivery:
+    """How a micro-batch came by its states."""
+
+    target_tokens: int  # a session's count with the first of its replies
+    cached_samples: int
+    local_rows: int  # that were captured on their trainer's node
+
+
+@dataclass(eq=False)
+class _Captured:
+    call: Call[Receipt]
+    rows: int
+    is_shared: bool  # by the micro-batches of a lot
+    is_counted: bool = False
+
+
+@dataclass(frozen=True)
+class _Underway:
+    feed: Feed
+    rank: int
+    captures: dict[int, _Captured]  # by bundle
+
+    @property
+    def is_ready(self) -> bool:
+        return all(captured.call.done for captured in self.captures.values())
+
+
 class Stream:
     def __init__(
-        self, batches: Iterator[tuple[MicroBatch, int]], capturers: Pool[Capturer], trainers: Group[Any], window: int
+        self, feeds: Iterator[tuple[Feed, int]], capturers: Pool[Capturer], trainers: Group[Any], window: Window
     ) -> None:
         """Each micro-batch comes with the rank that will train on it."""
-        self._batches = batches
+        self._feeds = feeds
         self._router = Router(capturers.nodes, trainers.nodes)
         self._capturers = capturers
         self._trainers = trainers
+        self._trainer_nodes = trainers.nodes
         self._window = window
-        self._ahead: deque[Call[Receipt]] = deque()
-        self._in_training: list[Future[None]] = []
+        self._next: tuple[Feed, int] | None = None  # for which there was no room
+        self._ahead: deque[_Underway] = deque()
+        self._in_training: list[tuple[Future[None], _Underway]] = []
+        self._lots: dict[Lot, dict[int, _Captured]] = {}  # each source's latest
         self._waits = Waits()
         trainers.while_waiting = self._wait
 
@@ -56,17 +96,30 @@ class Stream:
         return self
 
     def __exit__(self, *error: object) -> None:
-        for call in self._ahead:
-            call.take_stored()  # or a traceback that holds the call would hold its states in the store
+        for captured in self._in_store():
+            captured.call.take_stored()  # or a traceback that holds the call would hold its states in the store
         self._ahead.clear()
 
-    def hand_over(self, train: Callable[[Ref, Receipt], Future[None]]) -> tuple[Receipt, str]:
-        """Wait for the next capture, and pass it to `train`, which returns a trainer's call. Return its node too."""
-        while not (self._ahead and self._ahead[0].done):
+    def hand_over(self, train: Callable[[list[Ref], bool], Future[None]]) -> Delivery:
+        """Wait for the next micro-batch. `train` gets its captures and whether they are finite, and calls a trainer."""
+        while not (self._ahead and self._ahead[0].is_ready):
             self._wait(self._trainers.running(), starving=True)
-        call = self._ahead.popleft()
-        self._in_training.append(train(call.take_stored(), call.result))
-        return call.result, call.node
+        underway = self._ahead.popleft()
+        captures = underway.captures.values()
+        stored = [one.call.stored if one.is_shared else one.call.take_stored() for one in captures]
+        samples = [(underway.captures[bundle].call, crop, rows) for bundle, crop, rows in underway.feed.excerpts]
+        finite = not any(crop in call.result.not_finite for call, crop, _ in samples)
+        self._in_training.append((train(stored, finite), underway))
+
+        target_tokens = sum(one.call.result.target_tokens for one in captures if not one.is_counted)
+        for one in captures:
+            one.is_counted = True
+        node = self._trainer_nodes[underway.rank]
+        return Delivery(
+            target_tokens,
+            cached_samples=sum(crop in call.result.cached for call, crop, _ in samples),
+            local_rows=sum(int(rows.stop - rows.start) for call, _, rows in samples if call.node == node),
+        )
 
     def take_waits(self) -> Waits:
         """Return the waits since they were last taken."""
@@ -77,6 +130,8 @@ class Stream:
     def _wait(self, running: list[Future[Any]], starving: bool = False) -> None:
         """Fill the window, then wait a short while for a capture or one of the trainers' `running` calls to end."""
         window_is_full = self._fill_window()
+        if starving and self._ahead and self._ahead[0].is_ready:  # its lot was in the store
+            return
         trainers_idle = self._trainers.idle_share()
         capturers_idle = self._capturers.idle_share()
         start = time.monotonic()
@@ -89,11 +144,36 @@ class Stream:
 
     def _fill_window(self) -> bool:
         """Return whether it is full, as it is until the micro-batches run out."""
-        self._in_training = [call for call in self._in_training if not call.done()]
-        while len(self._ahead) + len(self._in_training) < self._window:
-            dealt = next(self._batches, None)
-            if dealt is None:
-                return False
-            batch, rank = dealt
-            self._ahead.append(submit_capture(self._capturers, batch, self._router.node_for(rank)))
-        return True
+        self._in_training = [(call, underway) for call, underway in self._in_training if not call.done()]
+        while dealt := self._next or next(self._feeds, None):
+            feed, rank = self._next = dealt
+            captures = self._captures_of(feed.lot)
+            new = {one: sum(crop.rows for crop in feed.bundles[one]) for one in feed.needed if one not in captures}
+            if new and not self._has_room(sum(new.values())):
+                return True
+            for bundle, rows in new.items():
+                call = submit_capture(self._capturers, feed.bundles[bundle], self._router.node_for(rank))
+                captures[bundle] = _Captured(call, rows, is_shared=feed.lot is not None)
+            self._ahead.append(_Underway(feed, rank, {bundle: captures[bundle] for bundle in feed.needed}))
+            self._next = None
+        return False
+
+    def _captures_of(self, lot: Lot | None) -> dict[int, _Captured]:
+        """A new lot lets go of its source's last, which leaves the store once its micro-batches are trained on."""
+        if lot is None:
+            return {}
+        if lot not in self._lots:
+            self._lots = {**{other: own for other, own in self._lots.items() if other.source != lot.source}, lot: {}}
+        return self._lots[lot]
+
+    def _has_room(self, rows: int) -> bool:
+        """A lot that is captured takes up rows, and no place among the captures: the next one is made meanwhile."""
+        if not (self._ahead or self._in_training):
+            return True
+        in_store = self._in_store()
+        busy = max(1, sum(not (one.is_shared and one.call.done) for one in in_store))
+        return busy < self._window.captures and rows + sum(one.rows for one in in_store) <= self._window.rows
+
+    def _in_store(self) -> set[_Captured]:
+        underway = [*self._ahead, *(one for _, one in self._in_training)]
+        return {one for own in (*self._lots.values(), *(one.captures for one in underway)) for one in own.values()}

@@ -14,8 +14,9 @@ from actors.runtime.group import Group
 from actors.runtime.hardware import Hardware
 from actors.runtime.placement import ResourceRequest, check_store, reserve
 from actors.runtime.pool import Pool, Supervision
-from actors.stream import Stream
-from pipeline.blocks import MicroBatch
+from actors.stream import Stream, Window
+from pipeline.blocks import Crop, MicroBatch
+from pipeline.data.sampling.feeds import Bundle, Feed
 
 TAPS, HIDDEN = 5, 4096  # Qwen3-8B: with the final state, 48 KiB a token in bf16
 TIMEOUT = 300
@@ -34,11 +35,11 @@ class Sender:
     def __init__(self, hardware: Hardware, tokens: int) -> None:
         self._states = blank_states(tokens)
 
-    def begin_capture(self, batch: MicroBatch) -> None:
+    def begin_capture(self, bundle: Bundle) -> None:
         """Do nothing: the states are ready."""
 
     def finish_capture(self) -> tuple[Receipt, Capture]:
-        return Receipt(finite=True, cached_samples=0), self._states
+        return Receipt(), self._states
 
     def close(self) -> None:
         """Do nothing: it holds no engine."""
@@ -72,7 +73,8 @@ def time_copies(source: Capture, count: int) -> float:
 def measure_stream(tokens: int, count: int = 48, window: int = 4) -> dict[str, Any]:
     source = blank_states(tokens)
     batch_bytes = source.features.nbytes + source.final_hidden.nbytes
-    batch = MicroBatch(*[np.zeros(1, np.int64)] * 4)
+    ids = np.zeros(2, np.int64)
+    feed = Feed.alone(MicroBatch.of_sample(ids, ids == 0, ids[:1], 1), [Crop.whole(ids)])
     copy_seconds = time_copies(source, count)
     requests = [ResourceRequest("capturers", count=1, gpus=0), ResourceRequest("trainers", count=1, gpus=0)]
     supervision = Supervision(TIMEOUT, restarts=0, warn=print)
@@ -86,10 +88,10 @@ def measure_stream(tokens: int, count: int = 48, window: int = 4) -> dict[str, A
         check_store(batch_bytes, window, *placements.values())
         # The first pass warms the store's pages and watches its occupancy. The second is timed.
         for watching in (True, False):
-            with Stream(repeat((batch, 0), count), senders, receivers, window) as stream:
+            with Stream(repeat((feed, 0), count), senders, receivers, Window(window)) as stream:
                 start = time.perf_counter()
                 for _ in range(count):
-                    stream.hand_over(lambda capture, receipt: receivers.send(0, Receiver.accumulate, capture))
+                    stream.hand_over(lambda captures, finite: receivers.send(0, Receiver.accumulate, captures[0]))
                     if watching:
                         peak_bytes = max(peak_bytes, store_bytes())
                 receivers.finish()

@@ -22,11 +22,12 @@ from actors.engines.protocol import Draft, Engine, EngineSetup, Purpose
 from actors.engines.registry import ENGINES, serving_budget
 from actors.engines.trials import Trial, Visit, run_trial
 from actors.runtime.hardware import Hardware
-from pipeline.blocks import Ints, MicroBatch
+from pipeline.blocks import Crop, Ints
 from pipeline.data.chat.answering import Dialogue, Question
 from pipeline.data.chat.template import ChatFormat
 from pipeline.data.chat.thinking import ThinkingFinder
 from pipeline.data.feature_cache import FeatureCache
+from pipeline.data.sampling.feeds import Bundle
 from pipeline.decoding.requests import DecodeOptions, Generation, Request
 from pipeline.drafters.config import DrafterConfig
 from pipeline.errors import UserError, in_one_line, require
@@ -126,7 +127,7 @@ class TargetWorker:
         engine = self._engine("capture")
         input_ids = probe_tokens(target)
         with closing(CaptureBuffer.new(len(input_ids), len(taps), target.hidden_size, self._hardware.dtype)) as buffer:
-            engine.capture({0: input_ids}, buffer)
+            engine.capture({0: Crop.whole(input_ids)}, buffer)
         warning = self._compare_taps(input_ids, buffer.features)
 
         scores, ids = engine.own_scores(input_ids)
@@ -162,16 +163,16 @@ class TargetWorker:
         which = "The taps were" if len(left) == len(setup.taps) else f"The taps from layer {left[0]} on were"
         return f"{which} not compared with Transformers', which could not run the target ({reason})."
 
-    def begin_capture(self, batch: MicroBatch) -> None:
+    def begin_capture(self, bundle: Bundle) -> None:
         self._capturing.engine = self._engine("capture")
-        self._capturing.begin(batch)
+        self._capturing.begin(bundle)
 
     def finish_capture(self) -> tuple[Receipt, Capture]:
         """Return the states. If they were put into the store, they would belong to this actor and die with it."""
         return self._capturing.finish()
 
-    def capture(self, batch: MicroBatch) -> tuple[Receipt, Capture]:
-        self.begin_capture(batch)
+    def capture(self, bundle: Bundle) -> tuple[Receipt, Capture]:
+        self.begin_capture(bundle)
         return self.finish_capture()
 
     def generate(

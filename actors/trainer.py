@@ -1,6 +1,7 @@
 """One rank of the DeepSpeed group."""
 
 import socket
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -14,7 +15,7 @@ from actors.capture import Capture
 from actors.checkpoint_writer import MOMENTS, CheckpointWriter
 from actors.runtime.hardware import Hardware
 from actors.zero import ZeroAdam, form_group
-from pipeline.blocks import Ints, MicroBatch, upload
+from pipeline.blocks import Crop, Ints, MicroBatch, upload
 from pipeline.decoding.estimate import Answer, expected_accepted_counts
 from pipeline.errors import first_line
 from pipeline.losses.terms import Denominators, Objective
@@ -81,14 +82,17 @@ class Trainer:
     def accumulate(
         self,
         batch: MicroBatch,
-        capture: Capture,
+        pieces: list[tuple[int, slice]],
         finite: bool,
         objective: Objective,
         totals: Denominators,
-        whole_head: bool = True,
+        whole_head: bool,
+        *captures: Capture,
     ) -> None:
+        """Add a micro-batch's gradient. Each piece of its states is given as a capture's place and rows of that."""
         if finite:
-            loss, figures = self._optimizer.forward(batch, *self._upload(capture), objective, totals, whole_head)
+            states = self._upload([(captures[place], rows) for place, rows in pieces])
+            loss, figures = self._optimizer.forward(batch, *states, objective, totals, whole_head)
             self._optimizer.backward(loss)
             self._sums = {name: self._sums.get(name, 0) + value for name, value in figures.items()}
         else:
@@ -106,10 +110,10 @@ class Trainer:
         self._batches = 0
         return StepResult(applied, gradient_norm, sums)
 
-    def score(self, input_ids: Ints, prompt_length: int, sampled: bool, capture: Capture) -> list[float] | str:
+    def score(self, crop: Crop, prompt_length: int, sampled: bool, capture: Capture) -> list[float] | str:
         """Return the expected counts of rounds on one of the target's answers, or why there are none."""
         try:
-            answer = Answer(input_ids, prompt_length, sampled, *self._upload(capture))
+            answer = Answer(crop, prompt_length, sampled, *self._upload([(capture, slice(None))]))
             return expected_accepted_counts(self._drafter, self._vocabulary, answer).tolist()
         except Exception as error:  # above all a lack of memory, which must not end the run
             return f"{type(error).__name__}: {first_line(error)}"
@@ -140,13 +144,18 @@ class Trainer:
             self._optimizer.restore(parameter, weights[name], moments)
         self._optimizer.set_updates(checkpoint.state.step - checkpoint.state.skipped_steps if checkpoint else 0)
 
-    def _upload(self, capture: Capture) -> list[Tensor]:
+    def _upload(self, pieces: list[tuple[Capture, slice]]) -> list[Tensor]:
+        kinds = list(zip(*([states[rows] for states in capture.tensors()] for capture, rows in pieces), strict=True))
         if self._copies is None:
-            return capture.tensors()
+            return list(map(_joined, kinds))
         # The host runs a micro-batch ahead of the GPU, so this copy overlaps the previous one's work.
         with torch.cuda.stream(self._copies):
-            tensors = [upload(tensor, self._device) for tensor in capture.tensors()]
+            tensors = [_joined([upload(piece, self._device) for piece in kind]) for kind in kinds]
         torch.cuda.current_stream().wait_stream(self._copies)
         for tensor in tensors:
             tensor.record_stream(torch.cuda.current_stream())
         return tensors
+
+
+def _joined(pieces: Sequence[Tensor]) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(tuple(pieces))

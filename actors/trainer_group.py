@@ -4,12 +4,11 @@ import secrets
 from concurrent.futures import Future
 from pathlib import Path
 
-from actors.capture import Receipt
 from actors.runtime.actor import Actor, Ref
 from actors.runtime.group import Group
 from actors.runtime.placement import Placement, single_node
 from actors.trainer import StepResult, Trainer, TrainerSetup
-from pipeline.blocks import MicroBatch
+from pipeline.data.sampling.feeds import Feed
 from pipeline.errors import require
 from pipeline.losses.terms import Denominators, Objective
 from pipeline.training.checkpoint import Checkpoint, Checkpoints, RunState
@@ -25,6 +24,7 @@ class TrainerGroup(Group[Trainer]):
         ranks = len(placements)
         super().__init__([Actor(place, kind, setup, rank, ranks) for rank, place in enumerate(placements)], timeout)
         self.placements = placements
+        self.setup = setup
         self._handed_over = [0] * ranks  # micro-batches, in this step
         self._scratch: list[Path] = []
 
@@ -49,16 +49,17 @@ class TrainerGroup(Group[Trainer]):
     def accumulate(
         self,
         rank: int,
-        batch: MicroBatch,
+        feed: Feed,
         objective: Objective,
         totals: Denominators,
         whole_head: bool,
-        capture: Ref,
-        receipt: Receipt,
+        captures: list[Ref],
+        finite: bool,
     ) -> Future[None]:
         """Have one rank add a micro-batch's gradient, without waiting for it."""
         self._handed_over[rank] += 1
-        return self.send(rank, Trainer.accumulate, batch, capture, receipt.finite, objective, totals, whole_head)
+        arguments = (feed.batch, feed.pieces(), finite, objective, totals, whole_head)
+        return self.send(rank, Trainer.accumulate, *arguments, *captures)  # Ray fetches no reference inside a list
 
     def apply(self, learning_rate: float) -> list[StepResult]:
         """Sum the gradients over the ranks, and update the weights."""

@@ -18,6 +18,7 @@ from actors.runtime.cluster import connected
 from actors.runtime.hardware import Hardware
 from actors.runtime.placement import Placement, ResourceRequest, reserve
 from actors.runtime.pool import Pool, Supervision
+from actors.stream import Window
 from actors.trainer import StepResult, Trainer
 from actors.trainer_group import TrainerGroup
 from jobs.launch.running import read_invocation
@@ -30,6 +31,8 @@ from jobs.training.prompts import Prompts
 from jobs.training.stopping import Stopper
 from jobs.training.workers import Workers
 from pipeline.blocks import Bools, Ints, MicroBatch
+from pipeline.data.sampling.feeds import Bundle
+from pipeline.data.sampling.replies import Replies
 from pipeline.data.sampling.sampler import Part, Sampler, SamplerOptions
 from pipeline.decoding.statistics import Score
 from pipeline.training.checkpoint import Checkpoints, RunState
@@ -48,12 +51,12 @@ class SleepingCapturer:
         self._thread = ThreadPoolExecutor(1)
         self._begun: deque[Future[None]] = deque()
 
-    def begin_capture(self, batch: MicroBatch) -> None:
-        self._begun.append(self._thread.submit(time.sleep, len(batch.input_ids) * SECONDS_A_TOKEN))
+    def begin_capture(self, bundle: Bundle) -> None:
+        self._begun.append(self._thread.submit(time.sleep, sum(crop.rows for crop in bundle) * SECONDS_A_TOKEN))
 
     def finish_capture(self) -> tuple[Receipt, Capture]:
         self._begun.popleft().result()
-        return Receipt(finite=True, cached_samples=0), Capture(STATES, STATES)
+        return Receipt(), Capture(STATES, STATES)
 
     def close(self) -> None:
         """Do nothing: it holds no engine."""
@@ -99,7 +102,8 @@ def measure(samples: Samples, capturers: Pool[Any], places: list[Placement], fol
     settings = invocation.settings
     train = settings.train
     options = SamplerOptions(0, train.batch_size, train.anchors, 7, train.row_tokens, train.row_blocks)
-    plan = Sampler([Part(samples, np.arange(10_000), 1)], options)
+    lengths = np.array([len(samples[number][0]) for number in range(10_000)])
+    plan = Sampler([Part(samples, Replies.whole(np.arange(10_000), lengths), 1)], options)
     metrics = TimedLog(folder / "metrics.jsonl", StepMetrics)
     checkpoints = Checkpoints(folder / "checkpoints")
     blank: dict[str, Any] = dict.fromkeys((field.name for field in fields(RunState)), 0)
@@ -109,7 +113,7 @@ def measure(samples: Samples, capturers: Pool[Any], places: list[Placement], fol
         capturers=capturers,
         evaluators=None,
         start_trainers=lambda: TrainerGroup(places, TIMEOUT, cast(Any, None), SleepingTrainer),
-        window=2 * (len(places) + len(capturers)),
+        window=Window(2 * (len(places) + len(capturers))),
         stopper=Stopper(),
     )
     with Tracker(invocation) as tracker:
@@ -122,7 +126,7 @@ def measure(samples: Samples, capturers: Pool[Any], places: list[Placement], fol
     steady = range(1, STEPS - 1)
     before, *_, last, _ = map(json.loads, metrics.path.read_text().splitlines())
     seconds = last["wall_seconds"] - before["wall_seconds"]
-    batches = [batch for step in steady for batch in plan.micro_batches(step)]
+    batches = [feed.batch for step in steady for feed in plan.feeds(step)]
     capturing = sum(len(batch.input_ids) for batch in batches) * SECONDS_A_TOKEN / len(capturers)
     training = sum(len(batch.anchors) for batch in batches) * SECONDS_A_BLOCK / len(places)
     training += len(steady) * UPDATE_SECONDS

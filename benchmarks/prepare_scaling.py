@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.data.prepared import Prepared
+from pipeline.data.sampling.replies import replies_in
 from pipeline.data.sampling.sampler import Part, Sampler, SamplerOptions
 
 OPTIONS = SamplerOptions(seed=0, batch_size=64, anchors=16, proposals=6, max_tokens=2048, max_blocks=512)
@@ -62,10 +63,10 @@ def measure(case: Case, folder: Path, overrides: list[str]) -> str:
     seconds, kilobytes = map(float, printed.split()[-2:])
 
     samples = Prepared(next((folder / "cache").glob("*/")))
-    plan = Sampler([Part(samples, np.arange(len(samples)), 1)], OPTIONS)
+    plan = Sampler([Part(samples, replies_in(samples, np.arange(len(samples)), by_reply=True), 1)], OPTIONS)
     start = time.perf_counter()
     for step in range(PLANNED_STEPS):
-        plan.micro_batches(step)
+        plan.feeds(step)
     milliseconds = (time.perf_counter() - start) / PLANNED_STEPS * 1e3
     size = data.stat().st_size / case.records / 1e3
     return (

@@ -15,11 +15,50 @@ Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
 
 
+def spans_in(marks: Bools) -> Ints:
+    """Return [n, 2]: where each run of marks starts and stops."""
+    return np.flatnonzero(np.diff(marks, prepend=False, append=False)).reshape(-1, 2)
+
+
+@dataclass(frozen=True)
+class Crop:
+    """Tokens for the target to read, and the spans of them whose states are kept. Each kept token has one row."""
+
+    input_ids: Ints
+    spans: Ints  # [n, 2], ascending and apart
+
+    @classmethod
+    def whole(cls, input_ids: Ints) -> "Crop":
+        return cls(input_ids, np.array([[0, len(input_ids)]]))
+
+    @classmethod
+    def around(cls, input_ids: Ints, supervised: Bools, reach: int | None) -> "Crop":
+        """Keep what is supervised, and the `reach` tokens before that, which a block can see. None keeps all."""
+        if reach is None:
+            return cls.whole(input_ids)
+        firsts, stops = spans_in(supervised).T
+        firsts = np.maximum(firsts - reach, 0)
+        is_gap = firsts[1:] > stops[:-1]
+        return cls(input_ids, np.stack([firsts[np.append(True, is_gap)], stops[np.append(is_gap, True)]], 1))
+
+    @property
+    def rows(self) -> int:
+        return int(np.diff(self.spans).sum())
+
+    @property
+    def is_whole(self) -> bool:
+        return self.rows == len(self.input_ids)
+
+    def positions(self) -> Ints:
+        return np.concatenate([np.arange(first, stop) for first, stop in self.spans])
+
+
 @dataclass(frozen=True)
 class MicroBatch:
-    """T tokens of several samples laid end to end, and A blocks."""
+    """The T kept tokens of several samples laid end to end, and A blocks."""
 
     input_ids: Ints  # [T]
+    positions: Ints  # [T], each token's in its own sample
     offsets: Ints  # [samples + 1], where each sample starts
     anchors: Ints  # [A], ascending indices into the tokens
     valid_counts: Ints  # [A], how many of each block's first proposals are valid
@@ -27,7 +66,8 @@ class MicroBatch:
     @classmethod
     def of_sample(cls, input_ids: Ints, supervised: Bools, anchors: Ints, proposals: int) -> "MicroBatch":
         ahead = np.append(supervised, np.zeros(proposals, bool))[anchors[:, None] + np.arange(1, proposals + 1)]
-        return cls(input_ids, np.array([0, len(input_ids)]), anchors, ahead.cumprod(1).sum(1))
+        tokens = len(input_ids)
+        return cls(input_ids, np.arange(tokens), np.array([0, tokens]), anchors, ahead.cumprod(1).sum(1))
 
     @classmethod
     def join(cls, batches: Sequence["MicroBatch"]) -> "MicroBatch":
@@ -35,6 +75,7 @@ class MicroBatch:
         shifted = list(zip(batches, shifts[:-1], strict=True))
         return cls(
             np.concatenate([batch.input_ids for batch in batches]),
+            np.concatenate([batch.positions for batch in batches]),
             np.concatenate([*(batch.offsets[:-1] + shift for batch, shift in shifted), shifts[-1:]]),
             np.concatenate([batch.anchors + shift for batch, shift in shifted]),
             np.concatenate([batch.valid_counts for batch in batches]),
@@ -43,9 +84,11 @@ class MicroBatch:
     def samples(self) -> list[Ints]:
         return np.split(self.input_ids, self.offsets[1:-1])
 
-    def positions(self) -> Ints:
-        """Return [T]: each token's position in its own sample."""
-        return np.arange(len(self.input_ids)) - np.repeat(self.offsets[:-1], np.diff(self.offsets))
+    def cropped(self, crop: Crop) -> "MicroBatch":
+        """Cut one whole sample down. All that a block reads lies in one span, so indices still count positions."""
+        kept = crop.positions()
+        anchors = np.searchsorted(kept, self.anchors)
+        return MicroBatch(self.input_ids[kept], kept, np.array([0, len(kept)]), anchors, self.valid_counts)
 
     def valid(self, proposals: int) -> Bools:
         """Return [A, K]: whether each slot has a label."""

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
-from pipeline.blocks import MicroBatch
+from pipeline.blocks import Crop, MicroBatch
 from pipeline.drafters.derive import derive_config
 from pipeline.drafters.registry import build_drafter, drafter_types
 from pipeline.serving.folder import read_drafter, write_drafter
@@ -120,6 +120,10 @@ def random_states(row, taps=3, hidden=32, seed=0):
 def whole_batch(input_ids, anchors, proposals):
     ids = np.array(input_ids)
     return MicroBatch.of_sample(ids, np.ones(len(ids), bool), np.array(anchors), proposals)
+
+
+def whole_crops(*samples):
+    return [Crop.whole(np.array(sample)) for sample in samples]
 
 
 def block_logits(drafter, row, features, path=None, shared=None):

@@ -11,7 +11,7 @@ from torch import Tensor
 from actors.capture_buffer import CaptureBuffer
 from actors.engines.budget import Demand, Use
 from actors.runtime.hardware import Hardware
-from pipeline.blocks import Ints
+from pipeline.blocks import Crop, Ints
 from pipeline.decoding.requests import DecodeOptions, Generation, Request
 from pipeline.drafters.config import DrafterConfig
 from pipeline.drafters.shapes import parameter_count
@@ -76,8 +76,8 @@ class Engine(Protocol):
         """Return how many such requests the engine has room for, by its own word. None: as many as it is given."""
         return None
 
-    def capture(self, samples: dict[int, Ints], buffer: CaptureBuffer) -> None:
-        """Write each sample's states into the buffer, from the token that is its key on."""
+    def capture(self, samples: dict[int, Crop], buffer: CaptureBuffer) -> None:
+        """Write each sample's kept states into the buffer, from the row that is its key on."""
 
     def own_scores(self, input_ids: Ints) -> tuple[Tensor, Tensor]:
         """Return the target's own logits or log-probabilities [n, m] after the first n tokens, and their ids."""

@@ -59,13 +59,16 @@ def rebuilt_record(invocation: Invocation, target: TargetSpec, state: RunState) 
     settings, prepared, sources = _find_data(
         with_values(settings, _stored_settings(settings, state)), target, folder, state
     )
-    data = TrainingData(prepared, _split(settings, target, prepared, state), sources)
-    found = {DATA: data.fingerprint, HELD_OUT_SAMPLES: sum(map(len, prepared)) - data.size.samples}
+    data = TrainingData(
+        prepared, _split(settings, target, prepared, state), sources, by_reply=state.data_rules >= FIRST_TO_JOIN
+    )
+    found = {DATA: data.fingerprint, HELD_OUT_SAMPLES: data.held_out_samples}
     if data.fingerprint == stored[DATA]:
         refuse_changes(folder, stored, found)
-        if steps_for(settings, data.size) != stored["train.steps"]:
+        steps = steps_for(settings, data.size(state.config))
+        if steps != stored["train.steps"]:
             if "train.epochs" in invocation.written.typed:
-                refuse_changes(folder, stored, {"train.steps": steps_for(settings, data.size)})
+                refuse_changes(folder, stored, {"train.steps": steps})
             settings = with_values(settings, {"train.steps": stored["train.steps"]})
     else:
         state = replace(state, mask_rules=MASK_RULES)

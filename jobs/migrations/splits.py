@@ -8,7 +8,7 @@ import numpy as np
 
 from pipeline.blocks import Ints
 from pipeline.data.prepared import Prepared
-from pipeline.data.sampling.sampler import shuffled
+from pipeline.data.sampling.shuffling import shuffled
 from pipeline.data.sampling.split import HELD_OUT_SHARE, Split, prompt_key, prompts_in
 
 

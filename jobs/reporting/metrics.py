@@ -35,7 +35,10 @@ class StepMetrics:
     expected_accept_length: float | None = None
     acceptance_by_position: list[float] | None = None
     learning_rate: float
-    tokens: int
+    tokens: int  # of the step's samples, each with its whole prompt
+    target_tokens: int | None = None  # that the target computed
+    shipped_tokens: int | None = None  # the rows of states that the trainers read
+    blocks: int | None = None
     tokens_per_second: float
     seconds: float
     trainer_wait: float

@@ -18,6 +18,9 @@ PANELS = {
     "trainer_wait": "speed/trainer_wait_seconds",
     "capturer_wait": "speed/capturer_wait_seconds",
     "cached_share": "speed/cached_share",
+    "target_tokens": "speed/target_tokens",
+    "shipped_tokens": "speed/shipped_tokens",
+    "blocks": "speed/blocks",
     "loss": "loss/total",
 }
 # What each section's charts run along. W&B's own step only counts the rows.

@@ -8,14 +8,26 @@ import torch
 from jobs.config.schema import Settings
 from jobs.resolving.drafter import choose_drafter
 from jobs.resolving.layout import Layout, resolve_layout
+from pipeline.data.sampling.sampler import lot_rows
 from pipeline.drafters.config import DrafterConfig
 from pipeline.target.spec import TargetSpec
 
 
 @dataclass(frozen=True)
+class Rows:
+    """The rows of states that are kept for a drafter."""
+
+    most: int  # of one sample
+    mean: float
+    largest_session: int = 0
+    all_sessions: int = 0
+
+
+@dataclass(frozen=True)
 class DataSize:
-    samples: int  # to train on, without those held out
+    samples: int  # to train on, without those held out. Each reply of a chat is one.
     longest: int  # in tokens
+    rows: Rows | None = None  # where more is known than that
 
 
 @dataclass(frozen=True)
@@ -45,11 +57,37 @@ class Job:
         return (len(drafter.taps) + 1) * drafter.hidden_size * getattr(torch, self.layout.dtype).itemsize
 
     @property
-    def micro_batch_tokens(self) -> int:
+    def rows(self) -> Rows:
+        data = self.identity.data
+        return data.rows or Rows(data.longest, data.longest)
+
+    @property
+    def micro_batch_rows(self) -> int:
         """The most that one holds. A sample that is longer than the cap gets one to itself."""
         train = self.settings.train
-        longest = self.identity.data.longest
-        return min(max(train.row_tokens, longest), train.batch_size * longest)
+        return min(max(train.row_tokens, self.rows.most), train.batch_size * self.rows.most)
+
+    @property
+    def usual_rows(self) -> int:
+        """Those of a micro-batch that is no outlier."""
+        return min(self.micro_batch_rows, max(self.settings.train.row_tokens, math.ceil(self.rows.mean)))
+
+    @property
+    def extra_rows(self) -> int:
+        """What the store holds beyond usual micro-batches: one outlier, and a lot of sessions with the next."""
+        rows = self.rows
+        lot = min(rows.all_sessions, max(rows.largest_session, lot_rows(self.settings.train.batch_size)))
+        return self.micro_batch_rows - self.usual_rows + min(2, self.layout.window) * lot
+
+    @property
+    def store_rows(self) -> int:
+        """The most that the stream has in flight."""
+        return self.layout.window * self.usual_rows + self.extra_rows
+
+    @property
+    def micro_batch_tokens(self) -> int:
+        """The store's rows, for each micro-batch of the window."""
+        return math.ceil(self.store_rows / self.layout.window)
 
 
 def resolve(settings: Settings, target: TargetSpec, data: DataSize, gpus: int, stored: Identity | None = None) -> Job:

@@ -1,14 +1,14 @@
-"""Sampler each step once, in the background, for both the stream and the loop."""
+"""Plan each step once, in the background, for both the stream and the loop."""
 
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Self
 
-from pipeline.blocks import MicroBatch
-from pipeline.data.sampling.sampler import Sampler, deal
+from pipeline.data.sampling.feeds import Feed, deal
+from pipeline.data.sampling.sampler import Sampler
 
-Dealt = list[tuple[MicroBatch, int]]  # a step's micro-batches, each with its rank
+Dealt = list[tuple[Feed, int]]  # a step's micro-batches, each with its rank
 
 
 class StepsAhead:
@@ -18,7 +18,7 @@ class StepsAhead:
         self._thread = ThreadPoolExecutor(1)
         self._planned = self._plan_each(steps)
         self._for_loop: deque[Dealt] = deque()
-        self._for_stream: deque[tuple[MicroBatch, int]] = deque()
+        self._for_stream: deque[tuple[Feed, int]] = deque()
 
     def __enter__(self) -> Self:
         return self
@@ -31,7 +31,7 @@ class StepsAhead:
             self._take_one()
         return self._for_loop.popleft()
 
-    def micro_batches(self) -> Iterator[tuple[MicroBatch, int]]:
+    def feeds(self) -> Iterator[tuple[Feed, int]]:
         while self._for_stream or self._take_one():
             yield self._for_stream.popleft()
 
@@ -51,5 +51,5 @@ class StepsAhead:
             yield dealt
 
     def _deal(self, step: int) -> Dealt:
-        batches = self._sampler.micro_batches(step)
-        return list(zip(batches, deal(batches, self._ranks), strict=True))
+        feeds = self._sampler.feeds(step)
+        return list(zip(feeds, deal([feed.batch for feed in feeds], self._ranks), strict=True))

@@ -157,7 +157,7 @@ def _identity_by_key(job: Job, data: TrainingData) -> dict[str, Any]:
         TARGET: job.target.fingerprint[:16],
         DATA: data.fingerprint,
         "data.weights": settings.data.weights,
-        HELD_OUT_SAMPLES: sum(map(len, data.prepared)) - data.size.samples,
+        HELD_OUT_SAMPLES: data.held_out_samples,
         "seed": settings.seed,
         **{key: value for key, value in deciding.items() if key.startswith("train.") and key != "train.epochs"},
         "train.steps": job.identity.steps,

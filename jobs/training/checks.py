@@ -89,9 +89,10 @@ def check_run(
     else:
         settings, record = resumed(invocation, target, state)
         date = str(record.beginning.date)
-        job = resolve(settings, target, record.data.size, gpus, stored=record.identity)
+        identity = record.identity
+        job = resolve(settings, target, identity.data, gpus, stored=identity)
         job = replace(job, layout=replace(job.layout, dtype=state.dtype))
-        initialisation = Initialisation(record.identity.drafter, target, settings.seed)
+        initialisation = Initialisation(identity.drafter, target, settings.seed)
     _describe(job)
     check_allowed(job.layout)
     with nodes_at_hand(settings.cluster.address, gpus) as nodes:

@@ -71,7 +71,7 @@ class Loop:
         self.log.metrics.rewind(state.step)
         with (
             StepsAhead(self.sampler, range(state.step, self.steps), len(trainers)) as ahead,
-            Stream(ahead.micro_batches(), self.workers.capturers, trainers, self.workers.window) as stream,
+            Stream(ahead.feeds(), self.workers.capturers, trainers, self.workers.window) as stream,
             Bar(self.steps, state.step) as bar,
         ):
             trainers.join(self.workers.folder, self.checkpointer.saved)
@@ -106,36 +106,36 @@ class Loop:
         span = self.schedule.span_at(step, self.steps)
         objective = span.stage
         whole_head = needs_whole_head(step, self.steps, objective)
-        valid_counts = np.concatenate([batch.valid_counts for batch, _ in dealt])
+        valid_counts = np.concatenate([feed.batch.valid_counts for feed, _ in dealt])
         totals = objective.denominators(valid_counts, self.sampler.options.proposals)
         by_stage = self.schedule if self.train.rate_schedule == "stages" else None
         rate = learning_rate(step, self.steps, self.train.learning_rate, self.train.warmup, by_stage)
 
-        cached_samples = 0
-        local_tokens = 0
-        trainer_nodes = trainers.nodes
-        for batch, rank in dealt:
-            receipt, node = stream.hand_over(partial(trainers.accumulate, rank, batch, objective, totals, whole_head))
-            cached_samples += receipt.cached_samples
-            if node == trainer_nodes[rank]:
-                local_tokens += len(batch.input_ids)
+        deliveries = [
+            stream.hand_over(partial(trainers.accumulate, rank, feed, objective, totals, whole_head))
+            for feed, rank in dealt
+        ]
         with self.workers.stopper.held():
             results = trainers.apply(rate)
 
         seconds = time.monotonic() - started
-        tokens = sum(len(batch.input_ids) for batch, _ in dealt)
+        tokens = sum(feed.tokens for feed, _ in dealt)
+        rows = sum(len(feed.batch.input_ids) for feed, _ in dealt)
         return StepMetrics(
             step=step + 1,
             stage=span.name,
             **loss_metrics(results),
             learning_rate=rate,
             tokens=tokens,
+            target_tokens=sum(one.target_tokens for one in deliveries),
+            shipped_tokens=rows,
+            blocks=len(valid_counts),
             tokens_per_second=tokens / seconds,
             seconds=seconds,
             **asdict(stream.take_waits()),
-            cached_share=cached_samples / self.train.batch_size,
-            nodes=len(set(trainer_nodes)),
-            local_share=local_tokens / tokens,
+            cached_share=sum(one.cached_samples for one in deliveries) / self.train.batch_size,
+            nodes=len(set(trainers.nodes)),
+            local_share=sum(one.local_rows for one in deliveries) / rows,
         )
 
     def _record(self, metrics: StepMetrics, bar: Bar) -> None:

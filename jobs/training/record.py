@@ -4,6 +4,7 @@ import json
 import shutil
 from collections import Counter
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +14,12 @@ from jobs.config.values import Values
 from jobs.folders.outputs import RECORD
 from jobs.inputs.sources import skipped_by_reason
 from jobs.reporting.data_use import DataUse
-from jobs.resolving.job import DataSize, Identity
+from jobs.resolving.job import DataSize, Identity, Rows
 from pipeline.blocks import Ints
 from pipeline.data.prepared import Prepared, open_prepared, supervised_counts
+from pipeline.data.sampling.replies import Replies, replies_in
 from pipeline.data.sampling.split import Measured, Split, are_trained_on
+from pipeline.drafters.config import DrafterConfig
 from pipeline.errors import require
 from pipeline.files import digest, replacing, write_json
 from pipeline.target.spec import TargetSpec
@@ -32,10 +35,21 @@ class TrainingData:
     split: Split
     sources: str  # a digest of the files that were read
     unanswered: dict[str, int] = field(default_factory=dict)  # the prompts that a build skipped, by reason
+    by_reply: bool = True  # or a chat's sample is drawn whole, as the releases did
+
+    @cached_property
+    def replies(self) -> list[Replies]:
+        return [replies_in(*own, self.by_reply) for own in zip(self.prepared, self.split.used, strict=True)]
 
     @property
-    def size(self) -> DataSize:
-        return DataSize(sum(map(len, self.split.used)), max(int(own.lengths().max(initial=0)) for own in self.prepared))
+    def held_out_samples(self) -> int:
+        return sum(map(len, self.prepared)) - sum(map(len, self.split.used))
+
+    def size(self, drafter: DrafterConfig) -> DataSize:
+        rows = np.concatenate([own.rows(drafter.reach) for own in self.replies])
+        sessions = np.concatenate([own.session_rows(drafter.reach) for own in self.replies])
+        kept = Rows(int(rows.max()), float(rows.mean()), int(sessions.max(initial=0)), int(sessions.sum()))
+        return DataSize(len(rows), max(int(own.lengths().max(initial=0)) for own in self.prepared), kept)
 
     @property
     def fingerprint(self) -> str:
@@ -73,7 +87,8 @@ class RunRecord:
 
     @property
     def identity(self) -> Identity:
-        return Identity(self.beginning.config, self.beginning.identity["train.steps"], self.data.size)
+        config = self.beginning.config
+        return Identity(config, self.beginning.identity["train.steps"], self.data.size(config))
 
     @property
     def kept(self) -> KeptSettings:
@@ -100,6 +115,7 @@ def write_record(record: RunRecord, run: Path) -> None:
         "frequent_tokens": record.frequent_tokens,
         "sources": data.sources,
         "unanswered": data.unanswered,
+        "by_reply": data.by_reply,
         "held_out_samples": [np.setdiff1d(np.arange(len(own)), used).tolist() for own, used in samples],
         "held_out_prompts": data.split.prompts,
     }
@@ -121,6 +137,8 @@ def read_record(run: Path, run_id: str) -> RunRecord | None:
         return None
     used = [np.setdiff1d(np.arange(len(own)), held) for own, held in zip(prepared, held_out, strict=True)]
     split = Split(used, content["held_out_prompts"])
-    data = TrainingData(prepared, split, content["sources"], content.get("unanswered", {}))
+    data = TrainingData(
+        prepared, split, content["sources"], content.get("unanswered", {}), content.get("by_reply", False)
+    )
     beginning = RunState(**content["beginning"])
     return RunRecord(beginning, content["settings"], content["choices"], content["frequent_tokens"], data)

@@ -78,13 +78,13 @@ def open_run(
         prepared = prepare_sources(settings.data, job.target, sources, checked.date)
         split = split_data(settings, prepared, reader.as_measured(sets))
         data = TrainingData(prepared, split, files_digest(sources), unanswered or {})
-        job = resolve(settings, job.target, data.size, gpus)
+        job = resolve(settings, job.target, data.size(job.identity.drafter), gpus)
         record = new_record(job, data, checked.date, folder, invocation.written.choices)
     data = record.data
     prompts = given_prompts(sets, reader, data) if sets else own_prompts(settings.eval.prompts, reader, data)
     say(
         f"Plan: {counted(job.identity.steps, 'step')} of {counted(settings.train.batch_size, 'sample')}, "
-        f"out of {counted(data.size.samples, 'sample')} to train on."
+        f"out of {counted(job.identity.data.samples, 'sample')} to train on."
     )
     if checkpoint is not None:
         say(f"Resuming from step {checkpoint.state.step} of {job.identity.steps}.")
@@ -96,8 +96,8 @@ def open_run(
 
 def _sampler(job: Job, record: RunRecord) -> Sampler:
     settings = job.settings
-    used = record.data.split.used
-    weights = settings.data.weights or [len(own) for own in used]
+    replies = record.data.replies
+    weights = settings.data.weights or [len(own) for own in replies]
     options = SamplerOptions(
         seed=settings.seed,
         batch_size=settings.train.batch_size,
@@ -105,11 +105,12 @@ def _sampler(job: Job, record: RunRecord) -> Sampler:
         proposals=job.identity.drafter.proposals,
         max_tokens=settings.train.row_tokens,
         max_blocks=settings.train.row_blocks,
+        reach=job.identity.drafter.reach,
     )
-    parts = [Part(*part) for part in zip(record.data.prepared, used, weights, strict=True)]
+    parts = [Part(*part) for part in zip(record.data.prepared, replies, weights, strict=True)]
     require(
-        settings.data.weights is None or all(map(len, used)),
+        settings.data.weights is None or all(map(len, replies)),
         "A source in data.path has only replies that another has too, or that eval.path measures, so it cannot have "
         "a share of data.weights. Take it out of both lists.",
     )
-    return Sampler([part for part in parts if len(part.used)], options)
+    return Sampler([part for part in parts if len(part.replies)], options)

@@ -13,7 +13,8 @@ from actors.stream import submit_capture
 from actors.target_worker import TargetWorker
 from actors.trainer import Trainer
 from actors.trainer_group import TrainerGroup
-from pipeline.blocks import Ints, MicroBatch
+from pipeline.blocks import Ints
+from pipeline.decoding.estimate import answer_crop
 from pipeline.decoding.requests import DecodeOptions, Request
 from pipeline.decoding.sampling import Sampling
 from pipeline.decoding.statistics import Score, acceptance
@@ -76,10 +77,6 @@ class _Answer:
     prompt_length: int
     sampled: bool
 
-    @property
-    def batch(self) -> MicroBatch:
-        return MicroBatch.of_sample(self.ids, np.ones(len(self.ids), bool), np.zeros(0, np.int64), proposals=1)
-
 
 def _own_answers(
     capturers: Pool[TargetWorker], target: TargetSpec, requests: list[Request], options: DecodeOptions, file: Path
@@ -134,13 +131,14 @@ class TrainerScorer(Scorer):
 
     def _accepted_counts(self, answers: list[_Answer], trainers: TrainerGroup) -> list[list[float] | str]:
         """Give one answer to each rank."""
+        reach = trainers.setup.initialisation.config.reach
+        crops = [answer_crop(one.ids, one.prompt_length, reach) for one in answers]
         calls = [
-            submit_capture(self._capturers, one.batch, node) for one, node in zip(answers, trainers.nodes, strict=False)
+            submit_capture(self._capturers, [crop], node) for crop, node in zip(crops, trainers.nodes, strict=False)
         ]
         scores = []
-        for rank, (answer, call) in enumerate(zip(answers, calls, strict=True)):
+        for rank, (answer, crop, call) in enumerate(zip(answers, crops, calls, strict=True)):
             self._capturers.result(call)
-            ids = answer.batch.input_ids
             capture = call.take_stored()
-            scores.append(trainers.send(rank, Trainer.score, ids, answer.prompt_length, answer.sampled, capture))
+            scores.append(trainers.send(rank, Trainer.score, crop, answer.prompt_length, answer.sampled, capture))
         return trainers.results(scores)

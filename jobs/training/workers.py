@@ -13,6 +13,7 @@ from actors.evaluator import Evaluator
 from actors.runtime.actor import Actor
 from actors.runtime.placement import check_store
 from actors.runtime.pool import Pool
+from actors.stream import Window
 from actors.target_worker import CacheSetup, TargetWorker
 from actors.trainer import TrainerSetup
 from actors.trainer_group import TrainerGroup
@@ -34,7 +35,7 @@ class Workers:
     capturers: Pool[TargetWorker]
     evaluators: Pool[Evaluator] | None
     start_trainers: Callable[[], TrainerGroup]  # called again whenever a trainer is lost
-    window: int  # the micro-batches in flight
+    window: Window
     stopper: Stopper
 
     def check(self) -> None:
@@ -56,9 +57,8 @@ def open_workers(run: Run) -> Iterator[Workers]:
         if job.layout.device == "cuda" and run.prompts.sets and ENGINES[job.settings.target.engine].is_server:
             capturers.result(capturers.submit(TargetWorker.check_serving))
         evaluators = pools.enter_context(_start_evaluators(run, places)) if places.evaluators else None
-        yield Workers(
-            run.folder, places, capturers, evaluators, partial(_start_trainers, run, places), job.layout.window, stopper
-        )
+        window = Window(job.layout.window, job.store_rows)
+        yield Workers(run.folder, places, capturers, evaluators, partial(_start_trainers, run, places), window, stopper)
 
 
 def _start_capturers(run: Run, places: Places) -> Pool[TargetWorker]:
@@ -83,7 +83,7 @@ def _start_evaluators(run: Run, places: Places) -> Pool[Evaluator]:
     job = run.job
     thinking = ThinkingFinder(job.target, job.settings.data.template_options)
     requests = list(map(thinking.marked, run.prompts.requests))
-    arguments = (job.target, job.identity.drafter.taps, requests, decode_options(job.settings.decode))
+    arguments = (job.target, job.identity.drafter, requests, decode_options(job.settings.decode))
     return Pool(places.evaluators, places.supervision, lambda place: Actor(place, Evaluator, *arguments))
 
 

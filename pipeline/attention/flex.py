@@ -12,14 +12,21 @@ from pipeline.attention.rule import Attend, AttentionRule, VisibleKeys, mask_fun
 from pipeline.blocks import Bools, Ints, MicroBatch, upload
 
 TILE = 128
+MOST_PADDED_QUERIES = 8192
 
 
-def bucket(batch: MicroBatch, block_size: int) -> int:
-    """Return the length that both the context and the queries are padded to.
+def buckets(batch: MicroBatch, block_size: int) -> tuple[int, int]:
+    """Return the lengths that the queries and the context are padded to. The mask skips the padding.
 
-    One power of two for both keeps the number of compiled shapes logarithmic. The mask skips the padding.
+    One power of two for both keeps the number of compiled shapes logarithmic. But the queries do not follow a long
+    context, or the mask's tiles would grow with its square.
     """
-    return max(TILE, 1 << (max(len(batch.input_ids), len(batch.anchors) * block_size) - 1).bit_length())
+    return padded_lengths(len(batch.anchors) * block_size, len(batch.input_ids))
+
+
+def padded_lengths(queries: int, tokens: int) -> tuple[int, int]:
+    least, context = (max(TILE, 1 << (length - 1).bit_length()) for length in (queries, max(queries, tokens)))
+    return max(least, min(context, MOST_PADDED_QUERIES)), context
 
 
 def _tiles_up_to(positions: Ints) -> Ints:
@@ -43,13 +50,13 @@ def _listed(tiles: Bools, device: torch.device) -> tuple[Tensor, Tensor]:
 
 
 def block_mask(rule: AttentionRule, batch: MicroBatch, block_size: int, device: torch.device) -> BlockMask:
-    """Build the mask over `bucket` queries and twice as many keys. Work and memory go with queries plus tile pairs."""
-    size = bucket(batch, block_size)
-    ranges = VisibleKeys.of(rule, batch, block_size).flat(size)
+    """Build the mask over the padded queries, and the context followed by as many keys of blocks."""
+    size, context = buckets(batch, block_size)
+    ranges = VisibleKeys.of(rule, batch, block_size).flat(context)
     ranges = np.pad(ranges, ((0, 0), (0, size - ranges.shape[1])))
     first = ranges[0::2]
     stop = ranges[1::2]
-    key_tiles = 2 * size // TILE
+    key_tiles = (context + size) // TILE
     touched = _queries_per_tile(first // TILE, np.where(first < stop, _tiles_up_to(stop), 0), key_tiles) > 0
     full = _queries_per_tile(_tiles_up_to(first), stop // TILE, key_tiles) == TILE
     return BlockMask.from_kv_blocks(
@@ -57,7 +64,7 @@ def block_mask(rule: AttentionRule, batch: MicroBatch, block_size: int, device: 
         *_listed(full, device),
         BLOCK_SIZE=TILE,
         mask_mod=mask_function(upload(ranges.astype(np.int32), device)),
-        seq_lengths=(size, 2 * size),
+        seq_lengths=(size, context + size),
     )
 
 
@@ -81,10 +88,10 @@ def _kernel_options(query: Tensor) -> dict[str, int] | None:
     return {**forward, **backward, "bwd_num_stages": 1}
 
 
-def _padded(parts: list[Tensor], size: int) -> Tensor:
-    """Lay [..., heads, D] tensors end to end, each padded to `size`, as [1, heads, length, D]. Copy at most once."""
+def _padded(*parts: tuple[Tensor, int]) -> Tensor:
+    """Lay [..., heads, D] tensors end to end, each padded to its size, as [1, heads, length, D]. Copy at most once."""
     pieces = []
-    for part in parts:
+    for part, size in parts:
         flat = part.flatten(0, -3)
         pieces.append(flat)
         if len(flat) < size:
@@ -101,14 +108,14 @@ def flex_block_attention(
     kernel: Callable[..., Tensor] | None = None,
 ) -> Attend:
     mask = block_mask(rule, batch, block_size, device)
-    size = bucket(batch, block_size)
+    size, context = buckets(batch, block_size)
     kernel = kernel or compiled_flex()
 
     def attend(query: Tensor, key: Tensor, value: Tensor, context_key: Tensor, context_value: Tensor) -> Tensor:
-        keys = _padded([context_key, key], size)
-        values = _padded([context_value, value], size)
+        keys = _padded((context_key, context), (key, size))
+        values = _padded((context_value, context), (value, size))
         options = _kernel_options(query)
-        mixed = kernel(_padded([query], size), keys, values, block_mask=mask, enable_gqa=True, kernel_options=options)
+        mixed = kernel(_padded((query, size)), keys, values, block_mask=mask, enable_gqa=True, kernel_options=options)
         mixed = mixed.squeeze(0).transpose(0, 1)
         queries = len(query) * block_size
         if queries < size:  # the backward pass of a slice copies, even where nothing was cut

@@ -40,7 +40,7 @@ class VisibleKeys:
 
     @classmethod
     def of(cls, rule: AttentionRule, batch: MicroBatch, block_size: int) -> "VisibleKeys":
-        position = batch.positions()[batch.anchors]
+        position = batch.positions[batch.anchors]
         first, stop = rule.span(position, block_size)
         anchor = batch.anchors[:, None]
         first = first - position[:, None]

@@ -1,20 +1,23 @@
 """Captured hidden states on disk, so that later epochs and reruns skip the target.
 
-An entry is a sample's states as raw bytes, then their CRC-32. One that is short or altered counts as a miss.
+An entry is the kept rows of a sample's states as raw bytes, then their CRC-32. One that is short or altered counts as
+a miss.
 """
 
 import hashlib
+import os
 import re
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import torch
 from filelock import FileLock
 from torch import Tensor
 
-from pipeline.blocks import Ints
+from pipeline.blocks import Crop
 from pipeline.files import PRIVATE_FILE, PRIVATE_FOLDER, digest, make_private
 
 FORMAT_VERSION = 1
@@ -47,9 +50,21 @@ class FeatureCache:
                 self._foreign = [file for file in entries if not file.name.startswith(self._prefix)]
                 self._ledger.write_text(str(sum(file.stat().st_size for file in entries)))
 
-    def get(self, input_ids: Ints, parts: list[Tensor]) -> bool:
-        """Fill the contiguous host tensors `parts`, and say whether that worked."""
-        path = self._path(input_ids)
+    def get(self, crop: Crop, parts: list[Tensor]) -> bool:
+        """Fill the contiguous host tensors `parts`, and say whether that worked. A whole sample serves any crop."""
+        if self._read(self._path(crop), parts):
+            return True
+        path = self._path(Crop.whole(crop.input_ids))
+        if crop.is_whole or not os.path.exists(path):
+            return False
+        whole = [part.new_empty(len(crop.input_ids), *part.shape[1:]) for part in parts]
+        if not self._read(path, whole):
+            return False
+        for states, part in zip(whole, parts, strict=True):
+            torch.index_select(states, 0, torch.from_numpy(crop.positions()), out=part)
+        return True
+
+    def _read(self, path: Path, parts: list[Tensor]) -> bool:
         checksum = 0
         try:
             with path.open("rb") as file:
@@ -63,9 +78,9 @@ class FeatureCache:
             pass
         return False
 
-    def put(self, input_ids: Ints, parts: list[Tensor]) -> None:
+    def put(self, crop: Crop, parts: list[Tensor]) -> None:
         """Store the sample if there is room in the budget and on the disk."""
-        path = self._path(input_ids)
+        path = self._path(crop)
         size = sum(part.nbytes for part in parts) + 4
         with suppress(OSError), self._lock:
             if path.exists() or not self._reserve(size):
@@ -103,10 +118,9 @@ class FeatureCache:
     def _entries(self) -> Iterator[Path]:
         return (file for file in self._folder.iterdir() if ENTRY.fullmatch(file.name))
 
-    def _path(self, input_ids: Ints) -> Path:
-        return (
-            self._folder / f"{self._prefix}-{hashlib.sha256(input_ids.astype('<i8').tobytes()).hexdigest()[:32]}.states"
-        )
+    def _path(self, crop: Crop) -> Path:
+        key = crop.input_ids if crop.is_whole else np.concatenate([crop.input_ids, [-1], crop.spans.ravel()])
+        return self._folder / f"{self._prefix}-{hashlib.sha256(key.astype('<i8').tobytes()).hexdigest()[:32]}.states"
 
 
 def _as_bytes(tensor: Tensor) -> memoryview:

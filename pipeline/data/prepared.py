@@ -7,13 +7,14 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from filelock import FileLock
 
-from pipeline.blocks import Bools, Ints
+from pipeline.blocks import Bools, Ints, spans_in
 from pipeline.data.conversations.joining import Digests
 from pipeline.data.reading.sources import Source
 from pipeline.data.reading.tally import Tally
@@ -46,8 +47,14 @@ class Prepared:
         return self.summary["samples"]
 
     def __getitem__(self, number: int) -> tuple[Ints, Bools]:
-        span = slice(self._ends[number - 1] if number else 0, self._ends[number])
+        span = self._span(number)
         return np.array(self._tokens[span], np.int64), np.array(self._supervised[span])
+
+    def token_bytes(self, number: int) -> bytes:
+        return self._tokens[self._span(number)].tobytes()
+
+    def _span(self, number: int) -> slice:
+        return slice(self._ends[number - 1] if number else 0, self._ends[number])
 
     @cached_property
     def conversations(self) -> Digests:
@@ -57,6 +64,21 @@ class Prepared:
 
     def lengths(self) -> Ints:
         return np.diff(self._ends, prepend=0)
+
+    def supervised_spans(self) -> tuple[Ints, Ints, Ints]:
+        """Return each run of supervised tokens: its sample, and where in that it starts and stops."""
+        starts = self._ends - self.lengths()
+        found = [np.zeros((0, 2), np.int64)]
+        firsts = np.flatnonzero(np.diff(starts // COUNTED_AT_ONCE, prepend=-1))
+        for first, stop in pairwise([*firsts, len(self)]):
+            # A gap after each sample keeps its last run from going on into the next.
+            ends = self._ends[first:stop] - starts[first]
+            spans = spans_in(np.insert(self._supervised[starts[first] : self._ends[stop - 1]], ends, False))
+            gaps = np.searchsorted(ends + np.arange(len(ends)), spans[:, :1])
+            found.append(spans - gaps + starts[first])
+        begins, stops = np.concatenate(found).T
+        samples = np.searchsorted(self._ends, begins, "right")
+        return samples, begins - starts[samples], stops - starts[samples]
 
     def supervised_counts(self, vocab_size: int) -> Ints:
         """Count how often each token is trained on."""

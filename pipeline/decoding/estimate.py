@@ -11,21 +11,25 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pipeline.blocks import Ints, MicroBatch, upload
+from pipeline.blocks import Crop, Ints, MicroBatch, upload
 from pipeline.drafters.backbone import Drafter
 from pipeline.target.vocabulary import Vocabulary
 
 CHUNK_BLOCKS = 64
 
 
+def answer_crop(input_ids: Ints, prompt_length: int, reach: int | None) -> Crop:
+    return Crop.around(input_ids, np.arange(len(input_ids)) >= min(prompt_length, len(input_ids) - 1), reach)
+
+
 @dataclass(frozen=True)
 class Answer:
     """A prompt and the target's own continuation: greedy, or sampled at temperature 1."""
 
-    input_ids: Ints
+    crop: Crop
     prompt_length: int
     sampled: bool
-    features: Tensor  # [T, taps, H]
+    features: Tensor  # [T, taps, H], of the crop's rows
     final_hidden: Tensor  # [T, H]
 
 
@@ -34,13 +38,14 @@ def expected_accepted_counts(drafter: Drafter, vocabulary: Vocabulary, answer: A
     """Return [K + 1]: the expected number of rounds that accept 0, 1, ..., K proposals."""
     proposals = drafter.config.proposals
     device = answer.features.device
-    anchors = np.arange(answer.prompt_length, len(answer.input_ids) - 1)
+    crop = answer.crop
+    anchors = np.arange(answer.prompt_length, len(crop.input_ids) - 1)
     if len(anchors) == 0:
         return np.zeros(proposals + 1)
-    batch = MicroBatch.of_sample(answer.input_ids, np.ones(len(answer.input_ids), bool), anchors, proposals)
+    batch = MicroBatch.of_sample(crop.input_ids, np.ones(len(crop.input_ids), bool), anchors, proposals).cropped(crop)
     hidden = drafter(batch, answer.features, vocabulary)
     teachers = upload(batch.slot_indices(proposals), device)
-    ids = upload(answer.input_ids, device)
+    ids = upload(batch.input_ids, device)
     chances = []
     for states, at in zip(hidden.split(CHUNK_BLOCKS), teachers.split(CHUNK_BLOCKS), strict=True):
         scores = drafter.scores(states, ids[at], vocabulary).float()

@@ -128,7 +128,7 @@ class Drafter(nn.Module):
         config = self.config
         path = path or (sdpa_attention if device.type == "cpu" else flex_block_attention)
         attend = {rule: path(rule, batch, config.block_size, device) for rule in set(config.rules)}
-        positions = batch.positions()
+        positions = batch.positions
         contexts = self.context_keys(features, self.rotary(upload(positions, device), features))
         mixes: list[Mix] = [
             self._outside_graphs(partial(_with_context, attend[rule], *context))

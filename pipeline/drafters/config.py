@@ -137,6 +137,14 @@ class DrafterConfig:
             for layer in self.layer_types
         ]
 
+    @property
+    def reach(self) -> int | None:
+        """How many positions before its anchor a block can see, or None for all.
+
+        Depth adds nothing to it, as the context's keys at a position come from that position's taps alone.
+        """
+        return None if FULL in self.layer_types or self.sliding_window is None else self.sliding_window - 1
+
     @classmethod
     def own_options(cls) -> list[str]:
         shared = {field.name for field in fields(DrafterConfig)}

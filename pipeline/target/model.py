@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,6 +18,8 @@ from pipeline.target.cpu_products import speed_up_products
 from pipeline.target.loading import auto_class, can_dequantise, decoder_layers, load_config, residual_of, text_decoder
 from pipeline.target.spec import TargetSpec
 from pipeline.target.vocabulary import Vocabulary, has_quantised_head, load_vocabulary
+
+MASKED_TOKENS = 2048  # in a pass of a target that needs a mask, which has a row for each and a column for every key
 
 
 @dataclass(frozen=True)
@@ -94,16 +97,31 @@ class TargetModel:
         self.arguments = set(inspect.signature(self.decoder.forward).parameters)
         if getattr(self.decoder.config, "attn_logit_softcapping", None):
             model.set_attn_implementation("eager")  # SDPA would leave the cap out without a word
+        # Not every recurrent layer can go on from its state by more than one token.
+        has_mask = spec.cache.window or self.decoder.config._attn_implementation == "eager"
+        self._runs_in_pieces = has_mask and "past_key_values" in self.arguments and not spec.cache.recurrent_layers
         head = model.get_output_embeddings()
         if spec.quantisation and has_quantised_head(spec):  # the model's own may hold raw bits
             self.vocabulary = load_vocabulary(spec, device, dtype)
         else:
             self.vocabulary = Vocabulary.of(spec, model.get_input_embeddings().weight, head.weight, head.bias)
 
-    def capture(self, input_ids: Ints, taps: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """Run one unpadded sample [T], and return features [T, taps, H] and final hidden states [T, H]."""
-        done = self.run(upload(input_ids, self.device)[None], taps, use_cache=False)
-        return done.features[0], done.final_hidden[0]
+    def capture(self, input_ids: Ints, taps: Sequence[int], kept: Ints | None = None) -> tuple[Tensor, Tensor]:
+        """Run one unpadded sample, and return features [T, taps, H] and final hidden states [T, H] of `kept` tokens."""
+        ids = upload(input_ids, self.device)[None]
+        kept = np.arange(len(input_ids)) if kept is None else kept
+        if len(input_ids) <= MASKED_TOKENS or not self._runs_in_pieces:
+            done = self.run(ids, taps, upload(kept, self.device), use_cache=False)
+            return done.features[0], done.final_hidden[0]
+        cache = None
+        passes = []
+        for first in range(0, len(input_ids), MASKED_TOKENS):
+            rows = upload(kept[(first <= kept) & (kept < first + MASKED_TOKENS)] - first, self.device)
+            done = self.run(ids[:, first : first + MASKED_TOKENS], taps, rows, use_cache=True, past_key_values=cache)
+            cache = done.output.past_key_values
+            passes.append((done.features[0], done.final_hidden[0]))
+        features, final_hidden = map(torch.cat, zip(*passes, strict=True))
+        return features, final_hidden
 
     @torch.no_grad()
     @without_cudnn()
@@ -113,17 +131,21 @@ class TargetModel:
 
     @torch.no_grad()
     @without_cudnn()
-    def run(self, input_ids: Tensor, taps: Sequence[int], **options: Any) -> Pass:
+    def run(self, input_ids: Tensor, taps: Sequence[int], kept: Tensor | None = None, **options: Any) -> Pass:
+        """Run the tokens [B, T], and return the states of those at the indices `kept`, or of all."""
         tapped: list[Tensor] = []
+        rows = slice(None) if kept is None else kept
 
         def keep(layer: nn.Module, inputs: object, output: Any) -> None:
-            tapped.append(residual_of(output).clone())  # a later layer may work in place
+            tapped.append(residual_of(output)[:, rows].clone())  # a later layer may work in place
 
         with ExitStack() as hooks:
             for tap in taps:
                 hooks.enter_context(self._layers[tap].register_forward_hook(keep))
             output = self.decoder(input_ids=input_ids, **options)
-        final_hidden = output.last_hidden_state.to(self.vocabulary.head.dtype)
+        final_hidden = output.last_hidden_state[:, rows].to(self.vocabulary.head.dtype)
         if not tapped:
-            return Pass(final_hidden.new_empty(*input_ids.shape, 0, final_hidden.shape[-1]), final_hidden, output)
+            return Pass(
+                final_hidden.new_empty(*final_hidden.shape[:2], 0, final_hidden.shape[-1]), final_hidden, output
+            )
         return Pass(torch.stack(tapped, 2).to(final_hidden.dtype), final_hidden, output)

@@ -11,8 +11,9 @@ from actors.runtime.group import Group
 from actors.runtime.hardware import Hardware
 from actors.runtime.placement import ResourceRequest, reserve
 from actors.runtime.pool import Pool, Supervision
-from actors.stream import Stream
+from actors.stream import Stream, Window
 from actors.stream_bench import Receiver, Sender, store_bytes
+from pipeline.data.sampling.feeds import Feed
 from pipeline.errors import UserError
 from tests import runs, tiny
 
@@ -34,7 +35,7 @@ class TroubledSender(Sender):
 
     def finish_capture(self):
         batch = self.begun.pop(0)
-        for trouble in sorted(self.folder.iterdir())[: int(batch.input_ids[0] == 25)]:
+        for trouble in sorted(self.folder.iterdir())[: int(batch[0].input_ids[0] == 25)]:
             trouble.unlink()
             if trouble.suffix == ".hang":
                 time.sleep(3600)
@@ -52,6 +53,10 @@ class SlowReceiver(Receiver):
         super().accumulate(capture)
 
 
+def feed_of(ids):
+    return Feed.alone(tiny.whole_batch(ids, [0], 1), tiny.whole_crops(ids))
+
+
 @contextmanager
 def streaming(folder, troubles, warnings):
     for name in troubles:
@@ -66,7 +71,7 @@ def streaming(folder, troubles, warnings):
             lambda place: Actor(place, TroubledSender, folder),
         ) as senders,
         Group([Actor(placements["trainers"][0], SlowReceiver, TOKENS)], 60) as receivers,
-        Stream(((tiny.whole_batch([n, n], [0], 1), 0) for n in range(50)), senders, receivers, WINDOW) as stream,
+        Stream(((feed_of([n, n]), 0) for n in range(50)), senders, receivers, Window(WINDOW)) as stream,
     ):
         yield stream, receivers
 
@@ -81,7 +86,7 @@ def settled_batches():
 
 def drain(stream, receivers, held):
     for _ in range(50):
-        stream.hand_over(lambda capture, receipt: receivers.send(0, Receiver.accumulate, capture))
+        stream.hand_over(lambda captures, finite: receivers.send(0, Receiver.accumulate, *captures))
         held.append(settled_batches())
     receivers.finish()
 

@@ -33,7 +33,7 @@ def test_captures_stay_exact_while_the_pinned_buffers_grow():
     model = TargetModel(tiny.spec(), DEVICE, torch.bfloat16)
     for samples in (1, 4, 12, 2):
         batch = MicroBatch.join([tiny.random_batch((100,), seed=seed) for seed in range(samples)])
-        receipt, capture = worker.capture(batch)
+        receipt, capture = worker.capture(tiny.whole_crops(*batch.samples()))
         alone = zip(*(model.capture(sample, TAPS) for sample in batch.samples()), strict=True)
         assert receipt.finite
         assert all(torch.equal(ours, torch.cat(own).cpu()) for ours, own in zip(capture.tensors(), alone, strict=True))

@@ -76,7 +76,7 @@ def test_a_bad_capture_is_redone_once_and_never_cached(glitches, finite, tmp_pat
     capturer._engine("capture")._model.decoder.norm.register_forward_hook(
         lambda module, inputs, output: output * next(factors)
     )
-    receipt, capture = capturer.capture(tiny.whole_batch(range(9), [0], 1))
+    receipt, capture = capturer.capture(tiny.whole_crops(range(9)))
     assert receipt.finite == capture.tensors()[1].isfinite().all() == bool(list(tmp_path.glob("*.states"))) == finite
 
 

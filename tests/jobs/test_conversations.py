@@ -50,7 +50,7 @@ def trained(run):
     decode = run.reader.chat.tokenizer.decode
     found = []
     for part in run.sampler._parts:
-        for ids, supervised in map(part.samples.__getitem__, part.used):
+        for ids, supervised in map(part.samples.__getitem__, sorted(set(part.replies.samples))):
             for prompt in prompts_in(ids, supervised):
                 length = [*supervised[len(prompt) :], False].index(False)
                 found.append((decode(prompt), decode(ids[len(prompt) :][:length])))

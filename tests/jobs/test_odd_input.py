@@ -88,7 +88,7 @@ def test_every_odd_value_for_every_setting(chats, tmp_path, monkeypatch):
             with right_or_one_message((key, value)), suppress(OSError):  # which the command line words for the user
                 run = open_run(Invocation(settings, tmp_path, Written(), set(), []), gpus=0)
                 assert settings.schedule.span_at(run.job.identity.steps - 1, run.job.identity.steps)
-                assert settings.train.batch_size > 100 or run.sampler.micro_batches(0)
+                assert settings.train.batch_size > 100 or run.sampler.feeds(0)
                 save_config(settings, tmp_path, "train")
 
 

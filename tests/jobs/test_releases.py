@@ -120,7 +120,7 @@ def test_a_released_run_whose_data_is_gone_or_other_finds_its_tokens_in_the_cach
     for data in ("gone.jsonl", tiny.write_lines(tmp_path / "unrelated.jsonl", tiny.chat_records(9, seed=5))):
         shutil.rmtree(folder / ".record", ignore_errors=True)
         run = runs.opened_run(*given[:2], f"data.path={tmp_path / data}", f"data.cache_dir={cache}")
-        tokens = [[sum(len(batch.input_ids) for batch in run.sampler.micro_batches(step))] for step in range(6)]
+        tokens = [[sum(feed.tokens for feed in run.sampler.feeds(step))] for step in range(6)]
         assert tokens == runs.metrics(SECOND / "train", "tokens")
 
 

@@ -185,7 +185,7 @@ def test_a_run_keeps_the_date_that_its_template_writes(cluster, chats, tmp_path,
     monkeypatch.setattr("jobs.training.checks.today", lambda: "2026-05-08")
     runs.assert_same_run(runs.job("train", runs.stopped_copy(whole, tmp_path / "resumed"), chats, *options), whole)
     new = runs.opened_run(*runs.arguments("train", tmp_path / "new", chats, *options))
-    assert new.sampler.micro_batches(0)[0].input_ids[0] == 8
+    assert new.sampler.feeds(0)[0].batch.input_ids[0] == 8
 
 
 def test_a_run_resumes_after_it_is_moved_its_data_is_deleted_and_the_defaults_and_its_recipe_change(

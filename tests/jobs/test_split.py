@@ -27,7 +27,9 @@ def test_repeats_other_answers_and_later_turns_fall_on_one_side_across_sources(t
     first = tiny.write_lines(tmp_path / "a.jsonl", records + records + reworded)
     second = tiny.write_lines(tmp_path / "b.jsonl", longer)
     run = plan(tmp_path, f"[{first},{second}]", "eval.prompts=4")
-    trained = {tuple(one) for part in run.sampler._parts for n in part.used for one in prompts_in(*part.samples[n])}
+    trained = {
+        tuple(one) for part in run.sampler._parts for n in part.replies.samples for one in prompts_in(*part.samples[n])
+    }
     assert (len(held_out(run)), held_out(run) & trained, run.prompts.trained_on) == (4, set(), 0)
     assert run.sampler.epoch_samples == 300 - 4 * 3
 

@@ -1,6 +1,7 @@
 """Whole runs, with real Ray and DeepSpeed."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -24,8 +25,9 @@ def options(kind):
 
 
 def train_plainly(arguments):
-    """The same run in this process: one micro-batch a step, the dense head, and torch's own optimizer."""
+    """The same run in this process: one micro-batch of whole samples a step, the dense head and torch's own optimizer."""
     run = runs.opened_run(*arguments, "output_dir=/nonexistent")
+    run.sampler.options = replace(run.sampler.options, reach=None)
     settings = run.job.settings
     drafter = run.initialisation.drafter()
     train = settings.train
@@ -33,7 +35,7 @@ def train_plainly(arguments):
     model = MicroBatchLoss(drafter, tiny.vocabulary(), dense_head)
     optimizer = torch.optim.AdamW(drafter.parameters(), betas=train.betas, weight_decay=train.weight_decay)
     for step in range(run.job.identity.steps):
-        batch = MicroBatch.join(run.sampler.micro_batches(step))
+        batch = MicroBatch.join([feed.batch for feed in run.sampler.feeds(step)])
         objective = settings.schedule.span_at(step, run.job.identity.steps).stage
         states = zip(*(tiny.target().capture(sample, drafter.config.taps) for sample in batch.samples()), strict=True)
         loss, _ = model(

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.testing import assert_close
 
-from pipeline.attention import sdpa
+from pipeline.attention import flex, sdpa
 from pipeline.attention.dense import dense_attention, dense_mask
-from pipeline.attention.flex import block_mask, bucket, flex_block_attention
+from pipeline.attention.flex import block_mask, buckets, flex_block_attention
 from pipeline.attention.rule import AttentionRule
 from pipeline.attention.sdpa import sdpa_attention
 from tests import tiny
@@ -42,6 +42,7 @@ def literal_mask(batch, rows, causal, window):
 @pytest.mark.parametrize("window", [None, 1, 3, 9])
 def test_dense_sdpa_and_flex_follow_the_rule(window, is_causal, kind, monkeypatch):
     monkeypatch.setattr(sdpa, "GROUP_BLOCKS", 3)
+    monkeypatch.setattr(sdpa, "MOST_KEPT_KEYS", 8)
     layer_types = ["sliding_attention" if window else "full_attention", "full_attention"]
     drafter = tiny.random_drafter(
         kind, proposals=4, layer_types=layer_types, sliding_window=window, is_causal=is_causal
@@ -99,18 +100,46 @@ def test_direct_block_mask_marks_full_tiles():
     assert mask.full_kv_num_blocks.sum() == 4
 
 
+def test_the_queries_are_not_padded_to_a_long_context(monkeypatch):
+    tiles = [
+        block_mask(AttentionRule(False), tiny.whole_batch(range(n), [n - 9], 7), 8, tiny.CPU) for n in (2**14, 2**17)
+    ]
+    assert tiles[1].kv_indices.numel() < 8 * tiles[0].kv_indices.numel()
+    monkeypatch.setattr(flex, "MOST_PADDED_QUERIES", 128)
+    batch = tiny.whole_batch(range(500), range(300, 490, 20), 7)
+    assert assert_equal_block_masks(AttentionRule(False), batch, 8).shape[-2:] == (128, 640)
+    inputs = [*torch.randn(3, 10, 8, 2, 8), *torch.randn(2, 500, 2, 8)]
+    assert_close(*(path(AttentionRule(False), batch, 8, tiny.CPU)(*inputs) for path in (eager_flex, dense_attention)))
+
+
+def test_on_a_cpu_nothing_that_grows_with_both_the_blocks_and_a_long_context_is_kept():
+    batch = tiny.whole_batch(range(3000), range(2500, 2990, 2), 3)
+    inputs = [part.requires_grad_() for part in (*torch.randn(3, 245, 4, 2, 8), *torch.randn(2, 3000, 2, 8))]
+    kept = {}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        sdpa_attention(AttentionRule(False), batch, 4, tiny.CPU)(*inputs)
+    assert sum(kept.values()) < 2 * sum(part.nbytes for part in inputs)
+
+
 def assert_equal_block_masks(rule, batch, rows):
-    size = bucket(batch, rows)
+    size, context = buckets(batch, rows)
     tokens = len(batch.input_ids)
     dense = dense_mask(rule, batch, rows, tiny.CPU)
-    padded = torch.zeros(size, 2 * size, dtype=torch.bool)
-    padded[: len(dense), :tokens], padded[: len(dense), size : size + len(dense)] = dense.split([tokens, len(dense)], 1)
+    padded = torch.zeros(size, context + size, dtype=torch.bool)
+    padded[: len(dense), :tokens], padded[: len(dense), context:][:, : len(dense)] = dense.split(
+        [tokens, len(dense)], 1
+    )
     ours = block_mask(rule, batch, rows, tiny.CPU)
-    theirs = create_block_mask(lambda b, h, query, key: padded[query, key], None, None, size, 2 * size, device="cpu")
+    theirs = create_block_mask(lambda b, h, query, key: padded[query, key], None, None, *padded.shape, device="cpu")
     for side in ("kv", "full_kv", "q", "full_q"):
         for part in (f"{side}_num_blocks", f"{side}_indices"):
             assert torch.equal(getattr(ours, part), getattr(theirs, part)), part
-    assert torch.equal(ours.mask_mod(0, 0, torch.arange(size)[:, None], torch.arange(2 * size)), padded)
+    assert torch.equal(ours.mask_mod(0, 0, torch.arange(size)[:, None], torch.arange(context + size)), padded)
     return ours
 
 

@@ -173,7 +173,8 @@ def test_the_walk_predicts_real_decoding(kind, temperature):
     expected = []
     for request, generation in zip(requests, tiny.decoder().decode(requests, options), strict=True):
         ids = np.array(request.input_ids + generation.output_ids)
-        answer = Answer(ids, len(request.input_ids), temperature > 0, *tiny.target().capture(ids, drafter.config.taps))
+        states = tiny.target().capture(ids, drafter.config.taps)
+        answer = Answer(*tiny.whole_crops(ids), len(request.input_ids), temperature > 0, *states)
         expected.append(expected_accepted_counts(drafter, tiny.vocabulary(), answer).tolist())
     real = [generation.accepted_counts for generation in tiny.decoder().decode(requests, options, drafter)]
     assert acceptance(expected).accept_length == pytest.approx(acceptance(real).accept_length, rel=0.05)

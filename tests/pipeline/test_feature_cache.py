@@ -3,6 +3,7 @@ import sys
 import numpy as np
 import torch
 
+from pipeline.blocks import Crop
 from pipeline.data.feature_cache import FeatureCache
 from tests import runs
 
@@ -10,7 +11,7 @@ ENTRY_BYTES = 100 * 4 * 32 * 2 + 4
 
 
 def sample(number):
-    return np.arange(100) + number, [
+    return Crop.whole(np.arange(100) + number), [
         torch.full(size, number, dtype=torch.bfloat16) for size in ((100, 3, 32), (100, 32))
     ]
 

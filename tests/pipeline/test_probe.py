@@ -35,7 +35,7 @@ def check(spoil, dtype="float32", target=None):
     capturer = TargetWorker(Hardware("cpu", dtype, 1), EngineSetup(tiny.spec(), "transformers", TAPS))
     model = capturer._engine("capture")._model
     capturer._engine("capture").capture = lambda samples, buffer: buffer.write(
-        0, *spoil(model, samples[0], *model.capture(samples[0], TAPS))
+        0, *spoil(model, samples[0].input_ids, *model.capture(samples[0].input_ids, TAPS))
     )
     capturer._setup = replace(capturer._setup, target=target or tiny.spec())
     return capturer.check_capture()

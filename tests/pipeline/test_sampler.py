@@ -4,7 +4,11 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.data.sampling.sampler import Part, Sampler, SamplerOptions, deal, pack, shuffled
+from pipeline.blocks import MicroBatch
+from pipeline.data.sampling.feeds import deal, pack
+from pipeline.data.sampling.replies import Replies
+from pipeline.data.sampling.sampler import Part, Sampler, SamplerOptions
+from pipeline.data.sampling.shuffling import shuffled
 from tests import tiny
 
 
@@ -21,42 +25,50 @@ class Numbered:
         return np.full(length, self.first + number), (np.arange(length) >= 3) & (np.arange(length) != 6)
 
 
+def part_of(samples, used, weight):
+    return Part(samples, Replies.whole(used, 10 + used % 7), weight)
+
+
+def batches(plan, step):
+    return [feed.batch for feed in plan.feeds(step)]
+
+
 def plan(*parts, seed=0):
     return Sampler(parts, SamplerOptions(seed, batch_size=4, anchors=3, proposals=3, max_tokens=30, max_blocks=7))
 
 
 def drawn(plan, steps):
-    return [int(sample[0]) for step in steps for batch in plan.micro_batches(step) for sample in batch.samples()]
+    return [int(sample[0]) for step in steps for batch in batches(plan, step) for sample in batch.samples()]
 
 
 def test_epochs_run_on_without_losing_the_remainder():
-    ten = plan(Part(Numbered(), np.arange(10), 1))
+    ten = plan(part_of(Numbered(), np.arange(10), 1))
     assert Counter(drawn(ten, range(5))) == dict.fromkeys(range(10), 2)
     assert len(set(drawn(ten, range(2)))) == 8
 
 
 def test_a_step_depends_on_the_seed_and_its_number_alone():
-    part = Part(Numbered(), np.arange(50), 1)
+    part = part_of(Numbered(), np.arange(50), 1)
     walked = plan(part)
     drawn(walked, range(40))
-    for ours, theirs in zip(walked.micro_batches(17), plan(part).micro_batches(17), strict=True):
+    for ours, theirs in zip(batches(walked, 17), batches(plan(part), 17), strict=True):
         assert all(np.array_equal(a, b) for a, b in zip(vars(ours).values(), vars(theirs).values(), strict=True))
     assert drawn(plan(part, seed=1), [17]) != drawn(walked, [17])
     assert shuffled(8, 1, 2).tolist() == [1, 3, 7, 2, 6, 4, 5, 0]  # checkpoints depend on this order
 
 
 def test_anchors_are_supervised_with_their_successor_and_change_by_epoch():
-    one = plan(Part(Numbered(), np.array([2]), 1))
+    one = plan(part_of(Numbered(), np.array([2]), 1))
     seen = Counter()
-    for batch in (batch for step in range(50) for batch in one.micro_batches(step)):
+    for batch in (batch for step in range(50) for batch in batches(one, step)):
         assert (np.diff(batch.anchors) > 0).all()
-        seen.update(zip(batch.positions()[batch.anchors].tolist(), batch.valid_counts.tolist(), strict=True))
+        seen.update(zip(batch.positions[batch.anchors].tolist(), batch.valid_counts.tolist(), strict=True))
     assert set(seen) == {(3, 2), (4, 1), (7, 3), (8, 3), (9, 2), (10, 1)}
     assert min(seen.values()) > 70
 
 
 def test_a_mixture_follows_its_weights_and_uses_every_sample():
-    mixed = plan(Part(Numbered(), np.arange(90), 1), Part(Numbered(1000), np.arange(10), 3))
+    mixed = plan(part_of(Numbered(), np.arange(90), 1), part_of(Numbered(1000), np.arange(10), 3))
     counts = Counter(drawn(mixed, range(100)))
     assert sum(count for token, count in counts.items() if token >= 1000) == 300
     assert len(counts) == 100
@@ -64,7 +76,7 @@ def test_a_mixture_follows_its_weights_and_uses_every_sample():
 
 def test_a_step_reads_only_its_own_samples():
     samples = Numbered()
-    plan(Part(samples, np.arange(500_000), 1)).micro_batches(10**9)
+    plan(part_of(samples, np.arange(500_000), 1)).feeds(10**9)
     assert samples.reads == 4
 
 
@@ -79,14 +91,14 @@ def test_packing_keeps_every_sample_whole_and_respects_the_caps(shapes, max_toke
     samples = [
         tiny.whole_batch([n] * length, range(length - 1)[-blocks:], 3) for n, (length, blocks) in enumerate(shapes)
     ]
-    rows = pack(samples, max_tokens, max_blocks)
+    rows = [MicroBatch.join([samples[index] for index in group]) for group in pack(samples, max_tokens, max_blocks)]
 
     def blocks(rows):
         return sorted(
             block
             for batch in rows
             for block in zip(
-                batch.input_ids[batch.anchors], batch.positions()[batch.anchors], batch.valid_counts, strict=True
+                batch.input_ids[batch.anchors], batch.positions[batch.anchors], batch.valid_counts, strict=True
             )
         )
 

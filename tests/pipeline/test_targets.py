@@ -9,7 +9,6 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from pipeline.blocks import MicroBatch
 from pipeline.decoding.decoder import Decoder
 from pipeline.decoding.requests import DecodeOptions, Request
 from pipeline.decoding.target_cache import NoCache, OwnCache
@@ -170,9 +169,7 @@ def test_each_sample_of_a_row_equals_its_solo_forward(dtype, tolerance):
     random = np.random.default_rng(0)
     prefix = random.integers(0, 44, 64)
     samples = [random.integers(0, 44, n) for n in (5, 17, 9)] + [np.append(prefix, tail) for tail in ([1, 2], [3])]
-    receipt, capture = capturer(tiny.spec(), dtype).capture(
-        MicroBatch.join([tiny.whole_batch(s, [0], 1) for s in samples])
-    )
+    receipt, capture = capturer(tiny.spec(), dtype).capture(tiny.whole_crops(*samples))
     assert receipt.finite
     solo = [torch.cat(parts) for parts in zip(*(tiny.target().capture(s, TAPS) for s in samples), strict=True)]
     for ours, expected in zip(capture.tensors(), solo, strict=True):
@@ -221,11 +218,11 @@ def test_the_mask_token_is_chosen_in_order_and_never_added():
 
 def test_the_engine_works_ahead_while_a_capture_waits_to_be_stored():
     worker = capturer(tiny.spec())
-    batches = [tiny.whole_batch(np.arange(length) % 44, [0], 1) for length in (9, 300, 12)]
-    for batch in batches:
-        worker.begin_capture(batch)
-    for batch, under_way in zip(batches, (1, 1, 0), strict=True):
+    crops = tiny.whole_crops(*(np.arange(length) % 44 for length in (9, 300, 12)))
+    for crop in crops:
+        worker.begin_capture([crop])
+    for crop, under_way in zip(crops, (1, 1, 0), strict=True):
         _, capture = worker.finish_capture()
         assert len([result.result() for _, result in worker._capturing._begun]) == under_way
-        assert_close(capture.tensors(), list(tiny.target().capture(batch.input_ids, TAPS)))
+        assert_close(capture.tensors(), list(tiny.target().capture(crop.input_ids, TAPS)))
     worker.close()

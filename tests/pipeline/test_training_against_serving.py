@@ -37,7 +37,7 @@ def test_a_block_sees_only_its_own_prefix(kind):
     changed[:9] += 1  # the other sample
     changed[anchor:] += 1
     ids[[4, 12]] = 40  # other blocks' anchors
-    fewer = MicroBatch(ids, batch.offsets, batch.anchors[:3], batch.valid_counts[:3])
+    fewer = MicroBatch(ids, batch.positions, batch.offsets, batch.anchors[:3], batch.valid_counts[:3])
     assert_close(tiny.block_logits(drafter, fewer, changed)[block], before, atol=1e-5, rtol=1e-5)
     for seen in (9, anchor - 1):
         changed = features.clone()

@@ -14,7 +14,7 @@ from actors.engines.serving import ServingEngine
 from actors.engines.sglang.description import ENGINE, model_package
 from actors.engines.sglang.launch import launch
 from actors.runtime.environment import environment
-from pipeline.blocks import Ints
+from pipeline.blocks import Crop, Ints
 from pipeline.decoding.grammar import structural_tag
 from pipeline.decoding.requests import DecodeOptions, Generation, Request
 from pipeline.errors import require
@@ -43,16 +43,16 @@ class SGLangEngine(ServingEngine):
             limits.append(sliding / min(tokens_each, self._setup.target.cache.window or tokens_each))
         return max(1, int(min(limits))) * len(self._facts["internal_states"])
 
-    def capture(self, samples: dict[int, Ints], buffer: CaptureBuffer) -> None:
+    def capture(self, samples: dict[int, Crop], buffer: CaptureBuffer) -> None:
         with self._asking("a sample", "Lower data.max_length."):
             self._engine.generate(
-                input_ids=[sample.tolist() for sample in samples.values()],
+                input_ids=[crop.input_ids.tolist() for crop in samples.values()],
                 sampling_params={"max_new_tokens": 0},
-                rid=[destination(buffer, start) for start in samples],
+                rid=[destination(buffer, start, crop.spans.tolist()) for start, crop in samples.items()],
                 return_hidden_states=False,
             )
-        for start, sample in samples.items():
-            _check_delivered(buffer.status[start : start + len(sample)] != UNWRITTEN)
+        for start, crop in samples.items():
+            _check_delivered(buffer.status[start : start + crop.rows] != UNWRITTEN)
 
     def own_scores(self, input_ids: Ints) -> tuple[Tensor, Tensor]:
         with self._asking("a sample", "Check target.options."):

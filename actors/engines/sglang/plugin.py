@@ -19,7 +19,7 @@ def install() -> None:
 
 
 def _after_forward(result: Any, runner: Any, forward_batch: Any, *arguments: Any, **options: Any) -> None:
-    """Copy this chunk of each of our requests out, before the next forward pass reuses the tensors."""
+    """Copy the kept rows in this chunk of each of our requests out, before the next forward pass reuses the tensors."""
     from sglang.srt.runtime_context import get_parallel
 
     output = result.logits_output
@@ -29,7 +29,7 @@ def _after_forward(result: Any, runner: Any, forward_batch: Any, *arguments: Any
     start = 0
     for name, done, length in zip(batch.rids, batch.extend_prefix_lens_cpu, batch.extend_seq_lens_cpu, strict=False):
         if name.startswith(MARK) and output.last_hidden_states is not None:
-            buffer, first_token = open_destination(name)
+            buffer, first_row, spans = open_destination(name)
             source = slice(start, start + length)
-            buffer.write(first_token + done, output.hidden_states[source], output.last_hidden_states[source])
+            buffer.write_kept(first_row, spans, done, output.hidden_states[source], output.last_hidden_states[source])
         start += length

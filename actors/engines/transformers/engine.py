@@ -10,7 +10,7 @@ from torch import Tensor
 from actors.capture_buffer import CaptureBuffer
 from actors.engines.protocol import Draft, Engine, EngineSetup, Purpose
 from actors.runtime.hardware import Hardware
-from pipeline.blocks import Ints
+from pipeline.blocks import Crop, Ints
 from pipeline.decoding.decoder import Decoder
 from pipeline.decoding.requests import DecodeOptions, Generation, Request
 from pipeline.drafters.backbone import Drafter
@@ -39,10 +39,10 @@ class TransformersEngine(Engine):
         self._submitted: dict[DecodeOptions, tuple[list[str], deque[Request]]] = {}
         self._passes = self._answer_submitted()
 
-    def capture(self, samples: dict[int, Ints], buffer: CaptureBuffer) -> None:
+    def capture(self, samples: dict[int, Crop], buffer: CaptureBuffer) -> None:
         # One pass each: no padding, and a sample's states do not depend on its neighbours.
-        for start, sample in samples.items():
-            buffer.write(start, *self._model.capture(sample, self._setup.taps))
+        for start, crop in samples.items():
+            buffer.write(start, *self._model.capture(crop.input_ids, self._setup.taps, crop.positions()))
 
     def own_scores(self, input_ids: Ints) -> tuple[Tensor, Tensor]:
         self._decoder()  # the run ends by decoding, and that must not be where it fails

@@ -1,4 +1,4 @@
-"""Inside vLLM's workers: copy each finished request's hidden states into the target worker's capture buffer.
+"""Inside vLLM's workers: copy each finished request's kept states into the target worker's capture buffer.
 
 vLLM's method `extract_hidden_states` keeps them in a cache of their own, and leaves the rest to a connector.
 """
@@ -12,6 +12,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.example_hidden_states_connecto
 from actors.engines.destinations import MARK, open_destination
 
 FINAL_NORMS = ("norm", "norm_f", "final_layernorm", "final_norm", "ln_f")
+ROWS_AT_ONCE = 4096  # that are gathered on the device
 
 
 class _Copied:
@@ -31,11 +32,16 @@ class BufferConnector(ExampleHiddenStatesConnector):
         if not self._is_tp_rank_zero:
             return
         if pending.filename.startswith(MARK):
-            buffer, first_token = open_destination(pending.filename)
-            states = self._kv_cache[pending.block_ids].transpose(1, 2).flatten(0, 1)[: len(pending.token_ids)]
-            # The last slice comes before the final norm. Some norms return a residual too.
-            normed = self.final_norm(states[:, -1].contiguous())
-            buffer.write(first_token, states[:, :-1], normed[0] if isinstance(normed, tuple) else normed)
+            buffer, row, spans = open_destination(pending.filename)
+            cache = self._kv_cache  # [blocks, layers, tokens, H]
+            blocks = torch.tensor(pending.block_ids, device=cache.device)
+            kept = torch.cat([torch.arange(first, stop, device=cache.device) for first, stop in spans])
+            for tokens in kept.split(ROWS_AT_ONCE):
+                states = cache[blocks[tokens // cache.shape[2]], :, tokens % cache.shape[2]]
+                # The last slice comes before the final norm. Some norms return a residual too.
+                normed = self.final_norm(states[:, -1].contiguous())
+                buffer.write(row, states[:, :-1], normed[0] if isinstance(normed, tuple) else normed)
+                row += len(tokens)
         self._req_copy_events[pending.req_id] = _Copied()
 
 

@@ -13,7 +13,7 @@ from actors.engines.serving import ServingEngine
 from actors.engines.vllm.description import ENGINE
 from actors.engines.vllm.memory import AS_LONG_AS_FITS, request_bytes, states_of_a_request
 from actors.engines.watch import Watch
-from pipeline.blocks import Ints
+from pipeline.blocks import Crop, Ints
 from pipeline.decoding.grammar import structural_tag
 from pipeline.decoding.requests import DecodeOptions, Generation, Request
 from pipeline.errors import require
@@ -64,13 +64,14 @@ class VLLMEngine(ServingEngine):
         )
         return max(1, min(slots, int(granted.kv_cache_max_concurrency * longest / usual)))
 
-    def capture(self, samples: dict[int, Ints], buffer: CaptureBuffer) -> None:
-        places = [{"kv_transfer_params": {"hidden_states_path": destination(buffer, start)}} for start in samples]
-        self._prefill(list(samples.values()), [{"extra_args": place} for place in places])
+    def capture(self, samples: dict[int, Crop], buffer: CaptureBuffer) -> None:
+        names = [destination(buffer, start, crop.spans.tolist()) for start, crop in samples.items()]
+        places = [{"extra_args": {"kv_transfer_params": {"hidden_states_path": name}}} for name in names]
+        self._prefill([crop.input_ids for crop in samples.values()], places)
         # The states leave on the engine's next step, which it takes by itself.
         deadline = time.monotonic() + DELIVERY_SECONDS
-        for start, sample in samples.items():
-            while (buffer.status[start : start + len(sample)] == UNWRITTEN).any():
+        for start, crop in samples.items():
+            while (buffer.status[start : start + crop.rows] == UNWRITTEN).any():
                 if time.monotonic() > deadline:
                     raise RuntimeError("vLLM did not deliver a sample's hidden states")
                 time.sleep(POLL_SECONDS)

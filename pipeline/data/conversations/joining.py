@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from pipeline.blocks import Bools, Ints
 from pipeline.data.conversations.outline import Outline, Turn
-from pipeline.data.sampling.sampler import scrambled
+from pipeline.data.sampling.shuffling import scrambled
 
 Digests = NDArray[np.uint64]
 COMMON = 20  # What this many chats share is no conversation's own, but a greeting or a worked example.
