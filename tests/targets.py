@@ -53,6 +53,12 @@ def assert_same_as_the_models_own(family, folder, monkeypatch, device=tiny.CPU):
     expected = own(input_ids=ids[None], output_hidden_states=True)
     features, final_hidden = model.capture(np.arange(2, 30), TAPS)
     assert_close(features, torch.stack([expected.hidden_states[tap + 1][0] for tap in TAPS], 1), atol=1e-3, rtol=1e-4)
+    # Both as for a long sample, where a target that needs a mask runs in pieces.
+    monkeypatch.setattr("pipeline.target.model.MASKED_TOKENS", 9)
+    monkeypatch.setattr("pipeline.attention.cache.MASKED_QUERIES", 4)
+    kept = [1, 2, 8, 9, 27]
+    cropped = model.capture(np.arange(2, 30), TAPS, np.array(kept))
+    assert_close(cropped, (features[kept], final_hidden[kept]), atol=1e-3, rtol=1e-4)
     assert_close(shared.teacher_logits(final_hidden), expected.logits[0], atol=1e-4, rtol=1e-4)
     assert_close(shared.embed(ids, scaled=True), own.get_input_embeddings()(ids))
 

@@ -31,7 +31,7 @@ def within_budget(pricer: Pricer, plan: Plan) -> Plan:
         load = pricer.price(limited).estimate.load
         if load.excess:  # in the first records alone, as the whole has passed
             limited["data.max_skipped"] = 1.0
-        return limited | choices.batch(pricer.machine, load.samples)
+        return limited | choices.batch(pricer.machine, load.turns.count)
 
     if pricer.is_open("data.limit"):
         train = pricer.price(up_to(FEWEST_PROMPTS)).settings.train

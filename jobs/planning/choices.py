@@ -7,6 +7,7 @@ from typing import Any
 from jobs.config.schema import Settings
 from jobs.config.values import flatten, shipped
 from jobs.planning.machine import Machine
+from jobs.resolving.job import Job
 from pipeline.target.spec import TargetSpec
 
 Choices = dict[str, Any]
@@ -100,14 +101,15 @@ def splits(machine: Machine, ways: int, capturers: int | None, trainers: int | N
         yield {"cluster.capturers": count, "cluster.trainers": trainers or rest, "cluster.share_gpu": False}
 
 
-def store(machine: Machine, actors: int, micro_batch_bytes: float) -> Choices:
-    """Give each actor two micro-batches in flight, as far as the object store allows."""
+def store(machine: Machine, job: Job) -> Choices:
+    """Give each actor two usual micro-batches in flight, as far as the object store allows beside an outlier."""
     nodes = math.ceil(machine.gpus / machine.gpus_a_node)
-    window = 2 * actors
+    window = 2 * (job.layout.capturers.count + job.layout.trainers.count)
+    usual, extra = job.usual_rows * job.token_bytes, job.extra_rows * job.token_bytes
     if machine.store_bytes is not None:
-        window = max(1, min(window, int(machine.store_bytes / STORE_MARGIN / micro_batch_bytes)))
+        window = max(1, min(window, int((machine.store_bytes / STORE_MARGIN - extra) / usual)))
     on_a_node = min(window, math.ceil(2 * window / nodes))
-    return {"cluster.window": window, "cluster.store_gb": math.ceil(STORE_MARGIN * on_a_node * micro_batch_bytes / 1e9)}
+    return {"cluster.window": window, "cluster.store_gb": math.ceil(STORE_MARGIN * (on_a_node * usual + extra) / 1e9)}
 
 
 def pace(steps: int) -> Choices:

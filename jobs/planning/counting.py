@@ -23,6 +23,7 @@ from pipeline.data.reading.content import SkipRecord
 from pipeline.data.reading.examples import Conversation, Example, Tokens, recognise
 from pipeline.data.reading.sources import Source
 from pipeline.data.reading.tally import NO_CALL, UNWANTED, Tally
+from pipeline.errors import UserError
 
 FIRST_TOKENISED = 1000  # of each source
 ONE_TOKENISED_IN = 100
@@ -54,7 +55,16 @@ def count_workload(data: DataSettings, folder: Path | None, chat: ChatFormat | N
     lengths = [reader.lengths(members) for reader in readers]
     stored = [tokens for reader in readers for tokens in reader.stored_answers]
     basis: Basis = "tokenizer" if chat else "characters"
-    return CountedWorkload(lengths, basis, sum(stored) / len(stored) if stored else None)
+    keeps_history = chat is not None and _keeps_history(chat)
+    return CountedWorkload(lengths, basis, sum(stored) / len(stored) if stored else None, keeps_history)
+
+
+def _keeps_history(chat: ChatFormat) -> bool:
+    exchange = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}]
+    try:
+        return len(chat.samples(Conversation(2 * exchange))) == 1
+    except (SkipRecord, UserError):  # as without a template
+        return False
 
 
 class _Reader:
@@ -103,9 +113,9 @@ class _Reader:
             self._tokenised += tokens, size
         return Sized(replies, tokens / max(1, size))
 
-    def _row(self, record: Sized | int, member: Membership | None) -> tuple[int, int, int]:
+    def _row(self, record: Sized | int, member: Membership | None) -> tuple[int, int, int, int]:
         if isinstance(record, int):
-            return record, 0, 0
+            return record, 0, 0, 0
         others = member.others_turns if member else []
         own = [
             reply
@@ -116,7 +126,8 @@ class _Reader:
         tokens, size = self._tokenised
         rate = record.tokens_a_byte or (tokens / size if size else 1 / BYTES_A_TOKEN)
         whole = own[-1].before - sum(reply.size for reply in own[:-1])
-        return max(1, round(rate * own[0].before)), round(rate * whole), 0 if member and member.is_repeat else len(own)
+        answers = 0 if member and member.is_repeat else len(own)
+        return max(1, round(rate * own[0].before)), round(rate * whole), answers, len(record.replies)
 
 
 def _replies_in(example: Example) -> list[Reply]:

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from jobs.config.schema import TrainSettings
-from pipeline.attention.flex import TILE
-from pipeline.attention.sdpa import GROUP_BLOCKS
+from pipeline.attention.flex import padded_lengths
+from pipeline.attention.sdpa import GROUP_BLOCKS, MOST_KEPT_KEYS
 from pipeline.drafters.config import DrafterConfig
 from pipeline.drafters.shapes import parameter_count, weight_shapes
 from pipeline.losses.fused import CHOSEN_SLOTS, CPU_CHUNK_ROWS, GPU_CHUNK_ROWS
 from pipeline.losses.passes import TILE_ELEMENTS
 
 MARGIN = 1.03  # for masks, indices and the like
+MASK_COPIES = 1.25  # on a CPU, as numbers and as booleans
 
 
 @dataclass(frozen=True)
@@ -47,15 +48,16 @@ class DrafterSize:
         tables = sum(math.prod(shape) for shape in weight_shapes(config) if config.vocab_size in shape)
         return self.parameters - tables - len(config.taps) * config.hidden_size**2
 
-    def training_flops(self, tokens: float, blocks: float, vocabulary: float) -> float:
-        """For one sample, forward and backward, with a head over `vocabulary` tokens."""
+    def training_flops(self, tokens: float, answer: float, blocks: float, vocabulary: float) -> float:
+        """For one sample's kept tokens, which end in its answer: forward and backward, with a head of this size."""
         config = self.config
         hidden = config.hidden_size
         layers = len(config.layer_types)
         positions = blocks * config.block_size
         slots = blocks * config.proposals
         context = tokens * (4 * len(config.taps) * hidden**2 + 12 * layers * hidden * self._keys)
-        attention = 12 * layers * positions * self._queries * tokens / 2
+        before = max(tokens - answer / 2, tokens / 2)
+        attention = 12 * positions * self._queries * sum(min(before, rule.window or before) for rule in config.rules)
         head = vocabulary * (2 * hidden * (2 * slots + min(slots, tokens)) + 6 * slots * self._option("markov_rank"))
         return 6 * positions * self._layers + context + attention + head
 
@@ -84,7 +86,7 @@ class DrafterSize:
         config = self.config
         hidden, width, layers = config.hidden_size, config.intermediate_size, len(config.layer_types)
         positions = blocks * config.block_size
-        attention, key_gradients = self._attention(tokens, blocks, train.anchors, on_cpu)
+        attention, key_gradients = self._attention(tokens, blocks, train, on_cpu)
 
         # What is kept for the backward pass. Compiled, a layer works some of that out again.
         contexts = layers if config.kind == "dfly" else 1
@@ -106,7 +108,8 @@ class DrafterSize:
         mlp = max(2 * positions * width, (hidden + positions) * width) + 3 * positions * hidden
         if train.compile:  # its norms' backward passes are in fp32, and a graph's gradients leave together
             mlp = max(width * (2 * hidden + 5 * positions) + positions * hidden, hidden * (3 * width + 9 * positions))
-        backward = max(mlp, (key_gradients if on_cpu else attention) - activations)
+        mask = min(blocks, GROUP_BLOCKS) * config.block_size * tokens * MASK_COPIES
+        backward = max(mlp, (key_gradients + mask if on_cpu else attention) - activations)
         through_context = tokens * hidden * max(3, contexts + 1) + layers * key_gradients
         through_context = max(through_context, train.compile * 8 * tokens * hidden)
         through_context += hidden * (len(config.taps) * hidden + 4 * layers * self._keys)
@@ -120,13 +123,16 @@ class DrafterSize:
             blocks_peak = layers * layer + max(forward, head, backward)
         return context + max(blocks_peak + positions * hidden, through_context)
 
-    def _attention(self, tokens: int, blocks: int, anchors: int, on_cpu: bool) -> tuple[int, int]:
+    def _attention(self, tokens: int, blocks: int, train: TrainSettings, on_cpu: bool) -> tuple[int, int]:
         """Return what a layer's attention keeps, and the size of the gradients of its keys and values."""
         size = self.config.block_size
-        if on_cpu:  # each group of a sample's blocks has a mask, and its own copy of that sample's keys and values
-            anchors = min(anchors, blocks)
-            keys = 2 * tokens * (self._keys + self.config.num_key_value_heads)
-            kept = math.ceil(anchors / GROUP_BLOCKS) * keys + anchors * size * tokens
-            return kept + blocks * size * (5 * self._queries + 2 * self._keys), 3 * keys
-        padded = 1 << (max(TILE, tokens, blocks * size) - 1).bit_length()
-        return padded * (2 * self._queries + 4 * self._keys), padded * 4 * self._keys
+        if on_cpu:  # each group of a sample's blocks keeps a mask and a copy of the keys, unless those are many
+            anchors = min(train.anchors, blocks)
+            width = 2 * (self._keys + self.config.num_key_value_heads)
+            copied = min(tokens, max(train.row_tokens, MOST_KEPT_KEYS))
+            kept = copied * (math.ceil(anchors / GROUP_BLOCKS) * width + anchors * size)
+            kept += tokens * width if tokens > MOST_KEPT_KEYS else 0
+            return kept + blocks * size * (5 * self._queries + 2 * self._keys), 3 * tokens * width
+        queries, context = padded_lengths(blocks * size, tokens)
+        keys = 2 * (context + queries) * self._keys
+        return 2 * queries * self._queries + keys, keys

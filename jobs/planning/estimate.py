@@ -45,6 +45,10 @@ CPU_LAYER_FLOPS = 3e8  # what a core computes in the time that Python spends on 
 CPU_START_FLOPS = 1.2e12  # what a core computes in the time that a phase takes to start
 
 
+def longest_answer(settings: Settings) -> int:
+    return settings.regenerate.max_new_tokens or settings.decode.max_new_tokens
+
+
 @dataclass(frozen=True)
 class Estimate:
     job: Job
@@ -69,7 +73,7 @@ class Estimate:
 
     @property
     def longest_answer(self) -> int:
-        return self.settings.regenerate.max_new_tokens or self.settings.decode.max_new_tokens
+        return longest_answer(self.settings)
 
     @cached_property
     def answer_tokens(self) -> float:
@@ -92,6 +96,26 @@ class Estimate:
     def _written_tokens(self) -> float:
         """Those of a sample that the target writes."""
         return max(1, self.sample_tokens - self.load.prompt_tokens)
+
+    @cached_property
+    def _reply_tokens(self) -> float:
+        """Those of one reply with all that comes before it."""
+        turns = self.load.turns
+        return min(self.sample_tokens, turns.prompt_tokens + (turns.earlier_answers + 1) * self.answer_tokens)
+
+    def _kept(self, tokens: float, answer: float) -> float:
+        reach = self.job.identity.drafter.reach
+        return tokens if reach is None else min(tokens, reach + answer)
+
+    @cached_property
+    def _computed_tokens(self) -> float:
+        """What the target computes for a reply: its share of its chat, if that is computed once."""
+        return self.sample_tokens / self.load.answers if self.workload.keeps_history else self._reply_tokens
+
+    @cached_property
+    def _epoch_bytes(self) -> float:
+        """Of all the states that are kept."""
+        return self._samples * self._kept(self._computed_tokens, self.answer_tokens) * self.job.token_bytes
 
     @cached_property
     def memory(self) -> Footprint:
@@ -150,7 +174,7 @@ class Estimate:
         sizes = {
             "answers": 30 * tokens,  # as text and ids, in the journal too, and tokenised
             "checkpoints": kept * 12 * self.drafter.parameters,
-            "feature_cache": self._cached_share * tokens * self.job.token_bytes,
+            "feature_cache": self._cached_share * self._epoch_bytes,
             "drafter": self.drafter.parameters * self.memory.itemsize,
         }
         return {name: size / 1e9 for name, size in sizes.items()}
@@ -169,8 +193,7 @@ class Estimate:
 
     @cached_property
     def _cached_share(self) -> float:
-        everything = self._samples * self.sample_tokens * self.job.token_bytes
-        return min(1.0, self.settings.cache.budget_gb * 1e9 / everything)
+        return min(1.0, self.settings.cache.budget_gb * 1e9 / self._epoch_bytes)
 
     @cached_property
     def _engine_scale(self) -> float:
@@ -222,17 +245,19 @@ class Estimate:
         train = settings.train
         drawn = self.job.identity.steps * train.batch_size
         captured = drawn - self._cached_share * max(0, drawn - self._samples)
-        blocks = min(train.anchors, self._written_tokens)
-        flops = drawn * self.drafter.training_flops(self.sample_tokens, blocks, self._mean_head_size())
+        answer = max(1, self._written_tokens / self.load.answers)
+        blocks = min(train.anchors, answer)
+        rows = self._kept(self._reply_tokens, answer)
+        flops = drawn * self.drafter.training_flops(rows, answer, blocks, self._mean_head_size())
         if train.activation_checkpointing:
             flops *= 1.25
-        in_a_micro_batch = max(1, min(train.row_tokens / self.sample_tokens, train.row_blocks / blocks))
+        in_a_micro_batch = max(1, min(train.row_tokens / rows, train.row_blocks / blocks))
         micro_batches = math.ceil(train.batch_size / in_a_micro_batch)  # in a step
         capturers, trainers = settings.cluster.capturers, min(settings.cluster.trainers, micro_batches)
         if self.machine.gpus == 0:
             capturers = trainers = 1  # they share the cores
         return {
-            "capturers": captured * self.sample_tokens * self._prefill_seconds / capturers,
+            "capturers": captured * self._computed_tokens * self._prefill_seconds / capturers,
             "trainers": flops / self._training_rate / trainers,
             "driver": self.job.identity.steps * micro_batches * DRIVER_SECONDS,
         }
@@ -248,7 +273,7 @@ class Estimate:
     @cached_property
     def _held_out(self) -> int:
         prompts = self.settings.eval.prompts
-        return prompts if self.settings.eval.path else min(prompts, max(1, self.load.samples - self._samples))
+        return prompts if self.settings.eval.path else min(prompts, max(1, self.load.turns.count - self._samples))
 
     @property
     def _samples(self) -> int:
@@ -264,7 +289,8 @@ class Estimate:
         batch = min(self._held_out, decode.batch_size)
         prefill = self.load.prompt_tokens * self._prefill_seconds
         answering = 2 * self._held_out * (prefill + tokens * self._pass_seconds(batch) / batch)
-        flops = self.drafter.training_flops(self.sample_tokens, tokens, self.target.vocab_size) / 2
+        rows = self._kept(self.sample_tokens, tokens)
+        flops = self.drafter.training_flops(rows, tokens, tokens, self.target.vocab_size) / 2
         each = flops / self._training_rate + self.sample_tokens * self._prefill_seconds
         return answering + self.job.identity.steps / every * 2 * self._held_out * each / self.job.layout.trainers.count
 

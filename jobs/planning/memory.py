@@ -136,14 +136,10 @@ class Footprint:
 
     @cached_property
     def trainer_bytes(self) -> float:
-        longest = self.job.identity.data.longest
+        longest = self.job.rows.most
         trainers = self.job.layout.trainers.count
         own = self.drafter.trainer_bytes(self.settings.train, longest, trainers, self.itemsize, self.machine.gpus == 0)
-        return own + self.micro_batch_in_store  # the next one
-
-    @cached_property
-    def micro_batch_in_store(self) -> float:
-        return self.job.micro_batch_tokens * self.job.token_bytes
+        return own + self.job.micro_batch_rows * self.job.token_bytes  # the next one
 
     @property
     def engine_fits(self) -> bool:
@@ -185,7 +181,7 @@ class Footprint:
         sizes = {
             "capturer": max(budget.least_bytes for budget in self.budgets.values()),
             "trainer": self.trainer_bytes,
-            "store": self.job.layout.window * self.micro_batch_in_store,
+            "store": self.job.store_rows * self.job.token_bytes,
             "checkpoint_copy": 12 * self.drafter.parameters,
         }
         return {name: size / 1e9 for name, size in sizes.items()}

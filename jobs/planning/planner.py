@@ -24,11 +24,7 @@ def choose(pricer: Pricer) -> Plan:
     plan = _longest_that_fits(pricer)
     plan = within_budget(pricer, plan) if pricer.settings.plan.hours and plan.fits else pricer.paced(plan.chosen)
     if pricer.machine.gpus:
-        cluster = plan.settings.cluster
-        actors = cluster.capturers + cluster.trainers
-        plan = pricer.price(
-            plan.chosen | choices.store(pricer.machine, actors, plan.estimate.memory.micro_batch_in_store)
-        )
+        plan = pricer.price(plan.chosen | choices.store(pricer.machine, plan.estimate.job))
     return plan
 
 
@@ -78,7 +74,7 @@ def _common_choices(pricer: Pricer) -> Choices:
     recipe = choices.on_gpus() if pricer.machine.gpus else choices.on_a_cpu(pricer.target, pricer.machine)
     common = recipe | pricer.engine.chosen
     common |= answer_limits(pricer, common)
-    return common | choices.batch(pricer.machine, pricer.price(common).estimate.load.samples)
+    return common | choices.batch(pricer.machine, pricer.price(common).estimate.load.turns.count)
 
 
 def _on_a_cpu(pricer: Pricer, wanted: Choices) -> Plan:

@@ -16,10 +16,11 @@ from jobs.planning import choices
 from jobs.planning.choices import Choices
 from jobs.planning.counting import count_workload
 from jobs.planning.engine_choice import EngineChoice, choose_engine
-from jobs.planning.estimate import Estimate
+from jobs.planning.estimate import Estimate, longest_answer
 from jobs.planning.machine import Machine, find_machine
-from jobs.planning.workload import ASSUMED_PROMPTS, AssumedWorkload, Workload
-from jobs.resolving.job import DataSize, resolve
+from jobs.planning.workload import ASSUMED_PROMPTS, AssumedWorkload, Turns, Workload
+from jobs.resolving.drafter import choose_drafter
+from jobs.resolving.job import DataSize, Identity, Rows, resolve, steps_for
 from jobs.training.prompts import given_sets, prompt_sources
 from pipeline.data.chat.template import ChatFormat
 from pipeline.data.sampling.split import HELD_OUT_SHARE
@@ -91,7 +92,11 @@ class Pricer:
         longest = longest_sample(settings.data, self.target)
         load = self.workload.load(settings.data, longest)
         held_out = 0 if settings.eval.path else min(settings.eval.prompts, int(HELD_OUT_SHARE * load.samples))
-        job = resolve(settings, self.target, DataSize(max(1, load.samples - held_out), longest), self.machine.gpus)
+        drafter = choose_drafter(settings, self.target)
+        samples = max(1, round((load.samples - held_out) * load.answers))
+        data = DataSize(samples, longest, _most_rows(load.turns, longest_answer(settings), longest, drafter.reach))
+        identity = Identity(drafter, steps_for(settings, data), data)
+        job = resolve(settings, self.target, data, self.machine.gpus, identity)
         return Plan(
             chosen, Estimate(job, self.size, self.machine, load, self.workload, self.engine, self.measured_tokens)
         )
@@ -103,6 +108,14 @@ class Pricer:
 
     def on(self, machine: Machine) -> "Pricer":
         return replace(self, machine=machine)
+
+
+def _most_rows(turns: Turns, answer: int, longest: int, reach: int | None) -> Rows:
+    """Take every answer to be as long as it may, so that the real ones cannot outgrow the plan's memory."""
+    most = longest if reach is None else min(longest, reach + answer)
+    mean = min(most, turns.prompt_tokens + (turns.earlier_answers + 1) * answer)
+    session = min(longest, turns.most * most) if turns.chats else 0
+    return Rows(most, mean, session, turns.chats * session)
 
 
 def open_pricer(

@@ -19,6 +19,17 @@ Basis = Literal["assumed", "characters", "tokenizer"]
 
 
 @dataclass(frozen=True)
+class Turns:
+    """A load's replies, each of which trains as a sample. Tokens are means over them."""
+
+    count: int
+    prompt_tokens: float  # before one, that the target does not write
+    earlier_answers: float = 0  # before one, that it does
+    chats: int = 0  # records with several turns, which may come to be sessions
+    most: int = 1  # in a record
+
+
+@dataclass(frozen=True)
 class Load:
     """The records that a job answers. Tokens are means over them."""
 
@@ -28,6 +39,7 @@ class Load:
     prompt_tokens: float  # all that the target does not write
     attended_tokens: float  # how many come before a prompt's token
     longest_prompt: int
+    turns: Turns
     too_long: int = 0  # records that are left out for their length
     past_limit: int = 0  # and by data.limit
     excess: str | None = None  # which source loses more than data.max_skipped allows
@@ -36,6 +48,7 @@ class Load:
 class Workload(Protocol):
     basis: Basis
     answer_tokens: float | None  # the mean, where the data holds answers as tokens
+    keeps_history: bool  # whether the template leaves earlier turns as they are, so that a chat is computed once
 
     @property
     def records(self) -> int:
@@ -55,11 +68,12 @@ class AssumedWorkload:
     records: int = ASSUMED_PROMPTS
     basis: Basis = "assumed"
     answer_tokens: float | None = None
+    keeps_history: bool = True
 
     def load(self, data: DataSettings, longest: int) -> Load:
         tokens = min(ASSUMED_PROMPT_TOKENS, longest // 2)
         count = min(data.limit or self.records, self.records)
-        return Load(count, count, 1, tokens, tokens / 2, tokens)
+        return Load(count, count, 1, tokens, tokens / 2, tokens, Turns(count, tokens))
 
     def cut_short(self, data: DataSettings, longest: int, answer_tokens: float) -> int:
         return 0
@@ -76,12 +90,13 @@ class Lengths:
     first: Ints  # the tokens of the first prompt to answer. FAULTY, or 0 for a record that a sound log has no use for.
     whole: Ints  # all that the target does not write
     answers: Ints  # that it has to write
+    turns: Ints  # with those that are history
 
     def are_answered(self, longest: int) -> np.ndarray:
         return (self.answers > 0) & (self.first + SHORTEST_ANSWER <= longest)
 
     def up_to(self, limit: int | None) -> "Lengths":
-        return Lengths(self.name, self.first[:limit], self.whole[:limit], self.answers[:limit])
+        return Lengths(self.name, self.first[:limit], self.whole[:limit], self.answers[:limit], self.turns[:limit])
 
     def excess(self, longest: int, max_skipped: float) -> str | None:
         records = np.count_nonzero(self.first)
@@ -101,6 +116,7 @@ class CountedWorkload:
     sources: list[Lengths]
     basis: Basis
     answer_tokens: float | None
+    keeps_history: bool
     _loads: dict[tuple[int | None, float, int], Load] = field(default_factory=dict)
 
     @property
@@ -134,13 +150,22 @@ class CountedWorkload:
         kept = every.are_answered(longest)
         tokens = np.minimum(every.whole[kept], longest).astype(float)
         count = max(1, len(tokens))
+        answers = every.answers[kept]
+        replies = max(1, int(answers.sum()))
         return Load(
             records=len(every.first),
             samples=len(tokens),
-            answers=max(1.0, float(every.answers[kept].sum() / count)),
+            answers=max(1.0, replies / count),
             prompt_tokens=float(tokens.sum() / count),
             attended_tokens=float((tokens**2).sum() / max(1, 2 * tokens.sum())),
             longest_prompt=int(every.first.max()),
+            turns=Turns(
+                count=replies,
+                prompt_tokens=float(answers @ (every.first[kept] + tokens) / 2 / replies),
+                earlier_answers=float(answers @ (answers - 1) / 2 / replies),
+                chats=int(np.sum(every.turns[kept] > 1)),
+                most=int(every.turns[kept].max(initial=1)),
+            ),
             too_long=int((every.answers > 0).sum()) - len(tokens),
             past_limit=len(self._joined.first) - len(every.first),
             excess=next(filter(None, (source.excess(longest, data.max_skipped) for source in sources)), None),
@@ -148,5 +173,5 @@ class CountedWorkload:
 
 
 def _joined(sources: list[Lengths]) -> Lengths:
-    columns = zip(*((source.first, source.whole, source.answers) for source in sources), strict=True)
+    columns = zip(*((source.first, source.whole, source.answers, source.turns) for source in sources), strict=True)
     return Lengths("", *map(np.concatenate, columns))

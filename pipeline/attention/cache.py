@@ -16,6 +16,7 @@ from pipeline.attention.rule import AttentionRule
 from pipeline.blocks import Ints, upload
 
 GROWTH = 1.25
+MASKED_QUERIES = 512  # of a long prompt, under one mask
 
 
 def without_cudnn() -> Any:
@@ -92,22 +93,36 @@ class CacheStep:
             queries = query.transpose(1, 2)
             mixed = F.scaled_dot_product_attention(queries, keys, values, is_causal=True, scale=scale, enable_gqa=True)
             return mixed.transpose(1, 2)
-        # Heads that share a key become extra query rows, so the cache is read once and never repeated.
-        grouped = query.transpose(1, 2).unflatten(1, (keys.shape[1], -1))
-        mask = self._mask(rule, grouped.shape[2])
-        if cap is None:
-            mixed = F.scaled_dot_product_attention(grouped.flatten(2, 3), keys, values, mask, scale=scale)
-        else:
-            scores = grouped.flatten(2, 3) @ keys.mT * (scale or query.shape[-1] ** -0.5)
-            scores = (torch.tanh(scores / cap) * cap).masked_fill(~mask, -torch.inf)
-            mixed = scores.float().softmax(-1).to(values.dtype) @ values
-        return mixed.reshape(grouped.shape).flatten(1, 2).transpose(1, 2)
+        group = query.shape[2] // keys.shape[1]
+        if self._new_positions <= MASKED_QUERIES:
+            if (rule, group) not in self._masks:
+                spans = rule.span(self._starts, self._new_positions)
+                self._masks[rule, group] = self._mask(*spans, slice(0, self._stop), group)
+            return _masked(query, keys, values, self._masks[rule, group], scale, cap)
+        firsts, stops = rule.span(self._starts, self._new_positions)
+        parts = []
+        for start in range(0, self._new_positions, MASKED_QUERIES):
+            own = slice(start, start + MASKED_QUERIES)
+            seen = slice(firsts[:, own].min(), stops[:, own].max())
+            mask = self._mask(firsts[:, own], stops[:, own], seen, group)
+            parts.append(_masked(query[:, own], keys[:, :, seen], values[:, :, seen], mask, scale, cap))
+        return torch.cat(parts, 1)
 
-    def _mask(self, rule: AttentionRule, group: int) -> Tensor:
-        if (rule, group) not in self._masks:
-            first, stop = (
-                upload(bound, self._device)[..., None] for bound in rule.span(self._starts, self._new_positions)
-            )
-            keys = torch.arange(self._stop, device=self._device)
-            self._masks[rule, group] = ((keys >= first) & (keys < stop)).repeat(1, group, 1)[:, None]
-        return self._masks[rule, group]
+    def _mask(self, firsts: Ints, stops: Ints, seen: slice, group: int) -> Tensor:
+        first, stop = (upload(bound, self._device)[..., None] for bound in (firsts, stops))
+        keys = torch.arange(seen.start, seen.stop, device=self._device)
+        return ((keys >= first) & (keys < stop)).repeat(1, group, 1)[:, None]
+
+
+def _masked(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float | None, cap: float | None
+) -> Tensor:
+    # Heads that share a key become extra query rows, so the cache is read once and never repeated.
+    grouped = query.transpose(1, 2).unflatten(1, (keys.shape[1], -1))
+    if cap is None:
+        mixed = F.scaled_dot_product_attention(grouped.flatten(2, 3), keys, values, mask, scale=scale)
+    else:
+        scores = grouped.flatten(2, 3) @ keys.mT * (scale or query.shape[-1] ** -0.5)
+        scores = (torch.tanh(scores / cap) * cap).masked_fill(~mask, -torch.inf)
+        mixed = scores.float().softmax(-1).to(values.dtype) @ values
+    return mixed.reshape(grouped.shape).flatten(1, 2).transpose(1, 2)

@@ -10,7 +10,6 @@ from jobs.planning.drafter import DrafterSize
 from pipeline.drafters import dfly
 from tests import runs, tiny
 from tests.configs import save_config
-from tests.gpu_dry.held import bytes_per_parameter
 from tests.gpu_dry.plans import check_plan
 from tests.gpu_dry.trace import (
     fullest_micro_batch,
@@ -33,11 +32,6 @@ SHARED_CACHE_TOKENS = 32_768  # more than an engine takes for the recipes' longe
 
 def recipe(kind, *overrides):
     return runs.settings("experiment=qwen3_8b_dfly", f"drafter={kind}", *overrides)
-
-
-@pytest.fixture(scope="module")
-def held(cluster, tmp_path_factory):
-    return bytes_per_parameter(tmp_path_factory.mktemp("held"))
 
 
 def memory_needed(model, trace, settings, held):

@@ -4,6 +4,7 @@ import json
 import random
 import re
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -131,6 +132,26 @@ def test_the_same_words_after_other_reasoning_are_another_reply(faithful, tmp_pa
 def test_every_turn_of_a_long_log_is_trained(faithful, tmp_path):
     replies = trained(opened(faithful, tmp_path, logged(chat("long", 30))))
     assert (len(replies), max(len(prompt) for prompt, _ in replies) > 4000) == (30, True)
+
+
+@pytest.mark.parametrize("form", ["log", "chat", "window", "tokens"])
+def test_a_conversation_is_one_session_where_its_tokens_go_on_from_one_another(form, target, tmp_path):
+    talks = [chat(name, 5, reasoning=form == "chat") for name in "ab"]
+    records = [one for talk in talks for one in logged(talk, CLIENTS["window" if form == "window" else "repeats"])]
+    random.Random(0).shuffle(records)
+    data = opened(target, tmp_path, talks if form == "chat" else records).record.data
+    if form == "tokens":
+        samples = map(data.prepared[0].__getitem__, range(10))
+        tokens = [{"input_ids": ids.tolist(), "loss_mask": mask.astype(int).tolist()} for ids, mask in samples]
+        data = opened(target, tmp_path, tokens).record.data
+    (replies,), (prepared,) = data.replies, data.prepared
+    assert len(replies) == 10
+    for sample, stop, session in zip(replies.samples, replies.stops, replies.sessions, strict=True):
+        assert prepared[sample][0][:stop].tolist() == prepared[session][0][:stop].tolist()
+    is_rewritten = "<think>" in read_target(str(target)).tokenizer().chat_template or form == "tokens"
+    count = len(set(replies.sessions))
+    assert count == 10 if is_rewritten else 2 < count < 10 if form == "window" else count == 2
+    assert len(replace(data, by_reply=False).replies[0]) == len(prepared)
 
 
 def names_in(texts):

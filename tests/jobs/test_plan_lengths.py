@@ -1,12 +1,15 @@
 """A plan takes its lengths from the data and the target, and says what it leaves out."""
 
 import json
+import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from jobs.launch import cli
 from jobs.planning import counting
+from jobs.planning.pricing import open_pricer
 from pipeline.data.chat.template import ChatFormat
 from pipeline.errors import UserError
 from tests import runs, tiny, traffic
@@ -132,3 +135,25 @@ def test_build_trains_on_prompts_of_6000_tokens_and_reports_the_one_left_out(mod
     use = runs.summary(folder)["data"]
     assert (use["kept"], use["skipped"], use["truncated"]) == (3, 1, 0)
     assert "1 skipped, where the record has a prompt that leaves no room" in (folder / "report.html").read_text()
+
+
+def test_a_chat_is_priced_once_and_a_window_by_its_rows(large, tmp_path):
+    words = tiny.words(np.random.default_rng(0), 3000)
+    talk = [traffic.said("user", words), traffic.said("assistant", "w1")] * 8
+    chats = [{"messages": [traffic.said("user", f"w{n}"), *talk]} for n in range(4)]
+    given = (f"target.path={large}", f"data.path={tiny.write_lines(tmp_path / 'chats.jsonl', chats)}", "plan.gpus=8")
+    pricer = open_pricer(runs.settings(*given, "eval.prompts=0", "cache.budget_gb=1000", command="plan"), ())
+    full, sliding = (pricer.price(more).estimate for more in ({}, {"drafter.sliding_window": 256}))
+    rewritten = replace(pricer, workload=replace(pricer.workload, keeps_history=False)).price({}).estimate
+    assert full.job.identity.steps == rewritten.job.identity.steps == 3 * 4 * 8 / 4
+    assert rewritten.training_seconds["capturers"] == pytest.approx(4.5 * full.training_seconds["capturers"], rel=0.01)
+    assert sliding.training_seconds["trainers"] < full.training_seconds["trainers"] / 5
+    assert sliding.disk_gb["feature_cache"] < full.disk_gb["feature_cache"] / 5
+    assert sliding.memory.gb["store"] < full.memory.gb["store"] / 5
+
+
+def test_an_outlier_takes_its_own_room_in_the_store_and_none_of_the_windows(large, tmp_path):
+    given = ("plan.gpus=8", "data.max_length=40000")
+    chosen = plan(large, prompts_of([50] * 30 + [36_000], tmp_path), tmp_path, *given)["chosen"]
+    assert chosen["cluster.window"] == 16
+    assert chosen["cluster.store_gb"] == math.ceil(1.5 * (15 * 8192 + 40_000) * 6 * 4096 * 2 / 1e9)

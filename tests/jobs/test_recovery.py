@@ -13,13 +13,22 @@ import psutil
 import pytest
 
 from pipeline.errors import UserError
-from tests import runs
+from tests import runs, tiny
 from tests.clusters import head_and_workers
+from tests.traffic import logged
 
 pytestmark = pytest.mark.system
 LONG = ("train.steps=60", "cluster.trainers=2", "drafter=dspark")  # stages switch at 30
 OFTEN = "train.checkpoint_every=6"
 SELDOM = "train.checkpoint_every=500"
+
+
+@pytest.fixture(scope="module")
+def chats(tmp_path_factory):
+    """Most replies are of two sessions, so whatever happens, happens in the middle of one."""
+    turns = [record["messages"] for record in tiny.chat_records(40)]
+    sessions = [one for first in (0, 13) for one in logged([said for turn in turns[first:][:13] for said in turn])]
+    return tiny.write_lines(tmp_path_factory.mktemp("data") / "chats.jsonl", [*sessions, *turns[26:]])
 
 
 @pytest.fixture(scope="module")

@@ -25,7 +25,7 @@ def options(kind):
 
 
 def train_plainly(arguments):
-    """The same run in this process: one micro-batch of whole samples a step, the dense head and torch's own optimizer."""
+    """The same run in this process: a step's whole samples at once, the dense head, and torch's own optimizer."""
     run = runs.opened_run(*arguments, "output_dir=/nonexistent")
     run.sampler.options = replace(run.sampler.options, reach=None)
     settings = run.job.settings

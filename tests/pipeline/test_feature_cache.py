@@ -1,3 +1,4 @@
+import hashlib
 import sys
 
 import numpy as np
@@ -78,3 +79,18 @@ for number in range(20_000):
     count = len(list(tmp_path.glob("*.states")))
     assert all(holds(cache, number) for number in range(count))
     assert not (tmp_path / ".partial").exists()
+
+
+def test_a_crop_is_read_from_its_own_entry_or_from_the_whole_samples(tmp_path):
+    cache = FeatureCache(tmp_path, 10**6)
+    ids, states = np.arange(20), torch.arange(40.0).view(20, 2)
+    crop, other = Crop(ids, np.array([[2, 5], [9, 11]])), Crop(ids, np.array([[3, 6], [9, 11]]))
+    found = torch.empty(5, 2)
+    cache.put(crop, [states[crop.positions()]])
+    assert [cache.get(one, [found]) for one in (other, crop)] == [False, True]
+    assert torch.equal(found, states[[2, 3, 4, 9, 10]])
+    cache.put(Crop.whole(ids), [states])
+    assert cache.get(other, [found])
+    assert torch.equal(found, states[[3, 4, 5, 9, 10]])
+    # The releases' name for a whole sample.
+    assert list(tmp_path.glob(f"*-{hashlib.sha256(ids.astype('<i8').tobytes()).hexdigest()[:32]}.states"))

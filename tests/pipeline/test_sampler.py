@@ -1,10 +1,12 @@
 from collections import Counter
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline.blocks import MicroBatch
+from pipeline.data.sampling import sampler
 from pipeline.data.sampling.feeds import deal, pack
 from pipeline.data.sampling.replies import Replies
 from pipeline.data.sampling.sampler import Part, Sampler, SamplerOptions
@@ -109,3 +111,51 @@ def test_packing_keeps_every_sample_whole_and_respects_the_caps(shapes, max_toke
     for batch in rows:
         assert len(batch.samples()) == 1 or (len(batch.input_ids) <= max_tokens and len(batch.anchors) <= max_blocks)
     assert set(deal(rows, ranks)) == set(range(min(ranks, len(rows))))
+
+
+def sessions_of(turns, first=0, weight=1):
+    """Token t of session n is `first + 1000 * n + t`. Each turn has 10 tokens, of which the last 4 are its reply."""
+    samples = [
+        (first + 1000 * n + np.arange(10 * count), np.arange(10 * count) % 10 > 5) for n, count in enumerate(turns)
+    ]
+    sessions = np.repeat(np.arange(len(turns)), turns)
+    stops = np.concatenate([10 * np.arange(1, count + 1) for count in turns])
+    return Part(samples, Replies(sessions, stops - 4, stops, sessions), weight)
+
+
+def in_lots(monkeypatch, *parts, max_tokens=30, reach=None):
+    monkeypatch.setattr(sampler, "LOT_ROWS_A_SAMPLE", 50)
+    return Sampler(
+        parts, SamplerOptions(0, 4, anchors=2, proposals=3, max_tokens=max_tokens, max_blocks=7, reach=reach)
+    )
+
+
+@pytest.mark.parametrize("reach", [None, 0, 3, 8])
+def test_a_reply_finds_its_own_rows_in_its_session_and_lots_follow_one_another(reach, monkeypatch):
+    parts = (sessions_of([5, 1, 3, 14, 2, 1, 6] * 2), sessions_of([4] * 4, first=10**6, weight=2))
+    feeds = [feed for step in range(60) for feed in in_lots(monkeypatch, *parts, reach=reach).feeds(step)]
+    for feed in feeds:
+        captures = [np.concatenate([crop.input_ids[crop.positions()] for crop in feed.bundles[n]]) for n in feed.needed]
+        rows = np.concatenate([captures[place][own] for place, own in feed.pieces()])
+        assert rows.tolist() == feed.batch.input_ids.tolist()
+        assert (rows % 1000).tolist() == feed.batch.positions.tolist()
+        crops = [crop for bundle in feed.bundles for crop in bundle]
+        assert feed.lot is None or len(crops) == 1 or sum(crop.rows for crop in crops) <= 100
+    for source in (0, 1):
+        lots = [feed.lot for feed in feeds if feed.lot and feed.lot.source == source]
+        assert lots == sorted(lots)
+        assert len(set(lots)) > 3
+
+
+def test_sessions_are_interleaved_and_each_reply_has_its_anchors_once_an_epoch_whatever_the_caps(monkeypatch):
+    def anchors(max_tokens):
+        plan = in_lots(monkeypatch, sessions_of([5] * 12), max_tokens=max_tokens)
+        steps = (MicroBatch.join(batches(plan, step)) for step in range(15))
+        return [sorted(step.input_ids[step.anchors].tolist()) for step in steps]
+
+    steps = anchors(30)
+    assert steps == anchors(1000)
+    assert Counter(token // 10 for step in steps for token in step) == {
+        100 * n + t: 2 for n in range(12) for t in range(5)
+    }
+    assert np.mean([len({token // 1000 for token in step}) for step in steps]) > 2.5

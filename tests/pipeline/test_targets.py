@@ -21,6 +21,7 @@ from pipeline.target.vocabulary import load_vocabulary
 from pipeline.training.initialisation import Initialisation
 from tests import tiny
 from tests.families import FAMILIES, WRAPPERS, edit_config, save_family, save_fp8, save_lora
+from tests.gpu_dry.trace import Trace
 from tests.targets import TAPS, assert_same_as_the_models_own, capturer
 
 
@@ -225,4 +226,27 @@ def test_the_engine_works_ahead_while_a_capture_waits_to_be_stored():
         _, capture = worker.finish_capture()
         assert len([result.result() for _, result in worker._capturing._begun]) == under_way
         assert_close(capture.tensors(), list(tiny.target().capture(crop.input_ids, TAPS)))
+    worker.close()
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "mistral"])
+def test_a_captures_memory_is_linear_in_the_length(family, tmp_path, monkeypatch):
+    monkeypatch.setattr("pipeline.target.model.MASKED_TOKENS", 64)
+    model = TargetModel(read_target(str(save_family(tmp_path, family))), tiny.CPU, torch.float32)
+    peaks = []
+    for length in (256, 768):
+        with Trace(tiny.CPU) as trace:
+            model.capture(np.arange(length) % 44, TAPS)
+        peaks.append(trace.peak_bytes)
+    assert peaks[1] < 3.3 * peaks[0]
+
+
+def test_the_buffers_shrink_again_after_an_outlier(monkeypatch):
+    monkeypatch.setattr("actors.capturing.MOST_SPARE_ROWS", 256)
+    worker = capturer(tiny.spec())
+    sizes = []
+    for length in (700, *[5] * 18):
+        worker.capture(tiny.whole_crops(np.arange(length) % 44))
+        sizes.append(worker._capturing._lent.address.tokens)
+    assert (sizes[0], sizes[-1]) == (768, 256)
     worker.close()
