@@ -97,8 +97,10 @@ class TargetModel:
         self.arguments = set(inspect.signature(self.decoder.forward).parameters)
         if getattr(self.decoder.config, "attn_logit_softcapping", None):
             model.set_attn_implementation("eager")  # SDPA would leave the cap out without a word
+        config = self.decoder.config
+        has_window = any(getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
+        has_mask = has_window or config._attn_implementation == "eager"
         # Not every recurrent layer can go on from its state by more than one token.
-        has_mask = spec.cache.window or self.decoder.config._attn_implementation == "eager"
         self._runs_in_pieces = has_mask and "past_key_values" in self.arguments and not spec.cache.recurrent_layers
         head = model.get_output_embeddings()
         if spec.quantisation and has_quantised_head(spec):  # the model's own may hold raw bits

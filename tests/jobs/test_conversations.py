@@ -135,7 +135,7 @@ def test_every_turn_of_a_long_log_is_trained(faithful, tmp_path):
 
 
 @pytest.mark.parametrize("form", ["log", "chat", "window", "tokens"])
-def test_a_conversation_is_one_session_where_its_tokens_go_on_from_one_another(form, target, tmp_path):
+def test_a_conversation_is_one_session_where_its_tokens_go_on_from_one_another(form, target, tmp_path, request):
     talks = [chat(name, 5, reasoning=form == "chat") for name in "ab"]
     records = [one for talk in talks for one in logged(talk, CLIENTS["window" if form == "window" else "repeats"])]
     random.Random(0).shuffle(records)
@@ -148,7 +148,7 @@ def test_a_conversation_is_one_session_where_its_tokens_go_on_from_one_another(f
     assert len(replies) == 10
     for sample, stop, session in zip(replies.samples, replies.stops, replies.sessions, strict=True):
         assert prepared[sample][0][:stop].tolist() == prepared[session][0][:stop].tolist()
-    is_rewritten = "<think>" in read_target(str(target)).tokenizer().chat_template or form == "tokens"
+    is_rewritten = request.node.callspec.params["target"] == "qwen3" or form == "tokens"
     count = len(set(replies.sessions))
     assert count == 10 if is_rewritten else 2 < count < 10 if form == "window" else count == 2
     assert len(replace(data, by_reply=False).replies[0]) == len(prepared)
@@ -188,7 +188,7 @@ def test_a_worked_example_that_a_measured_prompt_shares_leaves_nothing_out(faith
     records = [chat(f"app{app}", 1) + chat(f"{app}-{number}", 1) for app in range(21) for number in range(21)]
     prompts = tiny.write_lines(tmp_path / "prompts.jsonl", [{"messages": chat("app0", 1) + chat("new", 1)}])
     run = opened(faithful, tmp_path, records, options=[f"eval.path={prompts}", "eval.prompts=1"])
-    assert run.sampler.epoch_samples == len(records)
+    assert run.sampler.epoch_samples == len(records) + 21  # each example is trained once
 
 
 def test_prompts_that_were_logged_after_the_template_are_joined_too(target, tmp_path):

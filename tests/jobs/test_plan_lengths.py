@@ -138,9 +138,9 @@ def test_build_trains_on_prompts_of_6000_tokens_and_reports_the_one_left_out(mod
 
 
 def test_a_chat_is_priced_once_and_a_window_by_its_rows(large, tmp_path):
-    words = tiny.words(np.random.default_rng(0), 3000)
-    talk = [traffic.said("user", words), traffic.said("assistant", "w1")] * 8
-    chats = [{"messages": [traffic.said("user", f"w{n}"), *talk]} for n in range(4)]
+    random = np.random.default_rng(0)
+    turns = [("user", 3000), ("assistant", 20)] * 8
+    chats = [{"messages": [traffic.said(role, tiny.words(random, size)) for role, size in turns]} for _ in range(4)]
     given = (f"target.path={large}", f"data.path={tiny.write_lines(tmp_path / 'chats.jsonl', chats)}", "plan.gpus=8")
     pricer = open_pricer(runs.settings(*given, "eval.prompts=0", "cache.budget_gb=1000", command="plan"), ())
     full, sliding = (pricer.price(more).estimate for more in ({}, {"drafter.sliding_window": 256}))
@@ -149,7 +149,7 @@ def test_a_chat_is_priced_once_and_a_window_by_its_rows(large, tmp_path):
     assert rewritten.training_seconds["capturers"] == pytest.approx(4.5 * full.training_seconds["capturers"], rel=0.01)
     assert sliding.training_seconds["trainers"] < full.training_seconds["trainers"] / 5
     assert sliding.disk_gb["feature_cache"] < full.disk_gb["feature_cache"] / 5
-    assert sliding.memory.gb["store"] < full.memory.gb["store"] / 5
+    assert (sliding.job.rows.most, full.job.rows.most) == (255 + sliding.longest_answer, 32_768)
 
 
 def test_an_outlier_takes_its_own_room_in_the_store_and_none_of_the_windows(large, tmp_path):

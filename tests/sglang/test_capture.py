@@ -23,11 +23,11 @@ from actors.runtime.placement import ResourceRequest, reserve
 from actors.runtime.pool import Pool, Supervision
 from actors.stream import submit_capture
 from actors.target_worker import TargetWorker
-from pipeline.blocks import MicroBatch
 from pipeline.errors import UserError
 from pipeline.target.model import TargetModel
 from pipeline.target.spec import read_target
 from tests import runs, tiny
+from tests.cropping import assert_cropped_captures_train_as_whole_ones
 from tests.dying_engine import assert_survives_its_engine
 from tests.families import edit_config, save_family
 from tests.sglang.on_cpu import OPTIONS, OVERRIDES
@@ -43,7 +43,7 @@ def mixed_batch():
     random = np.random.default_rng(0)
     prefix = random.integers(0, 44, 64)
     samples = [random.integers(0, 44, n) for n in (5, 17, 9)] + [np.append(prefix, tail) for tail in ([1, 2], [3])]
-    return MicroBatch.join([tiny.whole_batch(sample, [0], 1) for sample in samples])
+    return tiny.whole_crops(*samples)
 
 
 @contextmanager
@@ -64,7 +64,7 @@ def assert_equals_transformers(pool, target, row, tolerance=1e-4):
     call = submit_capture(pool, row)
     model = TargetModel(target, tiny.CPU, torch.float32)
     assert pool.result(call).finite
-    solo = zip(*(model.capture(sample, TAPS) for sample in row.samples()), strict=True)
+    solo = zip(*(model.capture(crop.input_ids, TAPS) for crop in row), strict=True)
     assert_close(ray.get(call.stored).tensors(), [torch.cat(parts) for parts in solo], atol=tolerance, rtol=1e-4)
 
 
@@ -83,6 +83,7 @@ def test_chunked_prefill_and_an_engine_that_fails_while_it_is_idle(cluster):
     warnings = []
     with engine(tiny.spec(), warn=warnings.append, chunked_prefill_size=8) as pool:
         assert_equals_transformers(pool, tiny.spec(), mixed_batch())
+        assert_cropped_captures_train_as_whole_ones(pool, tiny.target(), TAPS)
         actor = engines_actor()
         files = named_shared_memory(actor)
         descriptors = [os.readlink(file) for file in Path(f"/proc/{actor.pid}/fd").iterdir()]
@@ -117,7 +118,7 @@ def test_two_tensor_parallel_ranks(cluster):
 
 def test_qwen2_is_captured_and_a_short_cache_or_capture_is_an_error(cluster, tmp_path):
     target = read_target(str(save_family(tmp_path, "qwen2")))
-    row = tiny.whole_batch(range(20), [0], 1)
+    row = tiny.whole_crops(range(20))
     # The teacher check sends its probe twice, so it would trip over the prefix cache before this test does.
     options = {"disable_radix_cache": False, "max_total_tokens": 256}
     with engine(target, AnswersWhileItCaptures, check_capture=False, **options) as pool:
@@ -135,7 +136,7 @@ DEEPSEEK = {"intermediate_size": 64, "moe_intermediate_size": 64, "topk_method":
 def test_sinks_and_latent_attention_give_the_same_taps_in_tritons_interpreter(family, changes, cluster, tmp_path):
     target = read_target(str(save_family(tmp_path, family, **changes)))
     with engine(target, attention_backend="triton") as pool:
-        assert_equals_transformers(pool, target, tiny.whole_batch(range(2, 30), [0], 1), tolerance=5e-3)
+        assert_equals_transformers(pool, target, tiny.whole_crops(range(2, 30)), tolerance=5e-3)
 
 
 class UnfixedWorker(TargetWorker):

@@ -20,7 +20,6 @@ from actors.runtime.cluster import LOOPBACK_ONLY
 from actors.target_worker import TargetWorker
 from jobs.cluster.places import reserve_places
 from jobs.resolving.layout import resolve_layout
-from pipeline.blocks import MicroBatch
 from pipeline.decoding.decoder import Decoder
 from pipeline.decoding.requests import DecodeOptions, Request
 from pipeline.drafters.registry import build_drafter
@@ -31,6 +30,7 @@ from pipeline.target.model import TargetModel
 from pipeline.target.spec import read_target
 from tests import runs, tiny
 from tests.characters import SCHEMA, save_character_target
+from tests.cropping import assert_cropped_captures_train_as_whole_ones
 from tests.dying_engine import assert_survives_its_engine
 from tests.environments import for_serving, is_ready
 from tests.overfit import overfit
@@ -104,7 +104,7 @@ def test_captures_equal_transformers_with_shared_prefixes_and_chunks(cluster, ta
     random = np.random.default_rng(0)
     prefix = random.integers(0, 44, 150)
     samples = [prefix, np.append(prefix, random.integers(0, 44, 37)), prefix[:3], prefix]
-    batch = MicroBatch.join([tiny.whole_batch(sample, [0], 3) for sample in samples])
+    batch = tiny.whole_crops(*samples)
     expected = [torch.cat(parts) for parts in zip(*(target.capture(one, config.taps) for one in samples), strict=True)]
 
     def engines():
@@ -119,6 +119,7 @@ def test_captures_equal_transformers_with_shared_prefixes_and_chunks(cluster, ta
         for _ in range(2):
             _, capture = pool.result(pool.submit(TargetWorker.capture, batch))
             assert_close(capture.tensors(), expected, atol=2e-4, rtol=1e-4)
+        assert_cropped_captures_train_as_whole_ones(pool, target, config.taps)
         assert engines()
     runs.wait_until(lambda: not engines(), seconds=30)
 
