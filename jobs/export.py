@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from actors.engines.registry import serve_commands
 from jobs.config.loading import Invocation
 from jobs.config.saving import save_config
 from jobs.config.schema import DataSettings, Settings
@@ -18,8 +17,9 @@ from jobs.inputs.origin import saved_values, trained_options, with_stored_option
 from jobs.inputs.sources import data_sources, outputs_but_answers, prepare_sources
 from jobs.launch.cli import main
 from jobs.migrations.splits import hold_out_first_prompts
-from jobs.reporting.card import with_runs_budget
-from jobs.reporting.closing import show_serving
+from jobs.reporting.card import read_findings, with_runs_budget
+from jobs.reporting.closing import show_serving, show_verdict
+from jobs.reporting.serving import drafter_offers, for_folder
 from jobs.training.record import RunRecord, read_record
 from pipeline.blocks import Ints
 from pipeline.data.chat.template import today
@@ -49,12 +49,16 @@ def run(invocation: Invocation) -> dict[str, Any]:
     pair = with_runs_budget(pair, original.run)
 
     save_config(settings, folder, "export")
-    show_serving(pair, write_export(folder, drafter, original.dtype, pair, original.target, original.run))
+    card = write_export(folder, drafter, original.dtype, pair, original.target, original.run)
+    findings = read_findings(original.run, pair, folder)
+    measured = for_folder(findings.measured, pair, str(folder)) if findings.measured else None
+    show_serving(pair, card, measured)
+    show_verdict(measured, pair, findings.logged_requests)
     return {
         "step": pair.origin.step,
         "drafter": pair.config.kind,
         "target": pair.target_path,
-        "commands": serve_commands(pair, folder),
+        "commands": {engine: offer.command for engine, offer in drafter_offers(measured, pair, str(folder)).items()},
         "url": push(settings.export, pair, folder, original.run, original.card),
     }
 

@@ -18,7 +18,7 @@ from huggingface_hub.utils import build_hf_headers
 from jobs.config.schema import ExportSettings
 from jobs.inputs.origin import origin_of
 from jobs.migrations.cards import subject_by_text
-from jobs.reporting.card import CARD, LOCAL_TARGET, SUBJECT, Subject, card_file, read_findings, sealed_card, text_of
+from jobs.reporting.card import CARD, LOCAL_TARGET, OTHER_DRAFTER, SUBJECT, Subject, card_file, read_findings, sealed_card, text_of
 from jobs.reporting.console import say, warn
 from pipeline.drafters.backbone import Drafter
 from pipeline.errors import UserError, first_line, joined_lines, require
@@ -124,7 +124,7 @@ def push(chosen: ExportSettings, pair: Pair, folder: Path, run: Path | None, edi
         edited = folder / CARD
     if edited is None:
         licence = chosen.license or _licence_of(str(pair.origin.target), name)
-        card = sealed_card(_without_paths(pair), name, folder, read_findings(run, pair, folder), licence)
+        card = sealed_card(_without_paths(pair), name, folder, read_findings(run, pair, folder).public(), licence)
     else:
         card = _edited_card(edited, pair, folder, name, chosen.license)
         say(f"The card that goes up is yours, {edited}")
@@ -162,6 +162,8 @@ def _edited_card(file: Path, pair: Pair, folder: Path, name: str, licence: str |
     )
     names = {path: _public_name(path) for path in (*then.targets, *now.targets)}
     names |= dict.fromkeys((then.draft, str(file.parent), now.draft), name)
+    if then.rival:
+        names[then.rival] = OTHER_DRAFTER
     spellings = {
         spelling: public
         for path, public in names.items()

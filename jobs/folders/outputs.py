@@ -11,6 +11,7 @@ from pipeline.serving.origin import MERGED_TARGET, PRIVATE_OPTIONS
 
 RUN_ID = ".run-id"
 WANDB_RUN = ".wandb-run.json"
+CLOCK = ".clock.json"
 RECORD = ".record"
 HELD_OUT_ANSWERS = ".held-out-answers.json"
 JOURNAL = ".journal.jsonl"
@@ -56,12 +57,12 @@ OUTPUTS = {
             *("summary.json", "report.html", "eval/summary.json", "eval/generations.jsonl"),
         ),
         growing=(
-            *("draft/*", "metrics.jsonl", "eval/history.jsonl", HELD_OUT_ANSWERS, RECORD, WANDB_RUN),
+            *("draft/*", "metrics.jsonl", "eval/history.jsonl", HELD_OUT_ANSWERS, RECORD, WANDB_RUN, CLOCK),
             *("checkpoints/step-*", "checkpoints/best", "checkpoints/.writing", RUN_ID, MARKER, RENDEZVOUS),
         ),
         shared=("draft", "eval", "checkpoints", "logs", "wandb"),
     ),
-    "eval": Outputs(("summary.json", "generations.jsonl"), shared=("logs",)),
+    "eval": Outputs(("summary.json", "generations.jsonl", "report.html"), shared=("logs",)),
     "prepare": Outputs(("summary.json", "skipped.jsonl", "preview.jsonl")),
     "regenerate": Outputs((ANSWERS,), growing=(JOURNAL,), shared=("logs",)),
     "export": Outputs(("config.json", "model.safetensors"), growing=("README.md", PRIVATE_OPTIONS, MERGED_TARGET)),

@@ -3,7 +3,7 @@
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, count, repeat
 from typing import Any
 
@@ -16,6 +16,7 @@ from pipeline.data.conversations.outline import JOINED_TO, Outline, outline_of, 
 from pipeline.data.journal import Journal
 from pipeline.data.reading.content import SkipRecord
 from pipeline.data.reading.examples import Conversation
+from pipeline.data.reading.options import LOGGED_OPTIONS
 from pipeline.data.reading.records import Record
 from pipeline.data.reading.sources import Source
 from pipeline.data.reading.tally import Tally
@@ -32,12 +33,15 @@ class Entry:
     kept_turns: list[int] = field(default_factory=list)  # whose logged replies stay, as context
     kept_places: list[int] = field(default_factory=list)  # the same, among the messages
     joined_to: int | None = None
+    refusable: tuple[str, ...] | None = None
 
     def record(self, journal: Journal) -> dict[str, Any]:
         record = journal[self.key]
         for place, message in enumerate(record.get("messages", ())):
             if place in self.kept_places:
                 message["weight"] = 0
+        if self.refusable is not None:
+            record = {**record, LOGGED_OPTIONS: " ".join(self.refusable) or "none"}
         return record if self.joined_to is None else {**record, JOINED_TO: f"{self.joined_to:016x}"}
 
 
@@ -113,7 +117,7 @@ class Questions:
             prompt = self._reader.prompt(without_replies(example, entry.kept_turns), record.where)
             if len(prompt.input_ids) + SHORTEST_ANSWER > self._longest:
                 raise SkipRecord(f"has a prompt that leaves no room to answer within data.max_length={self._longest}")
-        return entry
+        return replace(entry, refusable=example.refusable)
 
     def _entry_of_chat(self, example: Conversation, member: Membership) -> Entry:
         """Which turns are a record's own changes as others come and go. An answer from before then still does."""

@@ -1,6 +1,7 @@
-"""What a run's figures say: whether to deploy the drafter, and what would make it better."""
+"""What would make a drafter better, and why its outputs may differ from plain decoding's."""
 
-from jobs.reporting.console import counted
+import numpy as np
+
 from pipeline.decoding.statistics import Score
 from pipeline.serving.figures import Measurement
 
@@ -9,46 +10,26 @@ MANY_EPOCHS = 4
 FEWEST_SCORES = 3
 
 
-def load_advice(measured: Measurement) -> str:
-    if not measured.loads_not_run:
-        return _advice_on_loads(measured)
-    unmeasured = (
-        f"The engine has room for {counted(measured.most_running or 0, 'request')} at once, so the speed at "
-        f"{' and '.join(map(str, measured.loads_not_run))} was not measured."
-    )
-    return f"{_advice_on_loads(measured)} {unmeasured}" if measured.speed else unmeasured
-
-
-def _advice_on_loads(measured: Measurement) -> str:
-    speed = measured.speed
-    if not speed:
-        return "Its speed was not compared with plain decoding's. Set decode.concurrency=[1,8,32] to measure that."
-    paying = [one.concurrency for one in speed if one.speedup > 1]
-    loads = [one.concurrency for one in speed]
-    if not paying:
-        return (
-            f"It does not pay here: with {measured.engine} on this hardware, plain decoding is faster at every "
-            "load measured. Measure it with the engine and the hardware that will serve it before you deploy it."
-        )
-    if paying == loads:
-        more = "" if measured.loads_not_run else " Add larger loads to decode.concurrency to find where it breaks even."
-        return f"It pays at every load measured, up to {counted(loads[-1], 'request')} at once.{more}"
-    if loads[0] not in paying or measured.break_even_concurrency is None:
-        return f"It pays only at {', '.join(map(str, paying))} running requests, which may be noise. Measure again."
-    even = counted(round(measured.break_even_concurrency), "request")
-    return (
-        f"It pays under a light load, and breaks even near {even} at once on each engine. Above that, serve without it."
-    )
-
-
-def training_advice(scores: list[Score], epochs: float) -> str:
+def training_advice(scores: list[Score], epochs: float, is_unseen: bool) -> str:
     """Read the held-out curve. A falling rate lifts its last stretch in any run, so the stretch before counts too."""
+    if not is_unseen:
+        return (
+            "The scores include prompts that were trained on, so they cannot tell whether more data or more steps "
+            "would help. Give the next run more conversations, or unseen prompts as eval.path."
+        )
     if len(scores) < FEWEST_SCORES:
         return "The run has too few scores to tell whether more data or more steps would help. Lower eval.every."
-    lengths = [(score.expected_greedy + score.expected_sampled) / 2 for score in scores]
+    lengths = [score.accept_length for score in scores]
     halfway = lengths[(len(lengths) - 1) // 2]
     gain = lengths[-1] / halfway - 1
-    passes = "1 pass over the data" if f"{epochs:.2g}" == "1" else f"{epochs:.2g} passes over the data"
+    count = np.format_float_positional(epochs, precision=2, fractional=False, trim="-")
+    passes = f"{count} pass{'' if count == '1' else 'es'} over the data"
+    if max(lengths) < 1 + NOTICEABLE:
+        return (
+            f"The score stayed at {lengths[-1]:.2f} through {passes}: next to no proposal is accepted on unseen "
+            "prompts. The run gives no sign that more steps would help. Check that the answers are the target's own, "
+            "and that the prompts are like those it is scored on, and add data."
+        )
     if lengths[-1] < (1 - NOTICEABLE) * max(lengths):
         best = scores[lengths.index(max(lengths))].step
         return f"The score was higher at step {best} than at the end. More data would help, and more steps would not."

@@ -3,7 +3,7 @@
 import json
 import re
 import textwrap
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from itertools import count
 from pathlib import Path
 from typing import TypeVar
@@ -11,8 +11,10 @@ from typing import TypeVar
 from huggingface_hub import ModelCardData
 from pydantic import TypeAdapter, ValidationError
 
-from actors.engines.registry import refusals, remarks, serve_commands, sizing
+from actors.engines.registry import refusals, sizing
+from jobs.reporting import evidence
 from jobs.reporting.console import counted
+from jobs.reporting.serving import LoggedRequests, Offer, chosen_offer, drafter_offers, for_folder, refused_options
 from pipeline.files import digest, replacing
 from pipeline.hub import looks_like_hub_id
 from pipeline.serving.figures import Measurement
@@ -24,6 +26,7 @@ CARD = "README.md"
 TAG = "blockdraft"
 SEAL = "<!-- blockdraft keeps this card if you edit it. "
 LOCAL_TARGET = "YOUR_TARGET"  # stands on an uploaded card for a target that is not on the Hub
+OTHER_DRAFTER = "YOUR_OTHER_DRAFTER"  # and for a drafter that beat ours
 SUBJECT = re.compile(r"<!-- Written for (\{.*\}) -->")
 UNCHECKED = "Its run had no full start-up check"
 Summary = TypeVar("Summary")
@@ -36,11 +39,12 @@ class Subject:
     drafter: str  # a digest of all that the figures depend on
     draft: str
     targets: list[str]
+    rival: str | None = None  # another drafter, whose command the card has
 
     @classmethod
-    def of(cls, pair: Pair, draft: str, exported: Path) -> "Subject":
+    def of(cls, pair: Pair, draft: str, exported: Path, rival: str | None = None) -> "Subject":
         drafter = digest([weights_digest(exported), pair.config.proposals, pair.is_retargeted])[:16]
-        return cls(drafter, draft, sorted({pair.target_path, pair.origin.target or pair.target_path}))
+        return cls(drafter, draft, sorted({pair.target_path, pair.origin.target or pair.target_path}), rival)
 
     @classmethod
     def on(cls, card: str) -> "Subject | None":
@@ -69,6 +73,18 @@ class Findings:
     start_up_check: str | None = None  # set where it was not whole
     measured: Measurement | None = None
     serving: ServingBudget | None = None
+    logged_requests: LoggedRequests = field(default_factory=LoggedRequests)
+
+    @property
+    def rival(self) -> str | None:
+        """The folder of another drafter, if the command to run is that one's."""
+        if self.measured is None or self.measured.winner is None or self.measured.command is None:
+            return None
+        return self.measured.winner.draft if self.measured.winner.kind == "other" else None
+
+    def public(self) -> "Findings":
+        """Leave out another drafter's command, which is as it was timed and so has local paths."""
+        return replace(self, measured=replace(self.measured, command=None)) if self.measured and self.rival else self
 
 
 def read_findings(run: Path | None, pair: Pair, exported: Path) -> Findings:
@@ -122,7 +138,8 @@ def write_model_card(pair: Pair, folder: Path, findings: Findings) -> Path:
 
 
 def sealed_card(pair: Pair, draft: str, exported: Path, findings: Findings, licence: str | None = None) -> str:
-    return sealed(f"{card_text(pair, draft, findings, licence)}{Subject.of(pair, draft, exported).comment}\n")
+    subject = Subject.of(pair, draft, exported, findings.rival)
+    return sealed(f"{card_text(pair, draft, findings, licence)}{subject.comment}\n")
 
 
 def sealed(text: str) -> str:
@@ -135,6 +152,8 @@ def is_unedited(card: str) -> bool:
 
 def card_text(pair: Pair, draft: str, findings: Findings | None, licence: str | None = None) -> str:
     """`draft` is the folder or the Hub id that the commands name."""
+    findings = findings or Findings()
+    measured = for_folder(findings.measured, pair, draft) if findings.measured else None
     config = pair.config
     origin = pair.origin.public()
     target = origin.target or pair.target_path
@@ -156,10 +175,13 @@ def card_text(pair: Pair, draft: str, findings: Findings | None, licence: str | 
     paragraphs += _template_options(origin)
     if pair.draft_vocabulary:
         paragraphs.append(f"It proposes only the {pair.draft_vocabulary:,} tokens that the target's answers use most.")
-    paragraphs += ["## Accepted length", *_findings(findings or Findings(), pair), "## Serving", sizing(pair)]
-    for engine, command in serve_commands(pair, draft).items():
-        paragraphs += [f"{engine}:", _as_code(command), remarks(pair)[engine]]
+    if measured is not None:
+        paragraphs += ["## Should you deploy it?", *_verdict(measured, pair)]
+    paragraphs += ["## Accepted length", *_findings(findings, pair), "## Serving", sizing(pair)]
+    for offer in drafter_offers(measured, pair, draft).values():
+        paragraphs += _offered(offer)
     paragraphs += [f"Not with {engine}. {reason}" for engine, reason in refusals(pair).items()]
+    paragraphs += refused_options(pair, findings.logged_requests)
     if origin.step is not None:
         paragraphs += [
             "## Recipe",
@@ -185,7 +207,7 @@ def _template_options(origin: Origin) -> list[str]:
 
 def _findings(findings: Findings, pair: Pair) -> list[str]:
     measured = findings.measured
-    paragraphs = [_describe(measured) if measured else "Not measured for this export. `blockdraft eval` measures it."]
+    paragraphs = _accepted(measured) if measured else ["Not measured for this export. `blockdraft eval` measures it."]
     if data := findings.data:
         paragraphs.append(f"Its training data had {counted(data.kept, 'usable record')}, and {data.skipped:,} skipped.")
     if findings.start_up_check or pair.is_unchecked:
@@ -200,16 +222,26 @@ def _as_code(text: str) -> str:
     return textwrap.indent(text, "    ")
 
 
-def _describe(measured: Measurement) -> str:
-    interval = measured.accept_length_interval
-    spread = f" (95% interval {interval[0]:.2f} to {interval[1]:.2f})" if interval else ""
-    text = (
-        f"{measured.accept_length:.2f}{spread}, by real decoding of {measured.prompts} prompts "
-        f"at temperature {measured.temperature:g} with the {measured.engine} engine."
-    )
-    if measured.prompts_trained_on:
-        text += f" The drafter was trained on {measured.prompts_trained_on} of them, so expect less on new ones."
-    speeds = [f"{one.speedup:.2f} times with {one.concurrency}" for one in measured.speed]
-    if speeds:
-        text += f"\n\nSpeed against plain decoding there, by the number of requests at once: {', '.join(speeds)}."
-    return text
+def _as_table(table: evidence.Table) -> str:
+    lines = [table.heads, ["---"] * len(table.heads), *table.rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines) if table else ""
+
+
+def _offered(offer: Offer) -> list[str]:
+    return [f"{offer.label}:", _as_code(offer.command), offer.remark]
+
+
+def _verdict(measured: Measurement, pair: Pair) -> list[str]:
+    paragraphs = [f"Deploy: {measured.deploy}. {measured.deploy_reason}"]
+    if offer := chosen_offer(measured, pair):
+        paragraphs += _offered(offer)
+    elif measured.winner:
+        paragraphs.append(f"The command to run is that of {measured.winner.title}, which the run's report has.")
+    paragraphs += map(_as_table, (evidence.loads_table(measured), evidence.tried_table(measured)))
+    return [*paragraphs, evidence.cache_lost(measured), evidence.conditions(measured)]
+
+
+def _accepted(measured: Measurement) -> list[str]:
+    how = f"by real decoding at temperature {measured.temperature:g} with the {measured.engine} engine"
+    against = evidence.against_table(measured, names_drafters=False)
+    return [f"{evidence.accepted_length(measured)}, {how}.", evidence.trained_on(measured), _as_table(against)]

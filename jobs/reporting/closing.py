@@ -1,59 +1,55 @@
-"""What a command says when it is done."""
+"""What a command says when it is done. The verdict and its command come last."""
 
 import textwrap
 from pathlib import Path
 
-from actors.engines.registry import refusals, remarks, serve_commands, sizing
-from jobs.reporting.advice import load_advice
+from actors.engines.registry import refusals, sizing
+from jobs.reporting import evidence
 from jobs.reporting.card import CARD
-from jobs.reporting.console import counted, say, warn
-from pipeline.serving.figures import Acceptance, Measurement, Speed
+from jobs.reporting.console import say, show_table, warn
+from jobs.reporting.serving import LoggedRequests, Offer, chosen_offer, drafter_offers, refused_options
+from pipeline.serving.figures import Measurement
 from pipeline.serving.pair import Pair
 
 
 def show_measurement(measured: Measurement) -> None:
     if len(measured.sets) > 1:
         for name, figures in measured.sets.items():
-            say(f"Accepted length on {name}: {_length(figures)}")
-    say(f"Accepted length: {_length(measured)}")
-    if measured.prompts_trained_on:
-        say(f"The drafter was trained on {measured.prompts_trained_on} of these prompts. Expect less on new ones.")
+            say(f"Accepted length on {name}: {evidence.accepted_length(figures)}")
+    say(f"Accepted length: {evidence.accepted_length(measured)}")
+    _say_each(evidence.trained_on(measured))
     say("Acceptance by position: " + " ".join(f"{share:.0%}" for share in measured.acceptance_by_position))
     if measured.identical_prompts is not None:
         say(f"Output identical to plain decoding: {measured.identical_prompts} of {measured.prompts} prompts")
-    batched = measured.batched
-    speeds: dict[str, Speed] = {"one prompt at a time": measured}
-    if batched.batch_size > 1 or not measured.speedup:
-        speeds[f"in batches of {batched.batch_size}"] = batched
-    for how, speed in speeds.items():
-        if speed.speedup:
-            say(
-                f"Speed {how}: {speed.tokens_per_second:.0f} tokens/s, {speed.speedup:.2f} times "
-                f"plain decoding ({measured.engine} engine)"
-            )
-    if len(measured.speed) > 1:
-        loads = ", ".join(f"{one.speedup:.2f} at {one.concurrency}" for one in measured.speed)
-        say(f"Speed-up by the number of running requests: {loads}")
-    if measured.speed or measured.loads_not_run:
-        say(load_advice(measured))
+    for table in (evidence.against_table(measured), evidence.loads_table(measured), evidence.tried_table(measured)):
+        if table:
+            show_table(list(map(str, table.heads)), [list(map(str, row)) for row in table.rows])
+    _say_each(evidence.cache_lost(measured), *measured.not_timed)
 
 
-def show_serving(pair: Pair, card: Path) -> None:
+def show_serving(pair: Pair, card: Path, measured: Measurement | None) -> None:
     folder = card.parent
     if card.name != CARD:
         warn(f"{folder / CARD} was edited, so it is kept. The new model card is {card.name}.")
     say(f"The drafter is in {folder}")
-    for engine, command in serve_commands(pair, folder).items():
-        say(f"Serve it with {engine}:\n{textwrap.indent(command, '  ')}")
-        if remark := remarks(pair)[engine]:
-            say(remark)
-    if sized := sizing(pair):
-        say(sized)
-    for engine, reason in refusals(pair).items():
-        say(f"Not with {engine}. {reason}")
+    for engine, offer in drafter_offers(measured, pair, str(folder)).items():
+        if measured is None or offer.command != measured.command:
+            _show_offer(f"Serve it with {engine}", offer)
+    _say_each(sizing(pair), *(f"Not with {engine}. {reason}" for engine, reason in refusals(pair).items()))
 
 
-def _length(figures: Acceptance) -> str:
-    interval = figures.accept_length_interval
-    spread = f"95% interval {interval[0]:.2f} to {interval[1]:.2f}, " if interval else ""
-    return f"{figures.accept_length:.2f} ({spread}{counted(figures.prompts, 'prompt')})"
+def show_verdict(measured: Measurement | None, pair: Pair, logged: LoggedRequests) -> None:
+    _say_each(*refused_options(pair, logged))
+    if measured is not None:
+        say(f"\nDeploy: {measured.deploy}. {measured.deploy_reason}")
+    if offer := chosen_offer(measured, pair):
+        _show_offer(offer.label, offer)
+
+
+def _show_offer(label: str, offer: Offer) -> None:
+    _say_each(f"{label}:\n{textwrap.indent(offer.command, '  ')}", offer.remark)
+
+
+def _say_each(*texts: str) -> None:
+    for text in filter(None, texts):
+        say(text)

@@ -12,11 +12,13 @@ import numpy as np
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from actors.trainer import StepResult
+from jobs.reporting.clock import WholeTime
 from jobs.reporting.console import counted, warn
 from jobs.reporting.data_use import DataUse
+from jobs.reporting.serving import LoggedRequests
 from pipeline.decoding.statistics import Score
 from pipeline.files import replacing, sync
-from pipeline.serving.figures import SpeedUnderLoad
+from pipeline.serving.figures import Comparison, Deploy, SpeedUnderLoad, Tried
 from pipeline.serving.pair import ServingBudget
 
 BALANCED = 0.1  # the difference between the two sides' shares of waiting
@@ -60,17 +62,30 @@ class TimeSpent:
 
 
 @dataclass(frozen=True)
-class RunSummary(TimeSpent):
+class Measured:
+    """What a run's summary repeats of its measurement. The defaults are those of a run that has none."""
+
+    deploy: Deploy = "unclear"
+    deploy_reason: str = "Nothing was measured, as the run had no prompts for that. `blockdraft eval` measures it."
+    command: str | None = None
+    accept_length: float | None = None
+    accept_length_interval: list[float] | None = None
+    prompts_trained_on: int | None = None
+    speed: list[SpeedUnderLoad] = field(default_factory=list)
+    tried: list[Tried] = field(default_factory=list)
+    against: list[Comparison] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSummary(Measured, TimeSpent):
     """The fields are the keys of a run's summary.json."""
 
     steps: int
     skipped_steps: int
     train_samples: int
-    accept_length: float | None
-    accept_length_interval: list[float] | None
-    prompts_trained_on: int | None
-    speed: list[SpeedUnderLoad]
+    whole_time: WholeTime
     data: DataUse
+    logged_requests: LoggedRequests
     start_up_check: str | None = None  # what it left out, and why
     serving: ServingBudget | None = None  # only on GPUs
 

@@ -3,6 +3,8 @@
 from dataclasses import asdict
 from typing import Any
 
+from jobs.config.schema import LOOKUP
+from jobs.config.secrets import scrubbed
 from jobs.reporting.metrics import StepMetrics
 from pipeline.decoding.statistics import Score
 from pipeline.serving.figures import Measurement
@@ -20,6 +22,14 @@ PANELS = {
     "cached_share": "speed/cached_share",
     "loss": "loss/total",
 }
+RESULTS = (
+    *("deploy", "deploy_reason", "command", "timed_with", "cache_lost", "speedup"),
+    *("accept_length", "accept_length_interval", "prompts_trained_on"),
+)
+RESULTS_AT_A_LOAD = (
+    *("speedup", "speedup_interval", "gain", "gain_interval"),
+    *("tokens_per_second", "first_token_seconds", "p95_seconds"),
+)
 # What each section's charts run along. W&B's own step only counts the rows.
 AXES = {
     **dict.fromkeys(("loss", "acceptance", "optimizer", "speed"), "step"),
@@ -44,6 +54,15 @@ def score_row(section: str, score: Score) -> Row:
 
 
 def result_row(measured: Measurement) -> Row:
-    figures = {name: getattr(measured, name) for name in ("accept_length", "speedup", "prompts_trained_on")}
-    figures |= {f"speedup_at_{one.concurrency}": one.speedup for one in measured.speed}
-    return {f"result/{name}": value for name, value in figures.items() if value}
+    figures = {name: getattr(measured, name) for name in RESULTS}
+    figures["winner"] = measured.winner.title if measured.winner else None
+    for one in measured.speed:
+        figures |= {f"{name}_at_{one.concurrency}": getattr(one, name) for name in RESULTS_AT_A_LOAD}
+    figures |= {"lookup_accept_length": one.accept_length for one in measured.against if one.name == LOOKUP}
+    row = {}
+    for name, value in figures.items():
+        if isinstance(value, list):
+            row |= {f"{name}_low": value[0], f"{name}_high": value[1]}
+        elif value is not None:
+            row[name] = scrubbed(value) if isinstance(value, str) else value
+    return {f"result/{name}": value for name, value in row.items()}

@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.resources import files
+from datetime import date
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,16 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from actors.engines.registry import refusals, serve_commands, sizing
-from jobs.config.values import Values, flatten
-from jobs.reporting.advice import difference_advice, load_advice, training_advice
+import blockdraft
+from actors.engines.registry import SERVERS, refusals, sizing
+from jobs.config.schema import Settings
+from jobs.config.secrets import masked, scrubbed
+from jobs.config.values import Values, flatten, values_of
+from jobs.reporting import evidence
+from jobs.reporting.advice import difference_advice, training_advice
+from jobs.reporting.console import counted
 from jobs.reporting.metrics import RunSummary, StepMetrics
+from jobs.reporting.serving import LoggedRequests, chosen_offer, drafter_offers, refused_options
 from pipeline.decoding.statistics import Score
 from pipeline.files import replacing
 from pipeline.serving.figures import Measurement
@@ -101,13 +107,15 @@ def write_report(
     scores: list[Score],
     scored_on: str,
     spent: RunSummary,
+    hardware: str,
     measured: Measurement | None,
     samples: list[dict[str, Any]],
 ) -> Path:
     """Write the report of a finished run. `settings` is the masked view."""
     steps = state.step
     expected = "Expected accepted length on training blocks, at temperature 1"
-    lengths = {f"expected, {kind}": _averaged(scores, f"expected_{kind}") for kind in ("greedy", "sampled")}
+    lengths = {"score": _averaged(scores, "accept_length")}
+    lengths |= {f"expected, {kind}": _averaged(scores, f"expected_{kind}") for kind in ("greedy", "sampled")}
     stages = dict.fromkeys(one.stage for one in metrics)  # their losses are different quantities
     charts = [
         _chart(f"Accepted length on {scored_on}", lengths, steps),
@@ -117,26 +125,67 @@ def write_report(
         _chart("Tokens a second", {"": _averaged(metrics, "tokens_per_second")}, steps),
     ]
     switches = [(WIDTH * one.step / steps, after.stage) for one, after in pairwise(metrics) if one.stage != after.stage]
+    epochs = steps * settings["train"]["batch_size"] / spent.train_samples
+    run = {
+        "spent": spent,
+        "trained": f"Trained on {hardware}. This report is of {date.today()}, by blockdraft {blockdraft.__version__}.",
+        "whole_time": duration(spent.whole_time.seconds),
+        "steps_time": duration(spent.seconds),
+        "logged_steps": len(metrics),
+        "advice": training_advice(scores, epochs, is_unseen=not spent.prompts_trained_on),
+        "charts": [chart for chart in charts if chart],
+        "switches": switches,
+        "offers": drafter_offers(measured, pair, str(folder / "draft")),
+        "planned_engine": SERVERS[settings["plan"]["serve_with"]].title,
+    }
     settings = {**settings, "drafter": {"kind": state.drafter_kind, **state.drafter}}
-    template = (files("jobs.reporting") / "report.html.jinja").read_text(encoding="utf-8")
-    page = jinja2.Template(template, autoescape=True, undefined=jinja2.StrictUndefined).render(
-        kind=state.drafter_kind,
-        target=state.target_path,
-        steps=steps,
-        logged_steps=len(metrics),
+    return _write(folder, state.target_path, pair, spent, measured, samples, settings, spent.logged_requests, run)
+
+
+def write_eval_report(folder: Path, measured: Measurement, pair: Pair, tokenizer: Any, settings: Settings) -> Path:
+    samples = read_samples(folder / "generations.jsonl", tokenizer) if settings.report.prompts else []
+    shown = masked(values_of(settings))
+    return _write(folder, measured.target, pair, measured, measured, samples, shown, LoggedRequests(), run=None)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return counted(round(seconds), "second")
+    return f"{seconds / 60:.1f} minutes" if seconds < 5400 else f"{seconds / 3600:,.1f} hours"
+
+
+def _write(
+    folder: Path,
+    target: str,
+    pair: Pair,
+    verdict: RunSummary | Measurement,
+    measured: Measurement | None,
+    samples: list[dict[str, Any]],
+    settings: Values,
+    logged: LoggedRequests,
+    run: dict[str, Any] | None,
+) -> Path:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: scrubbed(value) if type(value) is str else value,
+    )
+    page = templates.get_template("report.html.jinja").render(
+        kind=pair.config.kind,
+        target=target,
+        verdict=verdict,
+        measured=measured,
+        evidence=evidence,
+        chosen=chosen_offer(measured, pair),
+        refused_options=refused_options(pair, logged),
+        difference_advice=difference_advice(measured) if measured else None,
+        run=run,
         width=WIDTH,
         height=HEIGHT,
-        charts=[chart for chart in charts if chart],
-        switches=switches,
-        measured=measured,
-        spent=spent,
-        samples=samples,
-        commands=serve_commands(pair, folder / "draft"),
         sizing=sizing(pair),
         refusals=refusals(pair),
-        load_advice=load_advice(measured) if measured else None,
-        difference_advice=difference_advice(measured) if measured else None,
-        training_advice=training_advice(scores, steps * settings["train"]["batch_size"] / spent.train_samples),
+        samples=samples,
         settings=[(key, json.dumps(value, ensure_ascii=False)) for key, value in flatten(settings)],
     )
     with replacing(folder / "report.html") as file:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from jobs.reporting.console import say, show_table
+from jobs.reporting.evidence import Cell, span
 
 
 @dataclass(frozen=True)
@@ -30,11 +31,13 @@ def _figures(summary: dict[str, Any] | None) -> dict[str, str]:
     if summary is None:
         return {"Outcome": "failed"}
     figures = {"Outcome": "done"}
+    if "deploy" in summary:
+        figures["Deploy"] = summary["deploy"]
     if summary.get("accept_length"):
         figures["Accepted length"] = f"{summary['accept_length']:.2f}"
-    if summary.get("accept_length_interval"):
-        figures["95% interval"] = "{:.2f} to {:.2f}".format(*summary["accept_length_interval"])
-    figures |= {f"Speed-up at {one['concurrency']}": f"{one['speedup']:.2f}" for one in summary.get("speed", ())}
+        figures["95% interval"] = span(summary["accept_length_interval"])
+    for one in summary.get("speed", ()):
+        figures[f"Speed-up at {one['concurrency']}"] = str(Cell(f"{one['speedup']:.2f}", span(one["speedup_interval"])))
     if "seconds" in summary:
         figures["Training minutes"] = f"{summary['seconds'] / 60:.1f}"
     if "fits" in summary:

@@ -20,6 +20,7 @@ from jobs.config.schema import Settings
 from jobs.config.secrets import masked, without_text
 from jobs.config.values import Values, values_of
 from jobs.folders.outputs import WANDB_RUN
+from jobs.reporting.clock import Clock
 from jobs.reporting.console import say, warn
 from jobs.reporting.metrics import StepLog, StepMetrics
 from jobs.reporting.panels import AXES, Row, result_row, score_row, step_row
@@ -38,6 +39,7 @@ class Tracker:
     """Enter it first, so that it finishes last. It is started once a job has passed its checks."""
 
     def __init__(self, invocation: Invocation) -> None:
+        self.clock = Clock(invocation.folder)
         self._folder = invocation.folder
         self._place_in_sweep = invocation.written.subfolder
         self._mode = mode_of(invocation.settings.wandb)
@@ -54,6 +56,7 @@ class Tracker:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.clock.stop()
         if self._segment is None:
             return
         is_stop = isinstance(error, KeyboardInterrupt) or stop_requested.is_set()
@@ -69,6 +72,7 @@ class Tracker:
 
     def start(self, run_id: str, settings: Settings, target_commit: str | None) -> None:
         """Start or resume the run. A later phase calls this again, with its own settings."""
+        self.clock.keep()
         if self._mode == "disabled":
             return
         self._config = {**_shown(settings), "target_commit": target_commit, **_ray_job(settings)}

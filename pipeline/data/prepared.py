@@ -136,7 +136,7 @@ def _write(folder: Path, records: Iterable[Tokenised]) -> None:
             totals["truncated"] += record.truncated
             totals["reasoning_left_out"] += record.lost_reasoning
             totals["repeated_replies"] += record.repeated_replies
-            tally.kept += 1
+            tally.keep(record.refusable)
     for name in FILES:
         sync(folder / name)
     summary = {"format": FORMAT_VERSION, **totals, "fingerprint": fingerprint.hexdigest(), "tally": asdict(tally)}

@@ -52,6 +52,7 @@ class Tokenised:
     truncated: bool = False
     lost_reasoning: bool = False
     skip_reason: str | None = None
+    refusable: tuple[str, ...] | None = None
 
 
 def _outline(item: Item, chat: ChatFormat, rules: TokenRules) -> Outline | None:
@@ -72,10 +73,10 @@ def _tokenise(item: Item, chat: ChatFormat, rules: TokenRules) -> Tokenised:
             own = as_context(example, member.others_turns)
             repeated = _trained_replies(example) - _trained_replies(own)
             if repeated and not _trained_replies(own):
-                return Tokenised(record.where, [], repeated_replies=repeated)
+                return Tokenised(record.where, [], repeated_replies=repeated, refusable=example.refusable)
             example = own
         elif member is not None and member.is_repeat:
-            return Tokenised(record.where, [], repeated_replies=1)
+            return Tokenised(record.where, [], repeated_replies=1, refusable=example.refusable)
         whole = chat.samples(example, limit, rules.last_turn_only)
     except SkipRecord as reason:
         return Tokenised(record.where, [], skip_reason=str(reason))
@@ -88,7 +89,7 @@ def _tokenise(item: Item, chat: ChatFormat, rules: TokenRules) -> Tokenised:
     if samples:
         lost_reasoning = any(sample.lost_reasoning for sample in whole)
         conversation = member.conversation if member else None
-        return Tokenised(record.where, samples, conversation, repeated, truncated, lost_reasoning)
+        return Tokenised(record.where, samples, conversation, repeated, truncated, lost_reasoning, refusable=example.refusable)
     problem = f"has no reply within data.max_length={limit}" if truncated else "has no two supervised tokens in a row"
     return Tokenised(record.where, [], skip_reason=problem)
 

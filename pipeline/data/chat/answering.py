@@ -26,7 +26,7 @@ class Question:
 
 def content_key(example: Example) -> str:
     """Return the name of the example's answers in a journal, so it has to stay the same in every version."""
-    unkeyed = ("sampling", "is_chat", "reply", "truncated")
+    unkeyed = ("sampling", "refusable", "is_chat", "reply", "truncated")
     fields = {name: value for name, value in asdict(example).items() if name not in unkeyed}
     if not fields.get("request_options"):
         fields.pop("request_options", None)

@@ -2,7 +2,7 @@
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pipeline.data.reading.calls import AmbiguousReply, Call, UnreadableReply, is_span
@@ -10,7 +10,7 @@ from pipeline.data.reading.columns import MEDIA_COLUMNS, MESSAGE_COLUMNS, Column
 from pipeline.data.reading.content import Fields, SkipRecord, filled, first_of, structured, text_of
 from pipeline.data.reading.logs import find_call
 from pipeline.data.reading.messages import Message, read_messages, said
-from pipeline.data.reading.options import grammar_in, has_stop_strings, sampling_in, template_options
+from pipeline.data.reading.options import grammar_in, has_stop_strings, refusable_in, sampling_in, template_options
 from pipeline.data.reading.pairs import ColumnTurns, without_notes
 from pipeline.data.reading.places import Place
 from pipeline.data.reading.records import Record
@@ -29,7 +29,13 @@ SHORTENED_PROMPT = re.compile(r".{1024}\.\.\..{1024}", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Conversation:
+class _Logged:
+    # The options that its request set, of those that an engine may refuse. None if it is no logged request.
+    refusable: tuple[str, ...] | None = field(default=None, compare=False, kw_only=True)
+
+
+@dataclass(frozen=True)
+class Conversation(_Logged):
     messages: list[Message]  # an assistant message whose content is None is yet to be answered
     tools: Tools = None
     grammar: Grammar | None = None
@@ -47,14 +53,14 @@ class Conversation:
 
 
 @dataclass(frozen=True)
-class Tokens:
+class Tokens(_Logged):
     input_ids: list[int]
     loss_mask: list[int] | None = None
     grammar: Grammar | None = None
 
 
 @dataclass(frozen=True)
-class Document:
+class Document(_Logged):
     text: str
     grammar: Grammar | None = None
 
@@ -93,14 +99,14 @@ def recognise(record: Record, columns: Columns, need_response: bool = True) -> E
             raise SkipRecord(f"has {medium}, and only text is supported")
     if columns == Columns():
         if "input_ids" in fields and ("loss_mask" in fields or not fields.keys() & set(MESSAGE_COLUMNS)):
-            return _tokens(fields)
+            return replace(_tokens(fields), refusable=refusable_in(place.fields, is_request=False))
         if is_other_step(place):
             raise SkipRecord(NO_CALL)
 
     call = find_call(place, columns)
     reply = _reply_to(call, need_response) if call else None
     if call and not call.turns and (completion := _completion(call, reply, need_response)):
-        return completion
+        return replace(completion, refusable=refusable_in(call.options, is_request=True))
     turns = (call.messages(reply) if call else None) or ColumnTurns(place, columns).find(need_response)
     if turns is not None:
         return _conversation(turns, place, call, reply, need_response)
@@ -176,6 +182,7 @@ def _conversation(
             last["truncated"] = True
     _check_intact([message["content"] for message in messages if message["role"] != "tool"])
     is_regenerated = "tokenizer" in record.fields  # which makes messages of a pair too
+    is_request = call is not None and (call.is_log or ("model" in options and not call.is_answered))
     return Conversation(
         messages=messages,
         tools=read_tools(call.tools if call else first_of(options, "tools", "functions"), where),
@@ -184,6 +191,7 @@ def _conversation(
         template_options=structured(record.fields.get("template_options"), where),
         request_options=template_options(options, where),
         sampling=sampling_in(options),
+        refusable=refusable_in(options, is_request),
         is_chat=bool(call and call.turns) and not is_regenerated,
     )
 

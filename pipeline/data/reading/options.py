@@ -20,6 +20,10 @@ SURROUNDINGS = re.compile(
 COMMON_WORDS = ("system", "system_prompt", "instructions", "regex", "json_schema", "ebnf")
 TOOL_KEYS = ("tools", "functions", "tool_definitions", "definitions")
 SAMPLING = ("temperature", "top_p", "top_k")
+# Options that an engine may refuse once it speculates, each with the value that asks for nothing.
+REFUSABLE = {"min_p": 0, "logit_bias": {}, "beam_width": 1}
+LOGGED_OPTIONS = "logged_options"  # in regenerate's answers: those that the request had set, with spaces between
+REQUEST_MARKS = {*SAMPLING, *REFUSABLE, "max_tokens", "max_completion_tokens", "stream"}
 STOPS = ("stop", "stop_sequences", "stop_regex")
 # Arguments of apply_chat_template itself, which a record must not set.
 NOT_OPTIONS = {"chat_template", "tokenize", "continue_final_message", "return_assistant_tokens_mask"}
@@ -71,6 +75,22 @@ def sampling_in(options: Fields) -> dict[str, float] | None:
         with suppress(KeyError, TypeError, ValueError, OverflowError):
             sampling[name] = float(options[name])
     return {name: value for name, value in sampling.items() if math.isfinite(value)} or None
+
+
+def refusable_in(options: Fields, is_request: bool) -> tuple[str, ...] | None:
+    """Return those of `REFUSABLE` that a logged request sets, or None for a record that is no request."""
+    if isinstance(noted := options.get(LOGGED_OPTIONS), str):
+        return tuple(name for name in REFUSABLE if name in noted.split())
+    if not is_request and not options.keys() & REQUEST_MARKS:
+        return None
+    return tuple(name for name, idle in REFUSABLE.items() if _asks_for_something(options.get(name), idle))
+
+
+def _asks_for_something(value: Any, idle: object) -> bool:
+    if isinstance(value, str):  # as a table or a tracer stores it
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    return bool(value) and value != idle
 
 
 def grammar_in(options: Fields, where: str) -> Grammar | None:

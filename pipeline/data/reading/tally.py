@@ -19,6 +19,14 @@ class Tally:
     skipped: int = 0
     counts: dict[str, int] = field(default_factory=dict)
     places: dict[str, list[str]] = field(default_factory=dict)
+    requests: int = 0  # the kept records that are logged requests
+    options: dict[str, int] = field(default_factory=dict)  # how many of those set each option that may be refused
+
+    def keep(self, refusable: tuple[str, ...] | None) -> None:
+        self.kept += 1
+        self.requests += refusable is not None
+        for name in refusable or ():
+            self.options[name] = self.options.get(name, 0) + 1
 
     def skip(self, where: str, reason: str) -> None:
         if reason not in self.counts and len(self.counts) >= REASONS:

@@ -1,0 +1,141 @@
+"""A measurement in words and tables, which the console, the report and the card share."""
+
+from dataclasses import dataclass
+
+from jobs.config.schema import LOOKUP
+from jobs.reporting.console import counted
+from pipeline.decoding.statistics import FEWEST_PROMPTS
+from pipeline.serving.figures import ARM_TITLES, Acceptance, Interval, Measurement
+
+TOO_FEW = "too few prompts to say"
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    aside: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.text} ({self.aside})" if self.aside else self.text
+
+
+@dataclass(frozen=True)
+class Table:
+    heads: list[Cell]
+    rows: list[list[Cell]]
+
+    def __bool__(self) -> bool:
+        return bool(self.rows)
+
+
+def span(interval: Interval, sign: str = "") -> str:
+    return f"{interval[0]:{sign}.2f} to {interval[1]:{sign}.2f}" if interval else TOO_FEW
+
+
+def accepted_length(figures: Acceptance) -> str:
+    return f"{figures.accept_length:.2f} on {accepted_on(figures)}"
+
+
+def accepted_on(figures: Acceptance) -> str:
+    """Earlier releases stored an interval for any two prompts."""
+    interval = figures.accept_length_interval if figures.prompts >= FEWEST_PROMPTS else None
+    return f"{counted(figures.prompts, 'prompt')} (95% interval: {span(interval)})"
+
+
+def trained_on(measured: Measurement) -> str:
+    count = measured.prompts_trained_on
+    return f"The drafter was trained on {count} of these prompts. Expect less on new ones." if count else ""
+
+
+def loads_table(measured: Measurement) -> Table:
+    """It is empty for an earlier release's figures, which have no intervals and no rival."""
+    heads = [
+        Cell("Requests at once"),
+        Cell("Speed-up", "95% interval"),
+        Cell("Over the fastest rival", "95% interval"),
+        Cell("Tokens/s", "plain"),
+        Cell("First token", "plain"),
+        Cell("p95 of a request", "plain"),
+    ]
+    rows = [
+        [
+            Cell(f"{one.concurrency:,}"),
+            Cell(f"{one.speedup:.2f}", span(one.speedup_interval)),
+            Cell(f"{one.gain:.2f} over {one.rival}", span(one.gain_interval)),
+            Cell(f"{one.tokens_per_second:,.0f}", f"{one.plain_tokens_per_second:,.0f}"),
+            Cell(_seconds(one.first_token_seconds), _seconds(one.plain_first_token_seconds)),
+            Cell(_seconds(one.p95_seconds), _seconds(one.plain_p95_seconds)),
+        ]
+        for one in measured.speed
+        if one.gain is not None
+    ]
+    return Table(heads, rows)
+
+
+def tried_table(measured: Measurement) -> Table:
+    heads = [Cell("Way to decode"), Cell("Speed-up", "95% interval")]
+    rows = []
+    for one in sorted(measured.tried, key=lambda one: -one.speedup):
+        interval = "" if one.arm.kind == "plain" else span(one.speedup_interval)
+        rows.append([Cell(one.arm.title, "chosen" * (one.arm == measured.winner)), Cell(f"{one.speedup:.2f}", interval)])
+    return Table(heads, rows)
+
+
+def arms_table(measured: Measurement) -> Table:
+    """Every arm at every load."""
+    heads = [Cell("Way to decode"), Cell("Requests at once"), Cell("Speed-up", "95% interval")]
+    heads += map(Cell, ("Tokens/s", "First token", "p95 of a request", "Tokens of cache"))
+    rows = [
+        [
+            Cell(one.arm.title),
+            Cell(f"{load.concurrency:,}"),
+            Cell(f"{load.speedup:.2f}", "" if one.arm.kind == "plain" else span(load.speedup_interval)),
+            Cell(f"{load.tokens_per_second:,.0f}"),
+            Cell(_seconds(load.first_token_seconds)),
+            Cell(_seconds(load.p95_seconds)),
+            Cell(f"{one.cache_tokens:,}" if one.cache_tokens else "-"),
+        ]
+        for one in measured.tried
+        for load in one.loads
+    ]
+    return Table(heads, rows)
+
+
+def against_table(measured: Measurement, names_drafters: bool = True) -> Table:
+    heads = [Cell("Against"), Cell("Its accepted length"), Cell("Ours less theirs", "95% interval"), Cell("Ours is")]
+    rows = [
+        [
+            Cell(one.name if names_drafters or one.name == LOOKUP else ARM_TITLES["other"]),
+            Cell(f"{one.accept_length:.2f}"),
+            Cell(f"{one.difference:+.2f}", span(one.difference_interval, "+")),
+            Cell(one.verdict),
+        ]
+        for one in measured.against
+    ]
+    return Table(heads, rows)
+
+
+def cache_lost(measured: Measurement) -> str:
+    share = measured.cache_lost
+    if share is None:
+        return ""
+    if round(100 * share) <= 0:
+        return "The server's cache holds no fewer tokens with the drafter."
+    return f"With the drafter, the server's cache holds {share:.0%} fewer tokens."
+
+
+def conditions(measured: Measurement) -> str:
+    """Say when, where and with what it was measured. An earlier release did not note that."""
+    if measured.date is None:
+        return ""
+    versions = " and ".join(f"{name} {version}" for name, version in measured.versions.items())
+    return (
+        f"Measured on {measured.date}, on {measured.hardware}, in {measured.dtype} "
+        f"at temperature {measured.temperature:g}, with {versions}."
+    )
+
+
+def _seconds(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    return f"{seconds:,.2f} s" if seconds >= 1 else f"{1000 * seconds:.{int(seconds < 0.01)}f} ms"
