@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import tempfile
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -18,8 +19,9 @@ from huggingface_hub.utils import build_hf_headers
 from jobs.config.schema import ExportSettings
 from jobs.inputs.origin import origin_of
 from jobs.migrations.cards import subject_by_text
-from jobs.reporting.card import CARD, LOCAL_TARGET, OTHER_DRAFTER, SUBJECT, Subject, card_file, read_findings, sealed_card, text_of
+from jobs.reporting.card import CARD, LOCAL_TARGET, SUBJECT, Subject, card_file, read_findings, sealed_card, text_of
 from jobs.reporting.console import say, warn
+from jobs.reporting.withholding import WITHHELD, without_private_options
 from pipeline.drafters.backbone import Drafter
 from pipeline.errors import UserError, first_line, joined_lines, require
 from pipeline.files import read_json
@@ -147,7 +149,7 @@ def _public_name(target: str | None) -> str:
 
 def _without_paths(pair: Pair) -> Pair:
     origin = replace(pair.origin, target=_public_name(pair.origin.target))
-    return replace(pair, target_path=_public_name(pair.target_path), origin=origin)
+    return replace(without_private_options(pair), target_path=_public_name(pair.target_path), origin=origin)
 
 
 def _edited_card(file: Path, pair: Pair, folder: Path, name: str, licence: str | None) -> str:
@@ -160,12 +162,11 @@ def _edited_card(file: Path, pair: Pair, folder: Path, name: str, licence: str |
         f"export.push_to: your {file} was written for other weights or another target, so nothing is uploaded. "
         f"Carry your edits over to the new card, {card_file(folder)}, keep that as {folder / CARD}, and run again.",
     )
-    names = {path: _public_name(path) for path in (*then.targets, *now.targets)}
+    names = dict.fromkeys((*then.private, *now.private), WITHHELD)
+    names |= {path: _public_name(path) for path in (*then.targets, *now.targets)}
     names |= dict.fromkeys((then.draft, str(file.parent), now.draft), name)
-    if then.rival:
-        names[then.rival] = OTHER_DRAFTER
     spellings = {
-        spelling: public
+        textwrap.indent(spelling, "    ")[4:]: public  # as a block of code has its later lines
         for path, public in names.items()
         for spelling in (shlex.quote(path), shlex.quote(json.dumps(path))[2:-2], path)  # the second in quoted JSON
     }

@@ -15,6 +15,7 @@ from actors.engines.registry import refusals, sizing
 from jobs.reporting import evidence
 from jobs.reporting.console import counted
 from jobs.reporting.serving import LoggedRequests, Offer, chosen_offer, drafter_offers, for_folder, refused_options
+from jobs.reporting.withholding import private_options
 from pipeline.files import digest, replacing
 from pipeline.hub import looks_like_hub_id
 from pipeline.serving.figures import Measurement
@@ -26,7 +27,6 @@ CARD = "README.md"
 TAG = "blockdraft"
 SEAL = "<!-- blockdraft keeps this card if you edit it. "
 LOCAL_TARGET = "YOUR_TARGET"  # stands on an uploaded card for a target that is not on the Hub
-OTHER_DRAFTER = "YOUR_OTHER_DRAFTER"  # and for a drafter that beat ours
 SUBJECT = re.compile(r"<!-- Written for (\{.*\}) -->")
 UNCHECKED = "Its run had no full start-up check"
 Summary = TypeVar("Summary")
@@ -39,12 +39,13 @@ class Subject:
     drafter: str  # a digest of all that the figures depend on
     draft: str
     targets: list[str]
-    rival: str | None = None  # another drafter, whose command the card has
+    private: list[str] = field(default_factory=list)  # what else its commands have that is not for the Hub
 
     @classmethod
     def of(cls, pair: Pair, draft: str, exported: Path, rival: str | None = None) -> "Subject":
         drafter = digest([weights_digest(exported), pair.config.proposals, pair.is_retargeted])[:16]
-        return cls(drafter, draft, sorted({pair.target_path, pair.origin.target or pair.target_path}), rival)
+        private = sorted({*private_options(pair), *filter(None, [rival])})
+        return cls(drafter, draft, sorted({pair.target_path, pair.origin.target or pair.target_path}), private)
 
     @classmethod
     def on(cls, card: str) -> "Subject | None":

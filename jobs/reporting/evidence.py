@@ -77,7 +77,9 @@ def tried_table(measured: Measurement) -> Table:
     rows = []
     for one in sorted(measured.tried, key=lambda one: -one.speedup):
         interval = "" if one.arm.kind == "plain" else span(one.speedup_interval)
-        rows.append([Cell(one.arm.title, "chosen" * (one.arm == measured.winner)), Cell(f"{one.speedup:.2f}", interval)])
+        rows.append(
+            [Cell(one.arm.title, "chosen" * (one.arm == measured.winner)), Cell(f"{one.speedup:.2f}", interval)]
+        )
     return Table(heads, rows)
 
 

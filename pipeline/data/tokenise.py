@@ -89,7 +89,9 @@ def _tokenise(item: Item, chat: ChatFormat, rules: TokenRules) -> Tokenised:
     if samples:
         lost_reasoning = any(sample.lost_reasoning for sample in whole)
         conversation = member.conversation if member else None
-        return Tokenised(record.where, samples, conversation, repeated, truncated, lost_reasoning, refusable=example.refusable)
+        return Tokenised(
+            record.where, samples, conversation, repeated, truncated, lost_reasoning, refusable=example.refusable
+        )
     problem = f"has no reply within data.max_length={limit}" if truncated else "has no two supervised tokens in a row"
     return Tokenised(record.where, [], skip_reason=problem)
 

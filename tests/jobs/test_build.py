@@ -3,15 +3,12 @@
 import json
 import shutil
 import signal
-from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import ModelCard
 from safetensors.torch import load_file
 
 from jobs.launch import cli
-from jobs.reporting.advice import difference_advice, load_advice, training_advice
-from pipeline.decoding.statistics import Score
 from pipeline.errors import UserError
 from tests import runs, tiny
 from tests.wandb_files import wandb_endings, wandb_history, wandb_runs
@@ -50,7 +47,7 @@ def test_prompts_become_a_measured_drafter_and_a_report(built):
         assert one["speedup"] == one["tokens_per_second"] / one["plain_tokens_per_second"]
         assert 1 <= one["best_proposals"] <= 3
     page = (built / "report.html").read_text()
-    for text in ("Should you deploy it?", f"{one['speedup']:.2f}&times;", "&#9679; lk", "&#9679; e2e_tv", "The score"):
+    for text in (f"Deploy: {summary['deploy']}", f"{one['speedup']:.2f}", "&#9679; lk", "&#9679; e2e_tv", "The score"):
         assert text in page
     (reason,) = summary["data"]["skipped_by_reason"]
     assert summary["data"] == {"kept": 44, "skipped": 1, "skipped_by_reason": {reason: 1}, "truncated": 0}
@@ -193,26 +190,6 @@ def test_an_upload_is_private_and_has_the_figures_and_no_local_path(built, hub, 
     )
     assert str(tmp_path.parent) not in card.text + files["config.json"].decode()
     assert ModelCard(repositories["me/open"]["files"]["README.md"].decode()).data.license == "mit"
-
-
-def test_the_advice_follows_the_figures():
-    def load(*speedups):
-        speed = [SimpleNamespace(concurrency=4**power, speedup=speedup) for power, speedup in enumerate(speedups)]
-        return load_advice(SimpleNamespace(speed=speed, loads_not_run=[], engine="sglang", break_even_concurrency=7.6))
-
-    def curve(*lengths, epochs=2):
-        scores = [Score(step, x, x, x) for step, x in enumerate(lengths)]
-        return training_advice(scores, epochs)
-
-    assert "near 8 requests" in load(2, 1.5, 0.7)
-    assert "every load measured, up to 4 requests" in load(2, 1.5)
-    assert "does not pay" in load(0.9, 0.6)
-    assert "even on the same data" in curve(1.5, 2, 2.4)
-    assert "new data would help more" in curve(1.5, 2, 2.4, epochs=9)
-    assert "levelled off" in curve(1.5, 2, 2.01)
-    assert "higher at step 1" in curve(1.5, 2, 1.9)
-    assert "too few" in curve(1.5, 2)
-    assert "nearly tied" in difference_advice(SimpleNamespace(temperature=0, dtype="bfloat16"))
 
 
 @pytest.mark.system

@@ -50,7 +50,8 @@ def test_a_sweep_gives_each_job_its_folder_and_leaves_nothing_else(cluster, chat
     table = capsys.readouterr().out.partition("The sweep's runs")[2]
     groups = set()
     for folder, rate in zip(folders, ("0.001", "0.004"), strict=True):
-        assert re.search(rf"{folder.name} +{rate} +done +{runs.summary(folder)['accept_length']:.2f}", table)
+        summary = runs.summary(folder)
+        assert re.search(rf"{folder.name} +{rate} +done +{summary['deploy']} +{summary['accept_length']:.2f}", table)
         run = next(record.run for record in wandb_parts(folder)[0] if record.HasField("run"))
         assert list(run.tags) == ["mine", f"train.learning_rate={rate}"]
         groups.add(run.run_group)
