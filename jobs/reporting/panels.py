@@ -58,7 +58,7 @@ def result_row(measured: Measurement) -> Row:
     figures["winner"] = measured.winner.title if measured.winner else None
     for one in measured.speed:
         figures |= {f"{name}_at_{one.concurrency}": getattr(one, name) for name in RESULTS_AT_A_LOAD}
-    figures |= {"lookup_accept_length": one.accept_length for one in measured.against if one.name == LOOKUP}
+    figures["lookup_accept_length"] = next((one.accept_length for one in measured.against if one.name == LOOKUP), None)
     row = {}
     for name, value in figures.items():
         if isinstance(value, list):
