@@ -23,7 +23,7 @@ def show_measurement(measured: Measurement) -> None:
         say(f"Output identical to plain decoding: {measured.identical_prompts} of {measured.prompts} prompts")
     for table in (evidence.against_table(measured), evidence.loads_table(measured), evidence.tried_table(measured)):
         if table:
-            show_table(list(map(str, table.heads)), [list(map(str, row)) for row in table.rows])
+            show_table(list(map(_stacked, table.heads)), [list(map(_stacked, row)) for row in table.rows])
     _say_each(evidence.cache_lost(measured), *measured.not_timed)
 
 
@@ -44,6 +44,10 @@ def show_verdict(measured: Measurement | None, pair: Pair, logged: LoggedRequest
         say(f"\nDeploy: {measured.deploy}. {measured.deploy_reason}")
     if offer := chosen_offer(measured, pair):
         _show_offer(offer.label, offer)
+
+
+def _stacked(cell: evidence.Cell) -> str:
+    return f"{cell.text}\n({cell.aside})" if cell.aside else cell.text
 
 
 def _show_offer(label: str, offer: Offer) -> None:

@@ -52,7 +52,7 @@ def loads_table(measured: Measurement) -> Table:
     heads = [
         Cell("Requests at once"),
         Cell("Speed-up", "95% interval"),
-        Cell("Over the fastest rival", "95% interval"),
+        Cell("Against the fastest rival", "95% interval"),
         Cell("Tokens/s", "plain"),
         Cell("First token", "plain"),
         Cell("p95 of a request", "plain"),
@@ -61,7 +61,7 @@ def loads_table(measured: Measurement) -> Table:
         [
             Cell(f"{one.concurrency:,}"),
             Cell(f"{one.speedup:.2f}", span(one.speedup_interval)),
-            Cell(f"{one.gain:.2f} over {one.rival}", span(one.gain_interval)),
+            Cell(f"{one.gain:.2f} times {one.rival}", span(one.gain_interval)),
             Cell(f"{one.tokens_per_second:,.0f}", f"{one.plain_tokens_per_second:,.0f}"),
             Cell(_seconds(one.first_token_seconds), _seconds(one.plain_first_token_seconds)),
             Cell(_seconds(one.p95_seconds), _seconds(one.plain_p95_seconds)),

@@ -114,8 +114,9 @@ def write_report(
     """Write the report of a finished run. `settings` is the masked view."""
     steps = state.step
     expected = "Expected accepted length on training blocks, at temperature 1"
-    lengths = {"score": _averaged(scores, "accept_length")}
-    lengths |= {f"expected, {kind}": _averaged(scores, f"expected_{kind}") for kind in ("greedy", "sampled")}
+    lengths = {f"expected, {kind}": _averaged(scores, f"expected_{kind}") for kind in ("greedy", "sampled")}
+    if (decoded := _averaged(scores, "accept_length")) not in lengths.values():  # as with an evaluator
+        lengths["decoded"] = decoded
     stages = dict.fromkeys(one.stage for one in metrics)  # their losses are different quantities
     charts = [
         _chart(f"Accepted length on {scored_on}", lengths, steps),

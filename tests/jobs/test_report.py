@@ -79,7 +79,7 @@ def test_one_build_gives_one_verdict_everywhere_from_the_figures_shown(built):
     for text in texts_of(built):
         assert re.findall(r"Deploy: (\w+)", text) == [summary["deploy"]]
         assert summary["deploy_reason"] in text
-        assert f"{speed['gain']:.2f} over plain decoding" in text
+        assert f"{speed['gain']:.2f} times plain decoding" in text
         assert "pays" not in text
         assert "in batches" not in text
     assert said.endswith(f"Deploy: {summary['deploy']}. {summary['deploy_reason']}\n")
