@@ -18,7 +18,10 @@ def training_advice(scores: list[Score], epochs: float, is_unseen: bool) -> str:
             "would help. Give the next run more conversations, or unseen prompts as eval.path."
         )
     if len(scores) < FEWEST_SCORES:
-        return "The run has too few scores to tell whether more data or more steps would help. Lower eval.every."
+        return (
+            "The run has too few scores to tell whether more data or more steps would help. "
+            f"That takes {FEWEST_SCORES}: see eval.every and eval.prompts."
+        )
     lengths = [score.accept_length for score in scores]
     halfway = lengths[(len(lengths) - 1) // 2]
     gain = lengths[-1] / halfway - 1

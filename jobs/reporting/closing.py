@@ -7,6 +7,7 @@ from actors.engines.registry import refusals, sizing
 from jobs.reporting import evidence
 from jobs.reporting.card import CARD
 from jobs.reporting.console import say, show_table, warn
+from jobs.reporting.metrics import Measured
 from jobs.reporting.serving import LoggedRequests, Offer, chosen_offer, drafter_offers, refused_options
 from pipeline.serving.figures import Measurement
 from pipeline.serving.pair import Pair
@@ -21,7 +22,8 @@ def show_measurement(measured: Measurement) -> None:
     say("Acceptance by position: " + " ".join(f"{share:.0%}" for share in measured.acceptance_by_position))
     if measured.identical_prompts is not None:
         say(f"Output identical to plain decoding: {measured.identical_prompts} of {measured.prompts} prompts")
-    for table in (evidence.against_table(measured), evidence.loads_table(measured), evidence.tried_table(measured)):
+    loads = evidence.loads_table(measured).without(evidence.GAIN)  # which the verdict states
+    for table in (evidence.against_table(measured), loads, evidence.tried_table(measured)):
         if table:
             show_table(list(map(_stacked, table.heads)), [list(map(_stacked, row)) for row in table.rows])
     _say_each(evidence.cache_lost(measured), *measured.not_timed)
@@ -40,8 +42,8 @@ def show_serving(pair: Pair, card: Path, measured: Measurement | None) -> None:
 
 def show_verdict(measured: Measurement | None, pair: Pair, logged: LoggedRequests) -> None:
     _say_each(*refused_options(pair, logged))
-    if measured is not None:
-        say(f"\nDeploy: {measured.deploy}. {measured.deploy_reason}")
+    verdict = measured or Measured()
+    say(f"\nDeploy: {verdict.deploy}. {verdict.deploy_reason}")
     if offer := chosen_offer(measured, pair):
         _show_offer(offer.label, offer)
 

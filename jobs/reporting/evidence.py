@@ -27,6 +27,14 @@ class Table:
     def __bool__(self) -> bool:
         return bool(self.rows)
 
+    def without(self, head: Cell) -> "Table":
+        place = self.heads.index(head)
+        heads, *rows = (line[:place] + line[place + 1 :] for line in (self.heads, *self.rows))
+        return Table(heads, rows)
+
+
+GAIN = Cell("Against the fastest rival", "95% interval")
+
 
 def span(interval: Interval, sign: str = "") -> str:
     return f"{interval[0]:{sign}.2f} to {interval[1]:{sign}.2f}" if interval else TOO_FEW
@@ -52,7 +60,7 @@ def loads_table(measured: Measurement) -> Table:
     heads = [
         Cell("Requests at once"),
         Cell("Speed-up", "95% interval"),
-        Cell("Against the fastest rival", "95% interval"),
+        GAIN,
         Cell("Tokens/s", "plain"),
         Cell("First token", "plain"),
         Cell("p95 of a request", "plain"),

@@ -66,7 +66,7 @@ class Measured:
     """What a run's summary repeats of its measurement. The defaults are those of a run that has none."""
 
     deploy: Deploy = "unclear"
-    deploy_reason: str = "Nothing was measured, as the run had no prompts for that. `blockdraft eval` measures it."
+    deploy_reason: str = "Nothing was measured for this export. `blockdraft eval` measures it."
     command: str | None = None
     accept_length: float | None = None
     accept_length_interval: list[float] | None = None

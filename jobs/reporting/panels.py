@@ -5,7 +5,7 @@ from typing import Any
 
 from jobs.config.schema import LOOKUP
 from jobs.config.secrets import scrubbed
-from jobs.reporting.metrics import StepMetrics
+from jobs.reporting.metrics import Measured, StepMetrics
 from pipeline.decoding.statistics import Score
 from pipeline.serving.figures import Measurement
 
@@ -53,7 +53,9 @@ def score_row(section: str, score: Score) -> Row:
     return {f"{section}/{name}": value for name, value in asdict(score).items()}
 
 
-def result_row(measured: Measurement) -> Row:
+def result_row(measured: Measurement | None) -> Row:
+    if measured is None:
+        return {"result/deploy": Measured.deploy, "result/deploy_reason": Measured.deploy_reason}
     figures = {name: getattr(measured, name) for name in RESULTS}
     figures["winner"] = measured.winner.title if measured.winner else None
     for one in measured.speed:

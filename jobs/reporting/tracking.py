@@ -111,8 +111,7 @@ class Tracker:
         self._log_once(AXES[section], score_row(section, score))
 
     def result(self, measured: Measurement | None, report: Path) -> None:
-        if measured is not None:
-            self.note(result_row(measured))
+        self.note(result_row(measured))
         page = PRIVATE.sub("", report.read_text(encoding="utf-8"))
         self._report = (page, measured.acceptance_by_position if measured else [])
         self._send_report()

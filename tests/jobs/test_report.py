@@ -79,11 +79,22 @@ def test_one_build_gives_one_verdict_everywhere_from_the_figures_shown(built):
     for text in texts_of(built):
         assert re.findall(r"Deploy: (\w+)", text) == [summary["deploy"]]
         assert summary["deploy_reason"] in text
-        assert f"{speed['gain']:.2f} times plain decoding" in text
+        assert f"{speed['speedup']:.2f}" in text
         assert "pays" not in text
         assert "in batches" not in text
     assert said.endswith(f"Deploy: {summary['deploy']}. {summary['deploy_reason']}\n")
     assert re.match(r"dflash drafter for \S+ Deploy: ", texts_of(built)[1])
+
+
+def test_eval_writes_a_report_with_its_own_verdict(built, logs, tmp_path, capsys):
+    runs.job("eval", tmp_path, logs, f"draft={built[0] / 'draft'}", "data.limit=2", "decode.max_new_tokens=2")
+    measured = runs.summary(tmp_path)
+    page = words((tmp_path / "report.html").read_text())
+    assert re.match(
+        rf"dflash drafter for \S+ Deploy: {measured['deploy']} {re.escape(measured['deploy_reason'])}", page
+    )
+    assert "Sample generations" in page
+    assert capsys.readouterr().out.endswith(f"Deploy: {measured['deploy']}. {measured['deploy_reason']}\n")
 
 
 def test_two_prompts_are_too_few_to_say(built):
