@@ -224,7 +224,7 @@ def _as_code(text: str) -> str:
 
 
 def _as_table(table: evidence.Table) -> str:
-    lines = [table.heads, ["---"] * len(table.heads), *table.rows]
+    lines = [table.heads, [evidence.Cell("---")] * len(table.heads), *table.rows]
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines) if table else ""
 
 

@@ -26,7 +26,7 @@ def show_measurement(measured: Measurement) -> None:
     for table in (evidence.against_table(measured), loads, evidence.tried_table(measured)):
         if table:
             show_table(list(map(_stacked, table.heads)), [list(map(_stacked, row)) for row in table.rows])
-    _say_each(evidence.cache_lost(measured), *measured.not_timed)
+    _say_each(evidence.cache_lost(measured), evidence.conditions(measured), *measured.not_timed)
 
 
 def show_serving(pair: Pair, card: Path, measured: Measurement | None) -> None:

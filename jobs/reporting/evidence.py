@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from actors.engines.registry import SERVERS
 from jobs.config.schema import LOOKUP
 from jobs.reporting.console import counted
 from pipeline.decoding.statistics import FEWEST_PROMPTS
@@ -70,7 +71,7 @@ def loads_table(measured: Measurement) -> Table:
             Cell(f"{one.concurrency:,}"),
             Cell(f"{one.speedup:.2f}", span(one.speedup_interval)),
             Cell(f"{one.gain:.2f} times {one.rival}", span(one.gain_interval)),
-            Cell(f"{one.tokens_per_second:,.0f}", f"{one.plain_tokens_per_second:,.0f}"),
+            Cell(_pace(one.tokens_per_second), _pace(one.plain_tokens_per_second)),
             Cell(_seconds(one.first_token_seconds), _seconds(one.plain_first_token_seconds)),
             Cell(_seconds(one.p95_seconds), _seconds(one.plain_p95_seconds)),
         ]
@@ -100,7 +101,7 @@ def arms_table(measured: Measurement) -> Table:
             Cell(one.arm.title),
             Cell(f"{load.concurrency:,}"),
             Cell(f"{load.speedup:.2f}", "" if one.arm.kind == "plain" else span(load.speedup_interval)),
-            Cell(f"{load.tokens_per_second:,.0f}"),
+            Cell(_pace(load.tokens_per_second)),
             Cell(_seconds(load.first_token_seconds)),
             Cell(_seconds(load.p95_seconds)),
             Cell(f"{one.cache_tokens:,}" if one.cache_tokens else "-"),
@@ -139,10 +140,16 @@ def conditions(measured: Measurement) -> str:
     if measured.date is None:
         return ""
     versions = " and ".join(f"{name} {version}" for name, version in measured.versions.items())
+    server = SERVERS.get(str(measured.timed_with))
+    timed = f"{server.title}'s server" if server else "blockdraft's own decoder"
     return (
         f"Measured on {measured.date}, on {measured.hardware}, in {measured.dtype} "
         f"at temperature {measured.temperature:g}, with {versions}."
-    )
+    ) + (f" The speeds are those of {timed}." if measured.timed_with else "")
+
+
+def _pace(tokens_per_second: float) -> str:
+    return f"{tokens_per_second:,.{int(tokens_per_second < 100)}f}"
 
 
 def _seconds(seconds: float | None) -> str:

@@ -61,7 +61,7 @@ def result_row(measured: Measurement | None) -> Row:
     for one in measured.speed:
         figures |= {f"{name}_at_{one.concurrency}": getattr(one, name) for name in RESULTS_AT_A_LOAD}
     figures["lookup_accept_length"] = next((one.accept_length for one in measured.against if one.name == LOOKUP), None)
-    row = {}
+    row: Row = {}
     for name, value in figures.items():
         if isinstance(value, list):
             row |= {f"{name}_low": value[0], f"{name}_high": value[1]}

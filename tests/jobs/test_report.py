@@ -56,7 +56,15 @@ def built(cluster, logs, tmp_path_factory):
     """A build from logs, with two held-out prompts, and what it printed."""
     folder = tmp_path_factory.mktemp("report") / "run"
     with redirect_stdout(StringIO()) as said:
-        runs.job("build", folder, logs, "train.steps=2", "drafter=dflash", "decode.max_new_tokens=8")
+        runs.job(
+            "build",
+            folder,
+            logs,
+            "drafter=dflash",
+            "train.steps=2",
+            "decode.max_new_tokens=8",
+            "decode.concurrency=[1]",
+        )
     return folder, said.getvalue()
 
 
@@ -80,6 +88,7 @@ def test_one_build_gives_one_verdict_everywhere_from_the_figures_shown(built):
         assert re.findall(r"Deploy: (\w+)", text) == [summary["deploy"]]
         assert summary["deploy_reason"] in text
         assert f"{speed['speedup']:.2f}" in text
+        assert "The speeds are those of blockdraft's own decoder." in text
         assert "pays" not in text
         assert "in batches" not in text
     assert said.endswith(f"Deploy: {summary['deploy']}. {summary['deploy_reason']}\n")
