@@ -60,7 +60,3 @@ def sizing(pair: "Pair") -> str:
     card = f"{pair.budget.card} with {pair.budget.card_gb:g} GB"
     text = f"The memory and the running requests of {' and '.join(sized)} are set for this card: {card}."
     return f"{text} For another, `blockdraft plan` gives the command." if sized else ""
-
-
-def remarks(pair: "Pair") -> dict[str, str]:
-    return {one.title: one.remark(pair) for one in SERVERS.values()}

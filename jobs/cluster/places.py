@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from actors.server_worker import ServerWorker
 
 from actors.engines.protocol import EngineSetup
 from actors.engines.registry import ENGINES
@@ -19,6 +18,7 @@ from actors.runtime.hardware import Hardware
 from actors.runtime.logs import Log
 from actors.runtime.placement import Placement, cluster_gpus, described, gpus_by_host, reserve
 from actors.runtime.pool import Pool, Supervision
+from actors.server_worker import ServerWorker
 from actors.target_worker import CacheSetup, TargetWorker
 from jobs.cluster.fitness import check_allowed, warn_of_emulated_bf16
 from jobs.cluster.moving import room_after_a_drain

@@ -6,13 +6,12 @@ from datetime import date
 from functools import cached_property, partial
 from pathlib import Path
 
-from actors.server_worker import ServerWorker
-
 import blockdraft
 from actors.engines.description import Description
 from actors.engines.registry import ENGINES
 from actors.engines.trials import Trial, Visit
 from actors.runtime.pool import Pool
+from actors.server_worker import ServerWorker
 from actors.target_worker import TargetWorker
 from jobs.cluster.places import Places
 from jobs.evaluation.arms import engine_to_time, own_arms, server_arms

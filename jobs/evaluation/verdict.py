@@ -39,8 +39,9 @@ def judge(evidence: Evidence) -> tuple[Deploy, str]:
         deploy, finding = "unclear", doubt
     where = evidence.server or "blockdraft's own decoder"
     rivals = _listed(list(dict.fromkeys(ARM_TITLES[arm.kind] for arm in evidence.rivals)))
-    figures = "; ".join(map(_gain, evidence.speed))
-    timed = f"Timed in {where} against {rivals}, it ran at {figures}."
+    fastest = "the fastest of them" if len(evidence.rivals) > 1 else "that"
+    figures = _listed(list(map(_gain, evidence.speed)))
+    timed = f"It was timed in {where} against {rivals}. Its speed over {fastest} is {figures}."
     return deploy, " ".join([finding, timed, *gaps, *([] if evidence.server else [NOT_A_SERVER])])
 
 
@@ -73,8 +74,8 @@ def _doubt(evidence: Evidence) -> str | None:
 
 
 def _gain(one: SpeedUnderLoad) -> str:
-    spread = " (95% interval {:.2f} to {:.2f})".format(*one.gain_interval) if one.gain_interval else ""
-    return f"{one.gain:.2f} times the speed of {one.rival}{spread} {_at([one])}"
+    spread = " ({:.2f} to {:.2f})".format(*one.gain_interval) if one.gain_interval else ""
+    return f"{one.gain:.2f}{spread} at a load of {one.concurrency}"
 
 
 def _at(speed: list[SpeedUnderLoad]) -> str:

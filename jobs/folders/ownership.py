@@ -122,7 +122,7 @@ def _check_outputs(folder: Path, command: str, checkpoints: list[Path]) -> None:
         if (command, name) == ("train", "summary.json") and is_written_by("prepare", folder):
             continue  # a recipe names one folder for both
         foreign = f"{path} was not written by blockdraft {command}, which would write over it. {cure}"
-        require(is_ours and (digests is not None or name not in NOT_YET_WRITTEN), foreign)
+        require(is_ours and (digests is not None or (command, name) not in NOT_YET_WRITTEN), foreign)
         if digests is not None and name in outputs.replaced:
             require(name in digests and path.is_file(), foreign)
             require(

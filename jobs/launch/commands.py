@@ -31,7 +31,7 @@ COMMANDS = {
     "train": Command("train a drafter, export it and measure it", _TRAINING),
     "eval": Command(
         "measure a drafter by real speculative decoding",
-        ("seed", "draft", "target", "drafter.proposals", *_PROMPTS, "eval.against", "decode", *_CAPTURERS),
+        ("seed", "draft", "target", "drafter.proposals", *_PROMPTS, "eval.against", "decode", "report", *_CAPTURERS),
     ),
     "prepare": Command(
         "tokenise data, and show what training would use",

@@ -8,7 +8,7 @@ from pipeline.serving.folder import is_our_export
 
 LONGEST_SUMMARY = 2**24  # bytes
 # Files that it never wrote, so that they are the user's in such a folder.
-NOT_YET_WRITTEN = ("preview.jsonl",)
+NOT_YET_WRITTEN = (("prepare", "preview.jsonl"), ("eval", "report.html"))
 
 
 def is_written_by(command: str, folder: Path) -> bool:

@@ -74,7 +74,9 @@ def test_the_winner_is_our_best_setting_and_the_verdict_shows_its_figures():
     assert (deploy, standings.winner(deploy), speed.best_proposals, speed.rival) == ("yes", FEWER, 3, LOOKUP.title)
     assert speed.speedup_interval[0] < 1.8 < speed.speedup_interval[1]
     assert speed.gain_interval[0] < 1.5 < speed.gain_interval[1]
-    assert f"in SGLang against lookup and plain decoding, it ran at {speed.gain:.2f} times" in reason
+    assert (
+        f"SGLang against lookup and plain decoding. Its speed over the fastest of them is {speed.gain:.2f} (" in reason
+    )
     assert [one.speedup for one in standings.tried] == pytest.approx([1.5, 1.8, 1.2, 1], rel=0.03)
     assert standings.cache_lost == 0.25
 
