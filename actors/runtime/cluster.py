@@ -11,10 +11,12 @@ from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import psutil
 import ray
 from ray._private import ray_constants, utils
+from ray._private.node import Node
 
 from actors.runtime.draining import hearing_notices, hold_vital_nodes
 from actors.runtime.environment import environment
@@ -32,6 +34,14 @@ LOOPBACK_ONLY = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
+}
+# Nobody reads a private cluster's statistics. Nor can an actor use a worker that was started without its environment.
+UNUSED_WORK = {
+    "enable_metrics_collection": False,
+    "event_stats": False,
+    "task_events_report_interval_ms": 0,
+    "enable_worker_prestart": False,
+    "prestart_worker_first_driver": False,
 }
 KERNEL_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 FOLDER_PREFIX = "blockdraft-"
@@ -113,12 +123,13 @@ def _start_head(folder: Path, store_gb: float | None) -> None:
         kernels = str(cache_home() / "kernels")
     actors_environment = {"HOME": str(Path.home()), "TMPDIR": str(folder), KERNEL_CACHE: kernels}
     try:
-        with environment(private_home(folder)), _deaf_to_sigterm():
+        with environment(private_home(folder)), _deaf_to_sigterm(), _without_monitors():
             _init(
                 "local",
                 include_dashboard=False,
                 object_store_memory=int(store_gb * 1e9) if store_gb else None,
                 runtime_env={"env_vars": actors_environment},
+                _system_config=dict(UNUSED_WORK),
                 _temp_dir=str(folder / "r"),  # Ray opens its own folder to everyone, so it lies inside a private one
             )
     except ValueError as error:
@@ -128,6 +139,14 @@ def _start_head(folder: Path, store_gb: float | None) -> None:
             f"Ray did not start ({first_line(error).partition('. ')[0].rstrip('.')}). The machine may be too busy, or "
             f"short of memory or of space in {folder.parent}. Run the same command again."
         ) from error
+
+
+@contextmanager
+def _without_monitors() -> Iterator[None]:
+    """Leave out the autoscaler, the relay of logs and all of the dashboard that can be. `ray.init` has no switches."""
+    unused = dict.fromkeys(("start_monitor", "start_log_monitor", "start_api_server"), lambda node, **options: None)
+    with patch.multiple(Node, **unused), patch.object(utils, "get_dashboard_dependency_error", ImportError):
+        yield
 
 
 @contextmanager
@@ -146,12 +165,8 @@ def _deaf_to_sigterm() -> Iterator[None]:
 def _init(address: str, **options: Any) -> None:
     """Keep SIGTERM, which Ray would take twice: in Python, to exit without a word, and natively, to dump its stack."""
     ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
-    usual = utils.set_sigterm_handler
-    utils.set_sigterm_handler = lambda sigterm_handler: None
-    try:
+    with patch.object(utils, "set_sigterm_handler", lambda sigterm_handler: None):
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
-    finally:
-        utils.set_sigterm_handler = usual
 
 
 def _end_head(folder: Path) -> None:
