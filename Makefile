@@ -23,7 +23,7 @@ install: .venv/.installed
 
 # Third parties' CPU builds, each in an environment of its own that lies on top of ours.
 define environment
-	$(PYTHON) -m venv $(1)
+	$(BIN)/python -m venv $(1)
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 	    >"$$($(1)/bin/python -c 'import site; print(site.getsitepackages()[0])')/blockdraft-base.pth"
 endef

@@ -21,6 +21,23 @@ def private_caches(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def forked_engines(tmp_path_factory):
+    """While this file exists, engines on a CPU fork their processes. See tests/forking."""
+    flag = tmp_path_factory.mktemp("engines") / "fork"
+    flag.touch()
+    os.environ["FORK_ENGINES"] = str(flag)
+    return flag
+
+
+@pytest.fixture
+def spawned_engines(forked_engines):
+    """An engine's processes start from nothing, as a user's do. For what they import, inherit and leave behind."""
+    forked_engines.unlink()
+    yield
+    forked_engines.touch()
+
+
 @pytest.fixture(scope="session")
 def cluster(private_caches):
     """One private Ray cluster for all jobs that run in the tests' own process."""

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 ENVIRONMENT = {
-    "PYTHONPATH": str(Path(__file__).parent / "platform"),
+    "PYTHONPATH": f"{Path(__file__).parent / 'platform'}:{Path(__file__).parents[1] / 'forking'}",
     "TRITON_INTERPRET": "1",
     "TORCHDYNAMO_DISABLE": "1",
     "SGLANG_CPU_OMP_THREADS_BIND": "0|1",

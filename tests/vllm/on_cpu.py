@@ -4,7 +4,7 @@ from pathlib import Path
 
 ENVIRONMENT = {
     # `vllm serve` asks for the version of the package `vllm`, and the CPU build has another name.
-    "PYTHONPATH": str(Path(__file__).parent / "metadata"),
+    "PYTHONPATH": f"{Path(__file__).parent / 'metadata'}:{Path(__file__).parents[1] / 'forking'}",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "TORCHDYNAMO_DISABLE": "1",
 }
