@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+unexport MAKEFLAGS # some tests run make, as a user would
 
 .PHONY: install demo demo-data test test-system test-sglang test-vllm test-llamacpp test-gpu test-gpu-dry lint soak
 
