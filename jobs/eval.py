@@ -26,8 +26,10 @@ from jobs.inputs.prompts import PromptReader
 from jobs.inputs.sources import data_sources, outputs_but_answers
 from jobs.inputs.target import as_served, is_retargeted, target_of_drafter
 from jobs.launch.cli import main
-from jobs.reporting.closing import show_measurement
+from jobs.reporting.closing import show_measurement, show_verdict
 from jobs.reporting.console import say
+from jobs.reporting.report import write_eval_report
+from jobs.reporting.serving import LoggedRequests
 from jobs.resolving.layout import resolve_layout
 from jobs.training.record import read_record
 from pipeline.drafters.config import DrafterConfig
@@ -60,8 +62,11 @@ def run(invocation: Invocation) -> dict[str, Any]:
         ):
             budget = pool.result(pool.submit(TargetWorker.serving_budget, setup.ours.pair.config))
             measured = evaluate(setup, budget, places, pool, reader, folder)
+    pair = replace(setup.ours.pair, budget=budget)
+    report = write_eval_report(folder, measured, pair, reader.chat.tokenizer, settings)
+    say(f"The report is {report}, with the figures and the generations beside it.")
     show_measurement(measured)
-    say(f"The figures and the generations are in {folder}")
+    show_verdict(measured, pair, LoggedRequests())
     return asdict(measured)
 
 

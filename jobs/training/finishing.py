@@ -1,6 +1,6 @@
 """What follows the last step: export the drafter, measure it, report, and publish."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 
 from actors.engines.protocol import Draft
@@ -13,10 +13,11 @@ from jobs.exporting.hub import check_push, push
 from jobs.exporting.vocabulary import keep_frequent_tokens
 from jobs.exporting.writing import pair_of_run, write_export
 from jobs.reporting.card import read_findings, write_model_card
-from jobs.reporting.closing import show_measurement, show_serving
-from jobs.reporting.console import say
-from jobs.reporting.metrics import RunSummary, time_spent
+from jobs.reporting.closing import show_measurement, show_serving, show_verdict
+from jobs.reporting.console import counted, say
+from jobs.reporting.metrics import Measured, RunSummary, time_spent
 from jobs.reporting.report import read_samples, write_report
+from jobs.reporting.serving import LoggedRequests
 from jobs.reporting.tracking import RunLog
 from jobs.training.run import Run
 from jobs.training.workers import Workers
@@ -65,14 +66,13 @@ def report_run(
     metrics = log.metrics.read()
     summary = RunSummary(
         **asdict(time_spent(metrics, on_gpus=run.job.layout.device == "cuda")),
+        **{one.name: getattr(measured, one.name) for one in fields(Measured) if measured},
         steps=state.step,
         skipped_steps=state.skipped_steps,
         train_samples=run.sampler.epoch_samples,
-        accept_length=measured.accept_length if measured else None,
-        accept_length_interval=measured.accept_length_interval if measured else None,
-        prompts_trained_on=measured.prompts_trained_on if measured else None,
-        speed=measured.speed if measured else [],
+        whole_time=log.tracker.clock.read(),
         data=run.record.data.use,
+        logged_requests=LoggedRequests.of(own.tally for own in run.record.data.prepared),
         start_up_check=unchecked,
         serving=budget,
     )
@@ -91,6 +91,7 @@ def report_run(
         scores=log.scores.read(),
         scored_on=run.prompts.description,
         spent=summary,
+        hardware=f"{counted(run.job.layout.gpus, 'GPU')} ({budget.card})" if budget.card else "the CPU",
         measured=measured,
         samples=samples,
     )
@@ -104,6 +105,7 @@ def publish(result: Result, export: ExportSettings) -> None:
     if result.measured is not None:
         show_measurement(result.measured)
     say("\n  ".join([result.summary.data.sentence, *result.summary.data.reasons]))
-    show_serving(result.pair, result.card)
+    show_serving(result.pair, result.card, result.measured)
+    show_verdict(result.measured, result.pair, result.summary.logged_requests)
     check_push(export, result.pair.origin)  # again, since a run takes hours
     push(export, result.pair, result.card.parent, run=result.report.parent)
