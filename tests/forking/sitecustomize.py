@@ -24,7 +24,7 @@ def get_context(self, method=None):
 
 
 def inspect_models_in_place():
-    """A plugin for vLLM, which starts another Python to look at each model's class."""
+    """A plugin for vLLM, which would start another Python to look at each model's class."""
     from vllm.model_executor.models import registry
 
     in_subprocess = registry._run_in_subprocess
@@ -36,7 +36,7 @@ def begin_afresh():
     signal.set_wakeup_fd(-1)
     for number in (signal.SIGTERM, signal.SIGQUIT):
         signal.signal(number, signal.SIG_DFL)
-    if "ray" in sys.modules:  # whose own copy of this function has taken the place where a title is written
+    if "ray" in sys.modules:  # once Ray's copy of this function has run, the package's own does nothing
         importlib.import_module("setproctitle").setproctitle = sys.modules["ray._raylet"].setproctitle
     if "sglang.srt.plugins" in sys.modules:
         forget_sglangs_plugins()
