@@ -1,16 +1,14 @@
-"""A rolling window of questions on each engine, so that no answer waits for a longer one."""
+"""A rolling window of questions on each engine or on the user's server, so that no answer waits for a longer one."""
 
 import math
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
 
 from actors.runtime.pool import Call, Pool
 from actors.target_worker import TargetWorker
 from pipeline.data.chat.answering import Question
+from pipeline.data.chat.dialogues import Dialogues, Records, Writer
 from pipeline.decoding.requests import DecodeOptions
-
-Records = dict[str, dict[str, Any]]  # by their questions' keys
 
 
 def answer_all(
@@ -42,4 +40,22 @@ def answer_all(
             for key in records:
                 del held[index][key]
             refill(index)
+            yield records
+
+
+def answer_on_server(
+    server: Writer,
+    dialogues: Dialogues,
+    questions: Iterator[Question],
+    options: DecodeOptions,
+    seed: int,
+    longest: int,
+) -> Iterator[Records]:
+    """Yield records as they are finished. The server never has more than a batch of requests."""
+    while True:
+        for question in islice(questions, options.batch_size - len(dialogues)):
+            dialogues.begin(server, question, options, seed, longest)
+        if not dialogues:
+            return
+        if records := dialogues.advance(server, options):
             yield records

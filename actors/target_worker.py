@@ -22,7 +22,8 @@ from actors.engines.protocol import Draft, Engine, EngineSetup, Purpose
 from actors.engines.registry import ENGINES, serving_budget
 from actors.runtime.hardware import Hardware
 from pipeline.blocks import Ints, MicroBatch
-from pipeline.data.chat.answering import Dialogue, Question
+from pipeline.data.chat.answering import Question
+from pipeline.data.chat.dialogues import Dialogues, Records
 from pipeline.data.chat.template import ChatFormat
 from pipeline.data.chat.thinking import ThinkingFinder
 from pipeline.data.feature_cache import FeatureCache
@@ -59,7 +60,6 @@ class TargetWorker:
         self._date = date
         _, self._dtype = hardware.claim()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})  # by which an engine ends its own processes
-        self._dialogues: dict[str, Dialogue] = {}
         self._thinking = ThinkingFinder(setup.target, template_options)
         self._running: dict[Purpose, Engine] = {}  # never more than one
         self._cache = None
@@ -94,6 +94,10 @@ class TargetWorker:
     @cached_property
     def _chat(self) -> ChatFormat:
         return ChatFormat(self._setup.target, self._template_options, self._date)
+
+    @cached_property
+    def _dialogues(self) -> Dialogues:
+        return Dialogues(self._chat, self._thinking)
 
     def check_installation(self) -> str | None:
         return ENGINES[self._setup.name].check_installation(for_capture=bool(self._setup.taps))
@@ -180,30 +184,20 @@ class TargetWorker:
     def most_running(self, tokens_each: float, draft: Draft | None) -> int | None:
         return self._engine(draft or "plain").most_running(tokens_each)
 
-    def answer(
-        self, questions: list[Question], options: DecodeOptions, seed: int, longest: int
-    ) -> dict[str, dict[str, Any]]:
+    def answer(self, questions: list[Question], options: DecodeOptions, seed: int, longest: int) -> Records:
         """Go on with these questions, and return the records of some that are done, by their keys.
 
         The caller repeats those that are still open, so an actor that takes a dead one's place needs nothing else.
         """
         engine = self._engine("plain")
         for question in questions:
-            if question.key not in self._dialogues:
-                dialogue = self._dialogues[question.key] = Dialogue(question, self._chat, seed, longest)
-                engine.submit(question.key, self._thinking.marked(dialogue.request()), options)
-        records: dict[str, dict[str, Any]] = {}
+            self._dialogues.begin(engine, question, options, seed, longest)
+        records: Records = {}
         deadline = time.monotonic() + ROUND_SECONDS
         # Half of the questions wait in the engine's queue. Return before that runs dry.
         enough = max(1, options.batch_size // 2)
         while self._dialogues and len(records) < enough and not (records and time.monotonic() > deadline):
-            for key, generation in engine.collect().items():
-                dialogue = self._dialogues[key]
-                dialogue.take(generation)
-                if dialogue.is_over:
-                    records[key] = self._dialogues.pop(key).record
-                else:
-                    engine.submit(key, self._thinking.marked(dialogue.request()), options)
+            records |= self._dialogues.advance(engine, options)
         return records
 
     def close(self) -> None:

@@ -19,6 +19,7 @@ from jobs.config.validation import with_values
 from jobs.config.values import input_paths
 from jobs.folders.outputs import ANSWERS, has_begun
 from jobs.folders.ownership import check_free, owned
+from jobs.inputs.server import meet_server, within
 from jobs.inputs.sources import data_sources, outputs_but_answers
 from jobs.launch.cli import main
 from jobs.migrations.checkpoints import reads_prompts_as_today
@@ -59,8 +60,10 @@ def _build(invocation: Invocation, tracker: Tracker) -> dict[str, Any]:
     )
     for command in ("regenerate", "train"):
         check_free(folder, command, input_paths(invocation.settings))
+    longest_request = None if has_begun(folder) else meet_server(invocation.settings)
     _announce("plan", {}, tracker)
     planned, account, expected = _plan(invocation)
+    planned = within(longest_request, planned, invocation)
     hours = account.hours
     has_trained = bool(Checkpoints(folder / "checkpoints").steps())
     keeper = None

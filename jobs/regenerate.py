@@ -2,13 +2,14 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
-from itertools import takewhile
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
-from actors.answering import answer_all
+from actors.answering import answer_all, answer_on_server
 from actors.engines.registry import ENGINES
 from jobs.cluster.places import check_split, gpus_at_hand, reserve_places
 from jobs.config.keeping import KeptSettings, as_begun, deciding_values
@@ -19,16 +20,22 @@ from jobs.config.validation import with_values
 from jobs.folders.outputs import ANSWERS, JOURNAL, has_begun
 from jobs.inputs.prompts import PromptReader, decode_options
 from jobs.inputs.questions import CHANGED, Questions
+from jobs.inputs.server import meet_server, open_server, within
 from jobs.inputs.sources import data_sources, longest_sample, outputs_but_answers, refuse_test_sets, skipped_by_reason
 from jobs.inputs.target import as_served, open_target
 from jobs.launch.cli import main
 from jobs.migrations.journals import upgrade_journal
 from jobs.reporting.console import Bar, counted, say, warn
 from jobs.resolving.layout import resolve_layout
+from pipeline.data.chat.answering import Question
+from pipeline.data.chat.dialogues import Dialogues, Records
+from pipeline.data.chat.template import ChatFormat
+from pipeline.data.chat.thinking import ThinkingFinder
 from pipeline.data.journal import TARGET, TOKENIZER, Journal, header_of
 from pipeline.data.reading.sources import Source
 from pipeline.errors import require
 from pipeline.files import digest, replacing
+from pipeline.target.likeness import MOST_PROMPTS
 from pipeline.target.spec import TargetSpec
 
 SAMPLING = ("seed", "decode.max_new_tokens", "decode.temperature", "decode.top_k", "decode.top_p")
@@ -45,8 +52,9 @@ class Answers:
 
 
 def run(invocation: Invocation) -> dict[str, Any]:
-    with gpus_at_hand(invocation.settings) as gpus:
-        answering = Answering(invocation, gpus)
+    settings = within(meet_server(invocation.settings), invocation.settings, invocation)
+    with nullcontext(0) if settings.target.url else gpus_at_hand(settings) as gpus:
+        answering = Answering(replace(invocation, settings=settings), gpus)
         answering.answer()
         return asdict(answering.finish())
 
@@ -60,13 +68,15 @@ class Answering:
         self._on_progress = on_progress
         folder = self._folder = invocation.folder
         settings = self._settings = _own_settings(invocation)
-        self._layout = resolve_layout(settings, gpus)
+        if not settings.target.url:
+            self._layout = resolve_layout(settings, gpus)
         self._sources = data_sources(settings.data, "prompts.jsonl", outputs_but_answers(folder))
         if not has_begun(folder):
             refuse_test_sets(self._sources)
         target = self._target = as_served(open_target(settings.target), settings)
-        ENGINES[settings.target.engine].check_target(target, None)
-        check_split(settings.target, target, None)
+        if not settings.target.url:
+            ENGINES[settings.target.engine].check_target(target, None)
+            check_split(settings.target, target, None)
         reader = self._reader = PromptReader(settings.data, settings.decode, target, settings.seed)
         upgrade_journal(folder / JOURNAL, target, reader.chat)
         self._journal = Journal(folder / JOURNAL, _identity(settings, target, reader), reader.chat.date)
@@ -136,13 +146,25 @@ class Answering:
         return Questions(sources, self._settings.data, self._reader, self._journal, self._longest)
 
     def _answer(self, will_train: bool, is_enough: Callable[[int], bool]) -> None:
-        settings = self._settings
-        options = decode_options(settings.decode)
-        every_gpu = settings.regenerate.engines is None
         count = self._unanswered
         before = len(self._questions.entries) - count
         asked = takewhile(lambda numbered: not is_enough(numbered[0]), enumerate(self._questions.unanswered(), before))
         questions = (question for _, question in asked)
+        writing = self._on_server(questions) if self._settings.target.url else self._on_engines(questions, will_train)
+        with writing as finished, Bar(count) as bar:
+            done = 0
+            for records in finished:
+                self._journal.add(records)
+                done += len(records)
+                bar.update(done, "records answered")
+                self._on_progress(before + done, before + count)
+        require(done == count or is_enough(before + done), CHANGED)
+
+    @contextmanager
+    def _on_engines(self, questions: Iterator[Question], will_train: bool) -> Iterator[Iterator[Records]]:
+        settings = self._settings
+        options = decode_options(settings.decode)
+        every_gpu = settings.regenerate.engines is None
         with (
             reserve_places(self._layout, settings, self._folder, every_gpu=every_gpu, will_train=will_train) as places,
             places.target_pool(
@@ -152,15 +174,22 @@ class Answering:
                 template_options=self._reader.chat.options,
                 date=self._journal.date,
             ) as pool,
-            Bar(count) as bar,
         ):
-            done = 0
-            for records in answer_all(pool, questions, count, options, settings.seed, self._longest):
-                self._journal.add(records)
-                done += len(records)
-                bar.update(done, "records answered")
-                self._on_progress(before + done, before + count)
-        require(done == count or is_enough(before + done), CHANGED)
+            yield answer_all(pool, questions, self._unanswered, options, settings.seed, self._longest)
+
+    @contextmanager
+    def _on_server(self, questions: Iterator[Question]) -> Iterator[Iterator[Records]]:
+        settings = self._settings
+        options = decode_options(settings.decode)
+        chat = ChatFormat(self._target, self._reader.chat.options, self._journal.date)
+        prompts = [chat.prompt(question.example) for question in islice(self._questions.unanswered(), MOST_PROMPTS)]
+        require(prompts, CHANGED)
+        with closing(open_server(settings, self._target)) as server:
+            say("Comparing the server's model with the target, which runs once on this machine's processor.")
+            served = server.check(prompts, self._longest)
+            say(f"The server answers as {served.name}, up to {counted(options.batch_size, 'request')} at a time.")
+            dialogues = Dialogues(chat, ThinkingFinder(self._target, chat.options))
+            yield answer_on_server(server, dialogues, questions, options, settings.seed, self._longest)
 
     def _write_out(self, path: Path) -> int:
         """Write the answers in the order of the data, and count the truncated ones."""

@@ -18,6 +18,7 @@ from pipeline.files import digest, require_folder
 from pipeline.training.checkpoint import Checkpoints
 
 WRITTEN_TO = ("output_dir", "data.cache_dir", "cache.dir")
+USE_A_SERVER = ("regenerate", "build", "plan")
 STORED_AS_GIVEN = ("data.columns", "drafter.rope_parameters")  # in reasons for skipping, and in a drafter's config
 
 
@@ -48,6 +49,10 @@ def invocation_of(command: str, written: Written) -> Invocation:
             raise UserError(f"{error} The settings that were not given come from {file}.") from error
         if settings != without_it and "output_dir" not in written.typed:
             warnings.append(f"{folder} holds a run, so the settings that were not given come from {file}.")
+    if settings.target.url and command not in USE_A_SERVER:
+        settings = replace(settings, target=replace(settings.target, url=None, served_name=None))
+        if "target.url" in written.typed:
+            warnings.append(f"{command} does not use target.url. That server only answers for regenerate and build.")
     if written.subfolder:
         settings = _in_one_group(settings, folder.parent, written.varied)
     return Invocation(settings, folder, written, {*written.keys, *dict(flatten(saved))}, warnings)

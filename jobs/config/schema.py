@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, with_config
 
@@ -33,7 +34,7 @@ INPUTS = (
 # Other keys whose values are the user's own text, which needs no quotes on a command line.
 TEXT = (
     *("output_dir", "data.cache_dir", "cache.dir", "wandb.name", "wandb.group", "target.revision", "data.revision"),
-    *("data.columns.messages", "data.columns.prompt", "data.columns.response"),
+    *("data.columns.messages", "data.columns.prompt", "data.columns.response", "target.served_name"),
 )
 # The sections that take keys which are not declared here.
 OPEN = ("schedule", "drafter", "target.options", "data.template_options")
@@ -92,6 +93,15 @@ def _usable_path(path: str) -> str:
     return path
 
 
+def _is_address(text: str) -> bool:
+    try:
+        url = urlsplit(text)
+        is_whole = url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0
+    except ValueError:
+        return False
+    return is_whole and text.isprintable() and " " not in text and "@" not in url.path + url.query + url.fragment
+
+
 def _known_encoding(name: str) -> str:
     try:
         "".encode(name)
@@ -129,11 +139,20 @@ class TargetSettings:
     )
     engine: Annotated[str, _one_of(ENGINES)] = option("transformers", f"What runs the target: {_listed(ENGINES)}")
     trust_remote_code: bool = option(False, "Run code that ships with the model")
-    url: str | None = option(None, "A running OpenAI-compatible server of the target, which writes the answers")
+    url: str | None = option(
+        None, "A running SGLang or vLLM server that answers for `regenerate` and `build`. Its key: `BLOCKDRAFT_API_KEY`"
+    )
+    served_name: str | None = option(None, "The target's name at `target.url`. Unset: found among the server's models")
     tensor_parallel: Processes = option(1, "GPUs for each serving engine")
     options: dict[str, Any] = option(
         dict, "Arguments for the serving engine, such as `target.options.chunked_prefill_size=4096`"
     )
+
+    def __post_init__(self) -> None:
+        require(
+            self.url is None or _is_address(self.url),  # it is not quoted, as a password in it might not be found
+            "target.url should be like http://HOST:8000/v1. In a password, write / as %2F, ? as %3F and # as %23.",
+        )
 
 
 @dataclass(frozen=True)
@@ -354,7 +373,7 @@ class ClusterSettings:
         None, "The object store of a private cluster. Unset: Ray's choice"
     )
     wait_seconds: Seconds | None = option(None, "How long to wait for GPUs that other jobs hold. Unset: no limit")
-    timeout: Seconds = option(1800, "Seconds without progress after which an actor counts as hung")
+    timeout: Seconds = option(1800, "Seconds without progress after which an actor or `target.url` counts as hung")
     max_restarts: CountOrZero = option(3, "Restarts in a row without progress")
 
 

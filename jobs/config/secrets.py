@@ -32,10 +32,13 @@ def without_text(value: Any) -> Any:
 
 
 def refuse_masks(values: Values, typed: Collection[str] = ()) -> None:
-    """Refuse settings that have come back from a masked view. What is typed is meant as it is."""
+    """Refuse settings that have come back from a masked view. What is typed is meant as it is.
+
+    A job may never need its server, so target.url is refused only where it is used.
+    """
     for key, value in flatten(values):
         has_mask = masked({key: value}, lambda secret: secret.replace(MASK, "")) != masked({key: value}, str)
-        require(is_among(key, typed) or not (has_mask or was_masked(value)), give_again(key))
+        require(is_among(key, (*typed, "target.url")) or not (has_mask or was_masked(value)), give_again(key))
 
 
 def give_again(key: str) -> str:
