@@ -4,10 +4,11 @@ import http.client
 import json
 import threading
 from contextlib import contextmanager, suppress
+from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from pipeline.decoding.decoder import Decoder
-from pipeline.decoding.requests import DecodeOptions, Grammar, Request, Thinking
+from pipeline.decoding.requests import DecodeOptions, Grammar, Request
 from pipeline.decoding.sampling import Sampling
 
 
@@ -46,8 +47,13 @@ def listening(owner):
             server.shutdown()
 
 
+@cache
+def _parts_of(target):
+    return target.spec.tokenizer(), Decoder(target)
+
+
 class TinyServer:
-    """`models` are loaded targets by their names. With `thinking`, it holds a grammar back, as vLLM's reasoning parser does."""
+    """`models` are targets by their names. With `thinking`, it holds a grammar back, as a reasoning parser does."""
 
     def __init__(self, models, longest=512, thinking=None):
         self.models = models
@@ -61,14 +67,14 @@ class TinyServer:
             return http.reply(200, json.dumps({"data": cards}))
         if http.path != "/v1/completions" or body["model"] not in self.models:
             return http.refuse(404, "Not Found")
-        target = self.models[body["model"]]
+        tokenizer, decoder = _parts_of(self.models[body["model"]])
         prompt = body["prompt"]
-        prompt = target.spec.tokenizer().encode(prompt) if isinstance(prompt, str) else prompt
+        prompt = tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
         grammar, thinking = self._grammar(body.get("structured_outputs", {}))
         sampling = Sampling(body.get("temperature", 0), max(0, body.get("top_k", 0)), body.get("top_p", 1))
         request = Request(prompt, body.get("seed", 0), grammar, thinking=thinking)
         with self._decoding:
-            (written,) = Decoder(target).decode([request], DecodeOptions(body["max_tokens"], sampling))
+            (written,) = decoder.decode([request], DecodeOptions(body["max_tokens"], sampling))
         choices = [{"token_ids": [token]} for token in written.output_ids]
         if body.get("return_token_ids"):
             choices[0]["prompt_token_ids"] = prompt
@@ -79,7 +85,7 @@ class TinyServer:
         chunks.append({"choices": [], "usage": {"completion_tokens": len(written.output_ids)}})
         return http.reply(200, "".join(f"data: {text}\n\n" for text in [*map(json.dumps, chunks), "[DONE]"]))
 
-    def _grammar(self, given) -> tuple[Grammar | None, Thinking | None]:
+    def _grammar(self, given):
         return (Grammar("regex", given["regex"]), self.thinking) if "regex" in given else (None, None)
 
 
@@ -113,7 +119,8 @@ class Gateway:
     def _forward(self, client, body):
         connection = http.client.HTTPConnection("127.0.0.1", self.upstream)
         try:
-            connection.request(client.command, client.path, json.dumps(body), {"content-type": "application/json"})
+            headers = {"content-type": "application/json", "authorization": client.headers["authorization"]}
+            connection.request(client.command, client.path, json.dumps(body), headers)
             reply = connection.getresponse()
             return reply.status, reply.read().decode()
         except (OSError, http.client.HTTPException):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import pkgutil
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -13,6 +14,7 @@ import numpy as np
 from openai import AsyncOpenAI
 
 from actors.engines.client import BrokenStream, Client
+from actors.engines.registry import SERVERS
 from actors.engines.retrying import Refused, Retrier, hear_chunk
 from pipeline.decoding.grammar import GrammarCompiler
 from pipeline.decoding.requests import DecodeOptions, Generation, Request
@@ -76,6 +78,15 @@ class RemoteServer(Client):
         self._loop.run_until_complete(self._find_target())
         return self._served
 
+    def close(self) -> None:
+        """Also end a check that a signal has cut short, and the streams that the library has left open."""
+        while tasks := asyncio.all_tasks(self._loop):
+            for task in tasks:
+                task.cancel()
+            self._loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
+        self._loop.run_until_complete(self._loop.shutdown_asyncgens())
+        super().close()
+
     async def complete(self, request: Request, options: DecodeOptions) -> Generation:
         waited = self._waits_for_reasoning
         generation = await self._answer(replace(request, thinking=None) if waited else request, options)
@@ -114,8 +125,9 @@ class RemoteServer(Client):
     def _own_fields(self, request: Request) -> dict[str, Any]:
         """A gateway hides which engine is behind it. Each ignores the other's spelling of a grammar."""
         fields: dict[str, Any] = {"seed": request.seed}
-        if request.grammar:  # TEMP
-            fields |= {"regex": request.grammar.text, "structured_outputs": {"regex": request.grammar.text}}
+        for engine in SERVERS.values():
+            if engine.server and request.grammar:
+                fields |= pkgutil.resolve_name(engine.server).grammar_fields(request, {})
         return fields
 
     @cached_property
@@ -169,7 +181,7 @@ class RemoteServer(Client):
         if distance.is_noticeable and not self._distance.is_noticeable:
             self._warn(
                 f"{model.name} at target.url differs from {self._target.source.name} in {distance.share:.0%} of its "
-                "tokens. A quantised copy may. If it is not one, it is another fine-tune: stop, and correct target.path."
+                "tokens. A quantised copy may. If it is none, it is another fine-tune: stop, and mend target.path."
             )
         self._distance = distance
 
@@ -252,9 +264,7 @@ class RemoteServer(Client):
         try:
             return await self._retrier.run(request)
         except Refused as refusal:
-            cure = (
-                CURES.get(refusal.status) or "It must be SGLang or vLLM, and any gateway must pass requests on whole."
-            )
+            cure = CURES.get(refusal.status) or "It must be SGLang or vLLM, and a gateway must pass requests on whole."
             raise Unfit(f"The server at target.url refused a request ({refusal}). {cure}") from None
 
 

@@ -61,6 +61,9 @@ class Reference:
     """The shortfall of every token at each place of some answers. The target runs once, on the CPU, to make it."""
 
     def __init__(self, target: TargetSpec, passages: list[Passage]) -> None:
+        from transformers.utils.logging import disable_progress_bar
+
+        disable_progress_bar()  # or the console would get one for every few layers
         self._passages = passages
         rows = [passage.prompt + passage.answer for passage in passages]
         padded = np.array([row + [0] * (max(map(len, rows)) - len(row)) for row in rows])

@@ -88,15 +88,22 @@ def test_turns_grammars_and_samples_are_those_of_our_engine_which_can_finish_the
 
 def test_nothing_is_lost_or_doubled_by_faults_that_pass(regenerate, gateway, tmp_path, capsys):
     times = []
-    faults = in_turn(refusing(429, retry_after="0.5"), refusing(503), "cut", lambda http: "done", None, "stall")
+    faults = in_turn(refusing(429, retry_after="0.5"), refusing(503), "cut", lambda http: "done")
     gateway.fault = lambda http, body: times.append((time.monotonic(), body.get("seed"))) or faults(http, body)
     nowhere = ("cluster.address=127.0.0.1:1", "cluster.device=cuda", "target.engine=vllm")  # none of which it needs
-    assert_greedy(regenerate("decode.batch_size=3", "cluster.timeout=8", *nowhere, url=f"{gateway.url}/v1/"))
+    assert_greedy(regenerate("decode.batch_size=3", *nowhere, url=f"{gateway.url}/v1/"))
     assert (faults.left, len(saved(tmp_path / "run")), gateway.most_at_once) == ([], len(PROMPTS), 3)
     refused = next(seed for _, seed in times if seed)
     first, again, *_ = (when for when, seed in times if seed == refused)
     assert again - first >= 0.5
     assert "Waiting for the server at target.url (HTTP " in capsys.readouterr().err
+
+
+def test_a_stream_that_stalls_is_asked_for_again(regenerate, gateway, monkeypatch):
+    monkeypatch.setattr(retrying, "SILENT_SHARE", 0.01)
+    gateway.fault = in_turn("stall")
+    assert_greedy(regenerate("cluster.timeout=100", rows=PROMPTS[:1]), PROMPTS[:1])
+    assert gateway.fault.left == []
 
 
 def test_it_gives_up_on_a_server_that_is_not_there_or_cuts_every_answer(regenerate, gateway, monkeypatch):
@@ -105,8 +112,8 @@ def test_it_gives_up_on_a_server_that_is_not_there_or_cuts_every_answer(regenera
         closed.bind(("127.0.0.1", 0))
         regenerate(url=f"http://127.0.0.1:{closed.getsockname()[1]}")
     gateway.fault = lambda http, body: "cut" if is_an_answer(body) else None
-    with pytest.raises(UserError, match="no progress for 1 seconds"):
-        regenerate("cluster.timeout=1", rows=PROMPTS[:1])
+    with pytest.raises(UserError, match="no progress for 2 seconds"):
+        regenerate("cluster.timeout=2", rows=PROMPTS[:1])
 
 
 def test_another_model_is_refused_before_any_answer(regenerate, server, gateway, model, tmp_path):
