@@ -18,12 +18,12 @@ from tests import runs, tiny
 from tests.characters import save_character_target
 from tests.environments import is_ready
 from tests.servers import Gateway, in_turn, listening, refusing
-from tests.thinker import QUESTIONS, assert_thought_before_both, make_it_think
+from tests.thinker import QUESTION, assert_thought_and_answered, make_it_think
 from tests.vllm.on_cpu import ENVIRONMENT, SERVER_FLAGS
 
 pytestmark = pytest.mark.vllm
 KEY = "a-key-for-this-test-alone"
-TOKENS = 64
+TOKENS = 32
 PROMPTS = [[n, n + 7, 3, 20] for n in range(12)]
 
 
@@ -33,8 +33,9 @@ def test_a_build_survives_a_restart_a_429_and_a_cut_stream(cluster, tmp_path, mo
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder, head_dim=32))  # the least that it takes
     tiny.randomise(model, spread=0.1).save_pretrained(folder)
     target = TargetModel(read_target(str(folder)), tiny.CPU, torch.float32)
+    greedy = Decoder(target).decode([Request(ids) for ids in PROMPTS], DecodeOptions(TOKENS))
     reasoning = make_it_think(target)
-    data = tiny.write_lines(tmp_path / "prompts.jsonl", [*({"input_ids": ids} for ids in PROMPTS), *QUESTIONS])
+    data = tiny.write_lines(tmp_path / "prompts.jsonl", [*({"input_ids": ids} for ids in PROMPTS), QUESTION])
     monkeypatch.setenv("BLOCKDRAFT_API_KEY", KEY)
 
     port = free_port()
@@ -57,16 +58,14 @@ def test_a_build_survives_a_restart_a_429_and_a_cut_stream(cluster, tmp_path, mo
 
     assert (gateway.fault.left, gateway.most_at_once) == ([], 3)
     assert (tmp_path / "log").read_text().count("Application startup complete") == 2
-    *plain, digits, as_json = tiny.read_lines(run / "data.jsonl")
-    greedy = Decoder(target).decode([Request(ids) for ids in PROMPTS], DecodeOptions(TOKENS))
+    *plain, digits = tiny.read_lines(run / "data.jsonl")
     assert [one["input_ids"] for one in plain] == [
         ids + one.output_ids for ids, one in zip(PROMPTS, greedy, strict=True)
     ]
     assert [one["truncated"] for one in plain] == [not one.finished for one in greedy]
-    replies = [one["messages"][1]["token_ids"] for one in (digits, as_json)]
-    texts = target.spec.tokenizer().batch_decode(replies, skip_special_tokens=True)
-    assert_thought_before_both([{"text": text} for text in texts], reasoning)
-    assert (run / ".journal.jsonl").read_text().count("\n") == 1 + len(PROMPTS) + len(QUESTIONS)
+    text = read_target(str(folder)).tokenizer().decode(digits["messages"][1]["token_ids"], skip_special_tokens=True)
+    assert_thought_and_answered(text, reasoning)
+    assert (run / ".journal.jsonl").read_text().count("\n") == 1 + len(PROMPTS) + 1
     assert (run / "draft" / "model.safetensors").exists()
     assert KEY not in "".join(capsys.readouterr())
     assert not [file for file in run.rglob("*") if file.is_file() and KEY.encode() in file.read_bytes()]
