@@ -30,7 +30,7 @@ class SGLangServer(Server):
     def _arrange_access(self, scratch: Path) -> Access:
         """Without a key, anyone could have it write out its requests. Anyone can read a command line, too."""
         keys = scratch / "keys.yaml"
-        keys.write_text(json.dumps({"api_key": self._key, "admin_api_key": self._key}))
+        keys.write_text(json.dumps({"api-key": self._key, "admin-api-key": self._key}))
         port = free_port()
         flags = ["--host", "127.0.0.1", "--port", str(port), "--config", str(keys)]
         return Access(flags, {"SGLANG_HOST_IP": "127.0.0.1"}, f"http://127.0.0.1:{port}")
