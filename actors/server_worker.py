@@ -52,8 +52,7 @@ class ServerWorker:
 
     def time(self, command: str, trials: list[Trial], options: DecodeOptions) -> Visit | str:
         """Run the trials on this command's server, or say why that failed."""
-        marked = self._thinking.marked
-        trials = [replace(one, timed=[*map(marked, one.timed)], others=[*map(marked, one.others)]) for one in trials]
+        trials = [trial.mapped(self._thinking.marked) for trial in trials]
         if self._server and self._server.command != command:
             self.close()
         is_new = self._server is None
@@ -61,7 +60,7 @@ class ServerWorker:
         what = "could not start"
         try:
             server = self._server or self._start(command)
-            what = "failed"
+            what, offset = "failed", self._hardware.log.size()
             if is_new and trials:
                 _warm_up(server, trials[0], options)
             return _visit(server, trials, options)

@@ -183,9 +183,6 @@ class TargetWorker:
         start = time.perf_counter()
         return engine.generate(requests, options), time.perf_counter() - start
 
-    def most_running(self, tokens_each: float, draft: Draft | None) -> int | None:
-        return self._engine(draft or "plain").most_running(tokens_each)
-
     def time(self, draft: Draft | None, trials: list[Trial], options: DecodeOptions) -> Visit:
         engine = self._engine(draft or "plain")
         return Visit({one.load: run_trial(engine, one.mapped(self._thinking.marked), options) for one in trials}, {})

@@ -72,10 +72,6 @@ class Engine(Protocol):
         """Return the function that starts an engine. It may hold what one engine can leave to the next."""
         return partial(cls, setup, hardware)
 
-    def most_running(self, tokens_each: float) -> int | None:
-        """Return how many such requests the engine has room for, by its own word. None: as many as it is given."""
-        return None
-
     def capture(self, samples: dict[int, Ints], buffer: CaptureBuffer) -> None:
         """Write each sample's states into the buffer, from the token that is its key on."""
 

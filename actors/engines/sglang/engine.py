@@ -36,13 +36,6 @@ class SGLangEngine(ServingEngine):
     description = ENGINE
     reads_exports_in_place = True
 
-    def most_running(self, tokens_each: float) -> int:
-        state = self._facts["internal_states"][0]
-        limits = [state["effective_max_running_requests_per_dp"], self._facts["max_total_num_tokens"] / tokens_each]
-        if sliding := state["memory_usage"]["token_capacity_swa"]:
-            limits.append(sliding / min(tokens_each, self._setup.target.cache.window or tokens_each))
-        return max(1, int(min(limits))) * len(self._facts["internal_states"])
-
     def capture(self, samples: dict[int, Ints], buffer: CaptureBuffer) -> None:
         with self._asking("a sample", "Lower data.max_length."):
             self._engine.generate(

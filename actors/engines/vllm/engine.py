@@ -11,7 +11,7 @@ from actors.capture_buffer import UNWRITTEN, CaptureBuffer
 from actors.engines.destinations import destination
 from actors.engines.serving import ServingEngine
 from actors.engines.vllm.description import ENGINE
-from actors.engines.vllm.memory import AS_LONG_AS_FITS, request_bytes, states_of_a_request
+from actors.engines.vllm.memory import AS_LONG_AS_FITS
 from actors.engines.watch import Watch
 from pipeline.blocks import Ints
 from pipeline.decoding.grammar import structural_tag
@@ -44,25 +44,6 @@ def constraint(request: Request, options: dict[str, Any]) -> dict[str, str]:
 
 class VLLMEngine(ServingEngine):
     description = ENGINE
-
-    def most_running(self, tokens_each: float) -> int:
-        """vLLM says only how many of its longest requests fit."""
-        config = self._llm.llm_engine.vllm_config
-        granted = config.cache_config
-        slots = config.scheduler_config.max_num_seqs
-        if granted.kv_cache_max_concurrency is None:  # for a target without attention
-            return slots
-        setup = self._setup
-        states = states_of_a_request(granted.enable_prefix_caching, config.num_speculative_tokens)
-        itemsize = 1 if "fp8" in granted.cache_dtype else config.model_config.dtype.itemsize
-        longest, usual = (
-            request_bytes(setup.target.cache, tokens, setup.tensor_parallel, itemsize, states, in_flight)
-            for tokens, in_flight in (
-                (self._longest, config.max_in_flight_tokens),
-                (tokens_each + granted.block_size, 0),
-            )
-        )
-        return max(1, min(slots, int(granted.kv_cache_max_concurrency * longest / usual)))
 
     def capture(self, samples: dict[int, Ints], buffer: CaptureBuffer) -> None:
         places = [{"kv_transfer_params": {"hidden_states_path": destination(buffer, start)}} for start in samples]
