@@ -67,13 +67,14 @@ class Client:
         reason = counted = None
         async with self._api.completions.with_streaming_response.create(
             model=self._model,
-            prompt=request.input_ids,
+            prompt=None,
             max_tokens=request.longest_answer(options),
             temperature=sampling.temperature,
             top_p=sampling.top_p,
             stream=True,
             stream_options={"include_usage": True},
             extra_body={
+                "prompt": request.input_ids,  # as an argument, it would be checked id by id, which is slow
                 "return_token_ids": True,
                 "top_k": sampling.top_k or -1,
                 "stop_token_ids": self._stop_ids,

@@ -90,6 +90,8 @@ def test_the_users_options_win_and_are_counted(footprint):
     halved = footprint("dense", "rtx4090", 8, "target.options.kv_cache_dtype=fp8_e4m3", "target.options.api_key=k3y")
     assert halved.answered_at_once == pytest.approx(2 * usual.answered_at_once, abs=2)
     assert flag(halved.launch("/draft"), "--kv-cache-dtype") == "fp8_e4m3"
+    assert flag(halved.launch("/draft"), "--dtype") == "bfloat16"
+    assert "--device cpu" not in halved.launch("/draft")
     assert "k3y" not in halved.launch("/draft")
     assert footprint("dense", "h100", 8, "target.options.max_running_requests=3").most_served == 3
     assert not footprint("dense", "h100", 8, "target.options.mem_fraction_static=0.2").engine_fits

@@ -1,13 +1,14 @@
 """An engine is offered only where it serves what was trained, and cheaper rounds propose the same."""
 
 import json
+import shlex
 from dataclasses import replace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from actors.engines.registry import refusals, serve_commands
+from actors.engines.registry import ENGINES, SERVERS, refusals, serve_commands, serving_budget
 from jobs.reporting.card import card_text
 from pipeline.bench.rounds import measure_rounds
 from pipeline.bench.shapes import SHAPES, Problem
@@ -15,9 +16,13 @@ from pipeline.decoding.requests import DecodeOptions, Request
 from pipeline.decoding.sampling import Sampling
 from pipeline.drafters.proposing import ProposalHead
 from pipeline.errors import UserError
+from pipeline.serving.figures import Arm
 from pipeline.serving.folder import read_drafter, write_drafter
 from pipeline.serving.pair import Pair
+from pipeline.target.config import read_config
+from pipeline.target.spec import describe
 from tests import tiny
+from tests.engine_configs import save_kind
 
 GEMMA = {"target_type": "gemma3_text", "target_architecture": "Gemma3ForCausalLM"}
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
@@ -81,6 +86,51 @@ def test_the_commands_load_the_target_as_training_did_and_fetch_what_is_on_the_h
     assert all("--tensor-parallel-size 4 --trust-remote-code --spec" in commands[name] for name in ("SGLang", "vLLM"))
     assert "hf download org/model --local-dir target\nhf download me/drafter --local-dir draft" in commands["llama.cpp"]
     assert "at most 48 requests" in card_text(pair, "/draft", None)
+
+
+def with_options(kind, engine, **options):
+    return pair_of(kind, budget=serving_budget(engine, options, dtype="float32", requests=64, ways=1, gpu=None))
+
+
+def test_commands_carry_what_was_measured_with_and_no_secret_or_address():
+    private = {"api_key": "k3y-of-ours", "model_loader_extra_config": {"password": "k3y"}, "host": "::", "port": 81}
+    own = {"disable_cuda_graph": True, "enable_metrics": False, "served_model_name": "it's $(mine)", "page_size": None}
+    commands = serve_commands(with_options("dflash", "sglang", **private, **own), "/draft")
+    assert shlex.split(commands["SGLang"].partition("/draft")[2]) == [
+        *("--device", "cpu", "--dtype", "float32", "--max-running-requests", "64"),
+        *("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph", "--served-model-name", "it's $(mine)"),
+    ]
+    assert commands["vLLM"].endswith("' --dtype float32 --max-model-len -1 --max-num-seqs 64")
+
+    own = {"max_num_seqs": 3, "async_scheduling": False, "disable_log_stats": False, "attention_config": {"a": [1]}}
+    command = serve_commands(with_options("dflash", "vllm", **private, **own), "/draft")["vLLM"]
+    assert command.endswith("""--max-num-seqs 3 --no-async-scheduling --attention-config '{"a": [1]}'""")
+
+
+def test_the_arms_commands_differ_only_in_how_they_speculate():
+    def speculation(engine, pair, arm):
+        plain, own = (shlex.split(ENGINES[engine].command(pair, one)) for one in (Arm("plain"), arm))
+        assert "specul" not in "".join(plain)
+        assert [word for word in own if word in plain] == plain
+        return " ".join(word for word in own if word not in plain)
+
+    pair = with_options("dflash", "sglang", speculative_draft_window_size=32)
+    assert speculation("sglang", pair, Arm("lookup")) == "--speculative-algorithm NGRAM"
+    fewer = Arm("drafter", 1, "/d")
+    assert speculation("sglang", pair, fewer).endswith("draft-tokens 2 --speculative-draft-window-size 32")
+    pair = with_options("dfly", "vllm", speculative_config={"enforce_eager": True, "num_speculative_tokens": 9})
+    assert speculation("sglang", pair, fewer).endswith("--speculative-dspark-block-size 1")
+    expected = {"enforce_eager": True, "method": "dflash", "model": "/d", "num_speculative_tokens": 1}
+    assert json.loads(speculation("vllm", pair, fewer).partition(" ")[2]) == expected
+    assert speculation("vllm", pair, Arm("mtp", 3)).endswith('{"method": "mtp", "num_speculative_tokens": 3}')
+
+
+@pytest.mark.parametrize(("layers", "heads"), [(0, []), (1, [Arm("mtp", 3)])])
+def test_a_target_that_has_an_mtp_head_gets_an_arm_for_it(layers, heads, tmp_path):
+    folder = save_kind("latent", tmp_path, num_nextn_predict_layers=layers)
+    target = describe(read_config(folder, False), str(folder))
+    arms = {name: server.free_arms(target, 7) for name, server in SERVERS.items()}
+    assert arms == {"sglang": [Arm("lookup"), *heads], "vllm": [Arm("lookup", 7), *heads], "llamacpp": []}
 
 
 @pytest.mark.parametrize(("options", "written"), [({}, False), ({"sliding_window": 6}, True), (MIXED, None)])

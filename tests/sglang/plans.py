@@ -17,6 +17,8 @@ from jobs.launch.running import read_invocation
 from jobs.planning.planner import make_plan
 from jobs.planning.pricing import open_pricer
 from pipeline.errors import UserError
+from pipeline.serving.figures import Arm
+from pipeline.serving.pair import Pair
 from tests.sglang import pretended
 
 MACHINES = ((1, "rtx4090"), (8, "h100"), (16, "h200"))
@@ -40,6 +42,19 @@ def resolved(memory, use, draft):
         return pretended.from_flags(words[words.index("sglang.launch_server") + 1 :])
     own = ENGINE.capture_arguments(memory.target, drafter, drafter.taps) if use == "capture" else {}
     return pretended.from_options({**loading(memory), **own, **memory.engine_arguments[use]})
+
+
+def check_arms(memory, draft):
+    """Every arm's command must get the verified tokens that it stands for. Return the arms' kinds."""
+    drafter = memory.job.identity.drafter
+    pair = Pair.of_target(drafter, memory.target, tensor_parallel=memory.settings.target.tensor_parallel)
+    arms = [Arm("drafter", 2, str(draft)), Arm("plain"), Arm("lookup", 2), *ENGINE.free_arms(memory.target, 2)]
+    for arm in arms:
+        words = shlex.split(ENGINE.command(pair, arm))
+        got = pretended.resolved_view(pretended.from_flags(words[words.index("sglang.launch_server") + 1 :]))
+        assert (got.speculative_algorithm is None) == (arm.kind == "plain"), arm
+        assert not arm.proposals or got.speculative_num_draft_tokens == arm.proposals + 1, arm
+    return dict.fromkeys(arm.kind for arm in arms)
 
 
 def loading(memory):
@@ -90,12 +105,14 @@ def judge(config, overrides, scratch):
                 continue
             try:
                 counts = {use: check(memory, use, draft) for use in memory.engine_arguments}
+                kinds = check_arms(memory, draft)
             except Exception as error:
                 traceback.print_exc()
                 yield f"{name}: FAILED: {error!r:.400}"
                 continue
         shown = ", ".join(f"{use} {running} ({planned})" for use, (running, planned) in counts.items())
-        yield f"{name}: holds, {memory.settings.target.tensor_parallel} ways. Requests (planned): {shown}"
+        ways = memory.settings.target.tensor_parallel
+        yield f"{name}: holds, {ways} ways. Requests (planned): {shown}. Arms: {', '.join(kinds)}"
 
 
 def main(folder, *overrides):

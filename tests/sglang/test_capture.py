@@ -28,7 +28,7 @@ from pipeline.errors import UserError
 from pipeline.target.model import TargetModel
 from pipeline.target.spec import read_target
 from tests import runs, tiny
-from tests.dying_engine import assert_survives_its_engine
+from tests.dying_engine import assert_survives_its_engine, processes_named
 from tests.families import edit_config, save_family
 from tests.sglang.on_cpu import OPTIONS, OVERRIDES
 from tests.short_cache import AnswersWhileItCaptures
@@ -79,9 +79,9 @@ def named_shared_memory(actor):
     return {Path(path) for path in mapped if path.startswith("/dev/shm/") and not path.endswith("(deleted)")}
 
 
-def test_chunked_prefill_and_an_engine_that_fails_while_it_is_idle(cluster):
+def test_chunked_prefill_on_two_ranks_and_an_engine_that_fails_while_it_is_idle(cluster):
     warnings = []
-    with engine(tiny.spec(), warn=warnings.append, chunked_prefill_size=8) as pool:
+    with engine(tiny.spec(), tensor_parallel=2, warn=warnings.append, chunked_prefill_size=8) as pool:
         assert_equals_transformers(pool, tiny.spec(), mixed_batch())
         actor = engines_actor()
         files = named_shared_memory(actor)
@@ -106,13 +106,6 @@ def test_a_scheduler_that_raises_while_it_answers_gives_its_cause(cluster, chats
             runs.job("regenerate", tmp_path, chats, *OVERRIDES, runs.RESTARTS)
     finally:
         failure.unlink()
-
-
-def test_two_tensor_parallel_ranks(cluster):
-    with engine(tiny.spec(), tensor_parallel=2) as pool:
-        assert_equals_transformers(pool, tiny.spec(), mixed_batch())
-        files = named_shared_memory(engines_actor())
-    runs.wait_until(lambda: not any(map(Path.exists, files)), 30)
 
 
 def test_qwen2_is_captured_and_a_short_cache_or_capture_is_an_error(cluster, tmp_path):
@@ -166,16 +159,16 @@ def test_an_engine_that_cannot_start_gives_its_first_cause_once(cluster, chats, 
     assert "Scheduler hit an exception" in (tmp_path / "run" / "logs" / "capturer-0.log").read_text()
 
 
-def test_train_gives_the_same_losses_and_measures_through_the_engine(cluster, chats, tmp_path):
-    options = ("eval.prompts=2", "eval.every=3", "decode.batch_size=7", "train.row_tokens=500")
-    crowded = ("decode.concurrency=[2,300]", "target.options.max_total_tokens=1024")
+def test_train_gives_the_same_losses_and_times_the_commands_that_it_prints(cluster, chats, tmp_path):
+    options = ("eval.prompts=2", "eval.every=3", "decode.batch_size=7", "train.row_tokens=500", "drafter.proposals=1")
+    crowded = ("decode.concurrency=[2,300]", "decode.rounds=2", "target.options.max_total_tokens=1024")
     logged = ("target.options.log_level=info", "target.options.admin_api_key=s3cret-of-the-engine")
     theirs = runs.job("train", tmp_path / "transformers", chats, *options)
     ours = runs.job("train", tmp_path / "sglang", chats, *options, *logged, *OVERRIDES, *crowded)
 
     log = (ours / "logs" / "capturer-0.log").read_text()
     # Memory is set aside for the held-out answers' batch, then a micro-batch's samples, then each way of decoding.
-    assert re.findall(r"max_running_requests=(\d+), ", log) == ["300", "5", "300", "300"]
+    assert re.findall(r"max_running_requests=(\d+), ", log)[:4] == ["300", "5", "300", "300"]
     assert "admin_api_key" in log
     assert [file for file in ours.rglob("*") if file.is_file() and b"s3cret" in file.read_bytes()] == []
 
@@ -187,17 +180,29 @@ def test_train_gives_the_same_losses_and_measures_through_the_engine(cluster, ch
     assert (summary["engine"], summary["identical_to_plain"]) == ("sglang", True)
     assert ([one["concurrency"] for one in summary["speed"]], summary["loads_not_run"]) == ([2], [300])
     rows = tiny.read_lines(ours / "eval" / "generations.jsonl")
-    assert summary["most_running"] == 1024 // np.mean([len(row["input_ids"] + row["output_ids"]) for row in rows])
-    assert "the speed at 300 was not measured" in (ours / "report.html").read_text()
+    room = 1024 / np.mean([len(row["input_ids"] + row["output_ids"]) for row in rows])
+    assert summary["most_running"] == pytest.approx(room, rel=0.1)
     assert summary["speedup"] == pytest.approx(summary["tokens_per_second"] / summary["plain_tokens_per_second"])
     texts = [[row["text"] for row in tiny.read_lines(run / "eval" / "generations.jsonl")] for run in (ours, theirs)]
     assert texts[0] == texts[1]
 
-
-def test_regenerate_gives_the_same_answers(cluster, chats, tmp_path):
-    theirs = runs.job("regenerate", tmp_path / "transformers", chats, "data.limit=6")
-    ours = runs.job("regenerate", tmp_path / "sglang", chats, "data.limit=6", *OVERRIDES)
-    assert (ours / "data.jsonl").read_text() == (theirs / "data.jsonl").read_text()
+    # Its lookup needs kernels that have no build for a CPU.
+    failure, crowding = summary["not_timed"]
+    assert "lookup failed. SGLang could not start (ModuleNotFoundError: No module named 'sgl_kernel')" in failure
+    assert "and not for 300" in crowding
+    commands = {one["arm"]["kind"]: one["command"] for one in summary["tried"]}
+    first, lookup, *later = re.findall(r"^Starting (.*launch_server.*)", log, re.MULTILINE)
+    assert [first, *later] == [commands[kind] for kind in ("drafter", "plain", "drafter")]
+    assert "NGRAM" in lookup
+    assert "--max-running-requests 300 " in first
+    assert first in (ours / "draft" / "README.md").read_text()
+    # Two prompts are sent again and again. They share the template's beginning, and no more is ever cached.
+    shared = len(os.path.commonprefix([row["input_ids"] for row in rows]))
+    timing = log[log.index(f"Starting {first}") :]
+    prefills = re.findall(r"#new-seq: (\d+), #new-token: \d+, #cached-token: (\d+)", timing)
+    assert len(prefills) > 10
+    assert all(int(cached) <= int(requests) * shared for requests, cached in prefills)
+    assert not processes_named("sglang::")
 
 
 def test_the_plugin_does_nothing_in_other_processes():

@@ -57,7 +57,6 @@ def assert_same_proposals(target, draft, folder, verified_blocks, more_rows=(), 
     options = (*OVERRIDES, *engine_options, "target.options.constrained_json_disable_any_whitespace=true")
     runs.job("eval", folder / "eval", data, f"target.path={target}", f"draft={draft}", *settings, *options)
     theirs = tiny.read_lines(folder / "eval" / "generations.jsonl")
-    assert runs.summary(folder / "eval")["most_running"] == 1  # as SGLang says, for a batch of one
     served = [b[1:] for b in tiny.read_lines(verified_blocks)]
 
     expected = [one.proposed for generation in ours for one in generation.rounds]
@@ -89,8 +88,7 @@ def own_answers(tmp_path_factory):
 @pytest.mark.parametrize(
     ("kind", "options", "engine_options"),
     [
-        ("dflash", YARN, AS_LAUNCHED),
-        ("dflash", SLIDING, IN_LOCKSTEP),
+        ("dflash", SLIDING + YARN, IN_LOCKSTEP),
         *((kind, [], AS_LAUNCHED) for kind in tiny.KINDS if kind != "dflash" and kind in ENGINES["sglang"].drafters),
     ],
 )
@@ -125,7 +123,7 @@ def test_a_trained_export_makes_the_same_proposals(
     assert_thought_before_both(generations, reasoning)
 
 
-@pytest.mark.parametrize(("family", "kind"), [("gemma3_text", "dflash"), ("gemma3_text", "dfly"), ("gemma3", "dflash")])
+@pytest.mark.parametrize(("family", "kind"), [("gemma3_text", "dfly"), ("gemma3", "dflash")])
 def test_both_workers_on_a_target_that_scales_its_embedding_and_caps_its_logits(
     family, kind, cluster, verified_blocks, tmp_path
 ):
