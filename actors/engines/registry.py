@@ -54,8 +54,10 @@ def serving_budget(
 
 def sizing(pair: "Pair") -> str:
     """Say which card the commands are for, if they are for one."""
-    if pair.budget is None or pair.budget.card is None:
+    if pair.budget is None:
         return ""
+    if pair.budget.card is None:
+        return "These commands are for a CPU, as the run was. For a GPU, `blockdraft plan` gives the command."
     sized = [one.title for one in SERVERS.values() if one.name in pair.budget.sized and not one.refusal(pair)]
     card = f"{pair.budget.card} with {pair.budget.card_gb:g} GB"
     text = f"The memory and the running requests of {' and '.join(sized)} are set for this card: {card}."

@@ -197,7 +197,7 @@ def test_train_gives_the_same_losses_and_times_the_commands_that_it_prints(clust
     assert "--max-running-requests 300 " in first
     assert first in (ours / "draft" / "README.md").read_text()
     # Two prompts are sent again and again. They share the template's beginning, and no more is ever cached.
-    shared = len(os.path.commonprefix([row["input_ids"] for row in rows]))
+    shared = [one == other for one, other in zip(*(row["input_ids"] for row in rows), strict=False)].index(False)
     timing = log[log.index(f"Starting {first}") :]
     prefills = re.findall(r"#new-seq: (\d+), #new-token: \d+, #cached-token: (\d+)", timing)
     assert len(prefills) > 10
