@@ -1,24 +1,28 @@
 """An engine is offered only where it serves what was trained, and cheaper rounds propose the same."""
 
 import json
+import shlex
 from dataclasses import replace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from actors.engines.registry import refusals, serve_commands
+from actors.engines.registry import ENGINES, SERVERS, refusals, serve_commands, serving_budget
 from jobs.reporting.card import card_text
 from pipeline.bench.rounds import measure_rounds
 from pipeline.bench.shapes import SHAPES, Problem
-from pipeline.decoding.requests import DecodeOptions, Generation, Request
+from pipeline.decoding.requests import DecodeOptions, Request
 from pipeline.decoding.sampling import Sampling
-from pipeline.decoding.speed import break_even, on_full_batches, speedups_by_proposals, tokens_per_second
 from pipeline.drafters.proposing import ProposalHead
 from pipeline.errors import UserError
+from pipeline.serving.figures import Arm
 from pipeline.serving.folder import read_drafter, write_drafter
 from pipeline.serving.pair import Pair
+from pipeline.target.config import read_config
+from pipeline.target.spec import describe
 from tests import tiny
+from tests.engine_configs import save_kind
 
 GEMMA = {"target_type": "gemma3_text", "target_architecture": "Gemma3ForCausalLM"}
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
@@ -84,6 +88,51 @@ def test_the_commands_load_the_target_as_training_did_and_fetch_what_is_on_the_h
     assert "at most 48 requests" in card_text(pair, "/draft", None)
 
 
+def with_options(kind, engine, **options):
+    return pair_of(kind, budget=serving_budget(engine, options, dtype="float32", requests=64, ways=1, gpu=None))
+
+
+def test_commands_carry_what_was_measured_with_and_no_secret_or_address():
+    private = {"api_key": "k3y-of-ours", "model_loader_extra_config": {"password": "k3y"}, "host": "::", "port": 81}
+    own = {"disable_cuda_graph": True, "enable_metrics": False, "served_model_name": "it's $(mine)", "page_size": None}
+    commands = serve_commands(with_options("dflash", "sglang", **private, **own), "/draft")
+    assert shlex.split(commands["SGLang"].partition("/draft")[2]) == [
+        *("--device", "cpu", "--dtype", "float32", "--max-running-requests", "64"),
+        *("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph", "--served-model-name", "it's $(mine)"),
+    ]
+    assert commands["vLLM"].endswith("' --dtype float32 --max-model-len -1 --max-num-seqs 64")
+
+    own = {"max_num_seqs": 3, "async_scheduling": False, "disable_log_stats": False, "attention_config": {"a": [1]}}
+    command = serve_commands(with_options("dflash", "vllm", **private, **own), "/draft")["vLLM"]
+    assert command.endswith("""--max-num-seqs 3 --no-async-scheduling --attention-config '{"a": [1]}'""")
+
+
+def test_the_arms_commands_differ_only_in_how_they_speculate():
+    def speculation(engine, pair, arm):
+        plain, own = (shlex.split(ENGINES[engine].command(pair, one)) for one in (Arm("plain"), arm))
+        assert "specul" not in "".join(plain)
+        assert [word for word in own if word in plain] == plain
+        return " ".join(word for word in own if word not in plain)
+
+    pair = with_options("dflash", "sglang", speculative_draft_window_size=32)
+    assert speculation("sglang", pair, Arm("lookup")) == "--speculative-algorithm NGRAM"
+    fewer = Arm("drafter", 1, "/d")
+    assert speculation("sglang", pair, fewer).endswith("draft-tokens 2 --speculative-draft-window-size 32")
+    pair = with_options("dfly", "vllm", speculative_config={"enforce_eager": True, "num_speculative_tokens": 9})
+    assert speculation("sglang", pair, fewer).endswith("--speculative-dspark-block-size 1")
+    expected = {"enforce_eager": True, "method": "dflash", "model": "/d", "num_speculative_tokens": 1}
+    assert json.loads(speculation("vllm", pair, fewer).partition(" ")[2]) == expected
+    assert speculation("vllm", pair, Arm("mtp", 3)).endswith('{"method": "mtp", "num_speculative_tokens": 3}')
+
+
+@pytest.mark.parametrize(("layers", "heads"), [(0, []), (1, [Arm("mtp", 3)])])
+def test_a_target_that_has_an_mtp_head_gets_an_arm_for_it(layers, heads, tmp_path):
+    folder = save_kind("latent", tmp_path, num_nextn_predict_layers=layers)
+    target = describe(read_config(folder, False), str(folder))
+    arms = {name: server.free_arms(target, 7) for name, server in SERVERS.items()}
+    assert arms == {"sglang": [Arm("lookup"), *heads], "vllm": [Arm("lookup", 7), *heads], "llamacpp": []}
+
+
 @pytest.mark.parametrize(("options", "written"), [({}, False), ({"sliding_window": 6}, True), (MIXED, None)])
 def test_causality_is_written_out_and_reads_back_as_it_was(options, written, tmp_path):
     drafter = tiny.random_drafter(**options)
@@ -142,20 +191,3 @@ def test_a_smaller_vocabulary_keeps_its_tokens_scores_and_the_output(kind, tmp_p
     save_file({**stored, "d2t": stored["d2t"] + 1}, tmp_path / "model.safetensors")
     with pytest.raises(UserError, match="d2t does not name"):
         read_drafter(str(tmp_path), tiny.spec())
-
-
-def test_speed_leaves_out_the_requests_that_ran_while_the_batch_drained():
-    spans = [(0, 10), (0, 20), (10, 30), (20, 31)]  # two at a time. The last runs alone from 30 on.
-    generations = [
-        Generation([0] * tokens, started=a, ended=b) for tokens, (a, b) in zip((10, 20, 20, 90), spans, strict=True)
-    ]
-    full = on_full_batches(generations, 2)
-    assert full == generations[:3]
-    assert tokens_per_second(full, 2) == 2
-
-
-def test_the_break_even_load_and_the_best_number_of_proposals():
-    assert break_even({32: 0.5, 1: 3, 8: 2}) == pytest.approx(16)
-    assert break_even({1: 3, 8: 2}) is break_even({1: 0.9, 8: 0.5}) is None
-    # A round of 3 proposals yields 1.75 tokens and costs 2 steps: 1.1, and 0.3 for each proposal.
-    assert speedups_by_proposals([0.5, 0.2, 0.05], 0.875, 0.1) == pytest.approx([1.5 / 1.4, 1.7 / 1.7, 0.875])
