@@ -29,7 +29,7 @@ MOST_MODELS = 8  # that are tried, where none has the target's name
 SAMPLED_TOKENS = 48
 SPARE_TOKENS = 8  # SGLang takes a few less than it lists
 SAME_MODEL = "Give the URL of the target's server, or the served model as target.path."
-CURES = {
+CURES: dict[int, str] = {
     HTTPStatus.UNAUTHORIZED: f"Set {KEY_VARIABLE} to the server's key.",
     HTTPStatus.FORBIDDEN: f"Set {KEY_VARIABLE} to a key that may use the model.",
     HTTPStatus.NOT_FOUND: "Give the address under which it has /v1/models and /v1/completions.",
