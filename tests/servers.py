@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pipeline.decoding.decoder import Decoder
 from pipeline.decoding.requests import DecodeOptions, Grammar, Request
 from pipeline.decoding.sampling import Sampling
+from pipeline.target import likeness
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -72,7 +73,7 @@ class TinyServer:
         prompt = tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
         grammar, thinking = self._grammar(body.get("structured_outputs", {}))
         sampling = Sampling(body.get("temperature", 0), max(0, body.get("top_k", 0)), body.get("top_p", 1))
-        request = Request(prompt, body.get("seed", 0), grammar, thinking=thinking)
+        request = Request(prompt, grammar=grammar, thinking=thinking)
         with self._decoding:
             (written,) = decoder.decode([request], DecodeOptions(body["max_tokens"], sampling))
         choices = [{"token_ids": [token]} for token in written.output_ids]
@@ -130,8 +131,8 @@ class Gateway:
 
 
 def is_an_answer(body):
-    """The checks of a server have no seed."""
-    return bool(body.get("seed"))
+    """The checks of a server ask for fewer tokens."""
+    return body.get("max_tokens", 0) > likeness.ANSWER_TOKENS
 
 
 def in_turn(*faults):

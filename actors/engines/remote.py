@@ -53,7 +53,7 @@ class RemoteServer(Client):
     def __init__(
         self, api: AsyncOpenAI, target: TargetSpec, name: str | None, retrier: Retrier, warn: Callable[[str], None]
     ) -> None:
-        super().__init__(api, "", list(target.stop_ids), self._own_fields, hear_chunk)
+        super().__init__(api, "", list(target.stop_ids), self._grammar_fields, hear_chunk)
         self._target = target
         self._given_name = name
         self._retrier = retrier
@@ -122,9 +122,9 @@ class RemoteServer(Client):
         await self._check_after_absence()  # behind a gateway, the next server may have written it
         return generation
 
-    def _own_fields(self, request: Request) -> dict[str, Any]:
+    def _grammar_fields(self, request: Request) -> dict[str, Any]:
         """A gateway hides which engine is behind it. Each ignores the other's spelling of a grammar."""
-        fields: dict[str, Any] = {"seed": request.seed}
+        fields: dict[str, Any] = {}
         for engine in SERVERS.values():
             if engine.server and request.grammar:
                 fields |= pkgutil.resolve_name(engine.server).grammar_fields(request, {})

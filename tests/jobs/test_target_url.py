@@ -76,10 +76,10 @@ def saved(folder):
     return (folder / ".journal.jsonl").read_text().splitlines()[1:]
 
 
-def test_turns_grammars_and_samples_are_those_of_our_engine_which_can_finish_the_job(cluster, regenerate, tmp_path):
+def test_turns_and_grammars_are_those_of_our_engine_which_can_finish_the_job(cluster, regenerate, tmp_path):
     talk = [{"role": role, "content": f"w{n}"} for n, role in enumerate(["user", "assistant", "user", "assistant"])]
     rows = [{"messages": talk}, {"prompt": "w9", "regex": "w1w2"}, PROMPTS[0], PROMPTS[0], PROMPTS[1]]
-    sampling = ("decode.temperature=1", "decode.top_k=20")
+    sampling = ("decode.temperature=1", "decode.top_k=1")  # which is greedy, if top_k arrives
     assert len(regenerate(*sampling, "data.limit=4", rows=rows)) == 4
     finished = regenerate(*sampling, rows=rows, url="null")
     assert finished == regenerate(*sampling, rows=rows, url="null", folder="ours")
@@ -89,12 +89,14 @@ def test_turns_grammars_and_samples_are_those_of_our_engine_which_can_finish_the
 def test_nothing_is_lost_or_doubled_by_faults_that_pass(regenerate, gateway, tmp_path, capsys):
     times = []
     faults = in_turn(refusing(429, retry_after="0.5"), refusing(503), "cut", lambda http: "done")
-    gateway.fault = lambda http, body: times.append((time.monotonic(), body.get("seed"))) or faults(http, body)
+    gateway.fault = lambda http, body: (
+        times.append((time.monotonic(), is_an_answer(body) and body["prompt"])) or faults(http, body)
+    )
     nowhere = ("cluster.address=127.0.0.1:1", "cluster.device=cuda", "target.engine=vllm")  # none of which it needs
     assert_greedy(regenerate("decode.batch_size=3", *nowhere, url=f"{gateway.url}/v1/"))
     assert (faults.left, len(saved(tmp_path / "run")), gateway.most_at_once) == ([], len(PROMPTS), 3)
-    refused = next(seed for _, seed in times if seed)
-    first, again, *_ = (when for when, seed in times if seed == refused)
+    refused = next(prompt for _, prompt in times if prompt)
+    first, again, *_ = (when for when, prompt in times if prompt == refused)
     assert again - first >= 0.5
     assert "Waiting for the server at target.url (HTTP " in capsys.readouterr().err
 
@@ -227,10 +229,13 @@ def test_a_build_keeps_no_password_and_goes_on_without_its_server(cluster, serve
 
 
 @pytest.mark.system
-def test_a_signal_stops_it_while_it_waits_and_keeps_the_answers(gateway, tmp_path):
+def test_a_signal_stops_it_while_it_waits_and_keeps_the_answers(gateway, tmp_path, monkeypatch):
+    monkeypatch.undo()  # as the job's own process has the checks' full lengths
     gateway.fault = in_turn(None, None, "stall", refusing(429, retry_after="600"))
     prompts = tiny.write_lines(tmp_path / "prompts.jsonl", PROMPTS[:4])
-    command = runs.command_line("regenerate", tmp_path / "run", prompts, f"target.url={gateway.url}")
+    command = runs.command_line(
+        "regenerate", tmp_path / "run", prompts, f"target.url={gateway.url}", "decode.max_new_tokens=50"
+    )
     with runs.background(command, tmp_path / "log") as job:
         journal = tmp_path / "run" / ".journal.jsonl"
         runs.wait_until(lambda: journal.exists() and len(saved(journal.parent)) == 2, pause=0.1, process=job)

@@ -23,7 +23,7 @@ from tests.vllm.on_cpu import ENVIRONMENT, SERVER_FLAGS
 
 pytestmark = pytest.mark.vllm
 KEY = "a-key-for-this-test-alone"
-TOKENS = 32
+TOKENS = 56
 PROMPTS = [[n, n + 7, 3, 20] for n in range(12)]
 
 
