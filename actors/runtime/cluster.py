@@ -144,7 +144,8 @@ def _start_head(folder: Path, store_gb: float | None) -> None:
 @contextmanager
 def _without_monitors() -> Iterator[None]:
     """Leave out the autoscaler, the relay of logs and all of the dashboard that can be. `ray.init` has no switches."""
-    unused = dict.fromkeys(("start_monitor", "start_log_monitor", "start_api_server"), lambda node, **options: None)
+    starters = ("start_monitor", "start_log_monitor", "start_api_server")
+    unused: dict[str, Any] = dict.fromkeys(starters, lambda node, **options: None)
     with patch.multiple(Node, **unused), patch.object(utils, "get_dashboard_dependency_error", ImportError):
         yield
 
