@@ -60,6 +60,7 @@ services:
     # Compose takes no pattern here. `run -e WANDB_…` passes on any other of W&B's.
     environment:
       <<: *owner
+      BLOCKDRAFT_API_KEY:
       HF_TOKEN:
       WANDB_API_KEY:
       WANDB_BASE_URL:

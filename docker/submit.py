@@ -1,4 +1,4 @@
-"""`submit.py ADDRESS COMMAND key=value...` runs a command on the head, with our W&B and Hub variables, and shows it.
+"""`submit.py ADDRESS COMMAND key=value...` runs a command on the head, with our keys and W&B's variables, and shows it.
 
 Ray lists and logs a job's command line and environment. So both go into a private folder beside the head's token.
 """
@@ -14,7 +14,7 @@ from pathlib import Path
 
 from ray.job_submission import JobStatus, JobSubmissionClient
 
-PASSED_ON = ("WANDB_", "HF_TOKEN")
+PASSED_ON = ("WANDB_", "HF_TOKEN", "BLOCKDRAFT_API_KEY")
 STOPPED = 130
 
 

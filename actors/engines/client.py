@@ -16,6 +16,10 @@ WAIT_SECONDS = 0.25
 class BrokenStream(Exception):
     """The server began an answer, and did not give all of it."""
 
+    def __init__(self, reason: str, status_code: int | None = None) -> None:
+        super().__init__(reason)
+        self.status_code = status_code  # which a server may send in the stream, once the stream's own has gone out
+
 
 class Client:
     """Its requests go on only during `collect`, which raises what any of them has raised.
@@ -88,8 +92,11 @@ class Client:
                 if not line.startswith("data: {"):
                     continue
                 chunk = json.loads(line.removeprefix("data: "))
-                if "error" in chunk:
-                    raise BrokenStream(str(chunk["error"]))
+                match chunk:
+                    case {"error": {"message": message, "code": int(status)}}:
+                        raise BrokenStream(str(message), status)
+                    case {"error": error}:
+                        raise BrokenStream(str(error))
                 for choice in chunk["choices"]:
                     generation.add(choice.get("token_ids") or [])
                     reason = choice.get("finish_reason") or reason

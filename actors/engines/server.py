@@ -136,15 +136,17 @@ class Server(ABC):
     def _flush(self) -> bool:
         """Have it drop all that it remembers of requests. Return False while it is too busy for that."""
 
+    @staticmethod
     @abstractmethod
-    def _grammar_fields(self, request: Request) -> dict[str, Any]: ...
+    def grammar_fields(request: Request, options: dict[str, Any]) -> dict[str, Any]:
+        """Spell the request's grammar for a server that has these options."""
 
     def _fields(self, request: Request) -> dict[str, Any]:
         """A salt keeps a prompt that comes again out of the prefix cache. Different ones share their beginnings."""
         prompt = hash(tuple(request.input_ids))
         salt = {"cache_salt": secrets.token_hex(8)} if prompt in self._sent else {}
         self._sent.add(prompt)
-        return self._grammar_fields(request) | salt
+        return self.grammar_fields(request, self._setup.options) | salt
 
     def _ask(self, path: str) -> httpx.Response:
         return self.http.get(path).raise_for_status()

@@ -222,6 +222,8 @@ def _assumptions(estimate: Estimate, basis: Basis) -> list[str]:
         f"The target has {size.parameters / 1e9:,.1f}B parameters by its config, and takes "
         f"{size.weight_bytes / 1e9:,.1f} GB {weights}.",
     ]
+    if estimate.settings.target.url:
+        lines.append("The server at target.url writes the answers, as fast as one engine here would.")
     lines += estimate.engine.remarks
     if estimate.machine.remark:
         lines.append(estimate.machine.remark)

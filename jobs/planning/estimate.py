@@ -210,6 +210,8 @@ class Estimate:
 
     def _answering_seconds(self) -> float:
         engines = self.settings.regenerate.engines or max(1, self.machine.gpus // self.settings.target.tensor_parallel)
+        if self.settings.target.url:
+            engines = 1
         batch = min(self.memory.answered_at_once, max(1, self.load.samples / engines))
         prefill = self.load.prompt_tokens * self._prefill_seconds
         each = prefill + self._written_tokens * self._pass_seconds(batch) / batch

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from pipeline.blocks import Ints
-from pipeline.errors import UserError, first_line
+from pipeline.errors import UserError, first_line, require
 from pipeline.target.loading import auto_class, decoder_layers, load_config, residual_of, text_decoder
 from pipeline.target.model import check_all_loaded, check_loadable
 from pipeline.target.spec import TargetSpec
@@ -57,6 +57,16 @@ def first_layer_states(
         with _WideProducts():
             decoder(input_ids=torch.tensor(input_ids)[None], use_cache=False)
     return torch.cat(states)
+
+
+@torch.no_grad()
+def final_states(target: TargetSpec, input_ids: Ints, dtype: torch.dtype, largest_layer: float) -> Tensor:
+    """Return [B, T, H], which the head reads, for rows [B, T] that are padded at their ends."""
+    with target.loading() as folder, _as_far_as_it_can(target, folder):
+        decoder, kept = _Loader(target, folder, dtype, target.depth, largest_layer).decoder()
+        require(len(kept) == target.depth, "a layer is too large for the free memory")
+        with _WideProducts():
+            return decoder(input_ids=torch.tensor(input_ids), use_cache=False).last_hidden_state
 
 
 @contextmanager

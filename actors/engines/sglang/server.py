@@ -40,6 +40,7 @@ class SGLangServer(Server):
         self.http.post("/abort_request", json={"abort_all": True}).raise_for_status()
         return self.http.post("/flush_cache", params={"timeout": 1}).is_success
 
-    def _grammar_fields(self, request: Request) -> dict[str, Any]:
-        fields = constraint(request, self._setup.options)
+    @staticmethod
+    def grammar_fields(request: Request, options: dict[str, Any]) -> dict[str, Any]:
+        fields = constraint(request, options)
         return {"response_format": json.loads(fields["structural_tag"])} if "structural_tag" in fields else fields

@@ -59,6 +59,7 @@ class VLLMServer(Server):
     def _flush(self) -> bool:
         return self.http.post("/reset_prefix_cache").raise_for_status().json()["success"]
 
-    def _grammar_fields(self, request: Request) -> dict[str, Any]:
-        grammar = constraint(request, self._setup.options)
+    @staticmethod
+    def grammar_fields(request: Request, options: dict[str, Any]) -> dict[str, Any]:
+        grammar = constraint(request, options)
         return {"structured_outputs": grammar} if grammar else {}
