@@ -11,6 +11,7 @@ from pipeline.serving.origin import MERGED_TARGET, PRIVATE_OPTIONS
 
 RUN_ID = ".run-id"
 WANDB_RUN = ".wandb-run.json"
+CLOCK = ".clock.json"
 RECORD = ".record"
 HELD_OUT_ANSWERS = ".held-out-answers.json"
 JOURNAL = ".journal.jsonl"
@@ -58,12 +59,12 @@ OUTPUTS = {
         ),
         growing=(
             *("draft/*", "metrics.jsonl", "eval/history.jsonl", f"eval/{SERVED_COPIES}"),
-            *(HELD_OUT_ANSWERS, RECORD, WANDB_RUN),
+            *(HELD_OUT_ANSWERS, RECORD, WANDB_RUN, CLOCK),
             *("checkpoints/step-*", "checkpoints/best", "checkpoints/.writing", RUN_ID, MARKER, RENDEZVOUS),
         ),
         shared=("draft", "eval", "checkpoints", "logs", "wandb"),
     ),
-    "eval": Outputs(("summary.json", "generations.jsonl"), growing=(SERVED_COPIES,), shared=("logs",)),
+    "eval": Outputs(("summary.json", "generations.jsonl", "report.html"), growing=(SERVED_COPIES,), shared=("logs",)),
     "prepare": Outputs(("summary.json", "skipped.jsonl", "preview.jsonl")),
     "regenerate": Outputs((ANSWERS,), growing=(JOURNAL,), shared=("logs",)),
     "export": Outputs(("config.json", "model.safetensors"), growing=("README.md", PRIVATE_OPTIONS, MERGED_TARGET)),
