@@ -212,16 +212,16 @@ def test_dfly_with_a_smaller_vocabulary_is_timed_as_a_server_from_a_driver_witho
     (prefills := verified_blocks.with_name("prefills.jsonl")).write_text("")
     long = [{"input_ids": [token, *range(40)]} for token in range(3)]  # vLLM caches only whole blocks
     small = ("target.options.block_size=32", "target.options.num_gpu_blocks_override=20", "decode.batch_size=32")
-    timed = ("decode.concurrency=[1,2,32]", "decode.rounds=2")
+    timed = ("decode.timed_prompts=8", "decode.rounds=2")
     assert_same_proposals(
         target, draft, tmp_path, verified_blocks, *small, *timed, more_rows=[*long, *QUESTIONS], job=job
     )
     summary = runs.summary(tmp_path / "eval")
-    assert (summary["timed_with"], summary["loads_not_run"], len(summary["not_timed"])) == ("vllm", [32], 1)
+    assert (summary["timed_with"], summary["not_timed"]) == ("vllm", [])
     assert 4 <= summary["most_running"] <= 10  # a request takes two blocks, or three
     assert summary["tokens_per_second"] > 0
-    cached = [row["cached"] for row in tiny.read_lines(prefills) if row["prompt"] == long[0]["input_ids"]]
-    assert len(cached) > 3
+    cached = [row["cached"] for row in tiny.read_lines(prefills) if {"input_ids": row["prompt"]} in long]
+    assert len(cached) > 2 * len(long)  # each was decoded and timed, and some kept the server busy too
     assert not any(cached)
     assert not processes_named("VLLM::")
 
