@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
-from actors.engines.sglang.launch import free_port
+from actors.engines.process import free_port
 from actors.runtime.cluster import LOOPBACK_ONLY, private_home
 from tests import runs
 

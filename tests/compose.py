@@ -7,7 +7,7 @@ import shutil
 import zipfile
 from importlib.metadata import distribution
 
-from actors.engines.sglang.launch import free_port
+from actors.engines.process import free_port
 from tests import runs
 from tests.environments import Environment, call
 

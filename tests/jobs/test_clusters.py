@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from actors.engines.sglang.launch import free_port
+from actors.engines.process import free_port
 from actors.runtime.cluster import LOOPBACK_ONLY
 from pipeline.serving.folder import read_drafter
 from pipeline.target.spec import read_target

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from actors.engines.sglang.launch import free_port
+from actors.engines.process import free_port
 from pipeline.files import digest
 from tests import runs, tiny
 from tests.compose import IMAGES_NCCL, NCCL, NOT_IN_THE_BASE, Image, base_image, services

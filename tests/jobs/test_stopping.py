@@ -13,7 +13,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from actors.engines.sglang.launch import free_port
+from actors.engines.process import free_port
 from jobs.launch import cli, running
 from jobs.reporting import console
 from pipeline.errors import UserError
