@@ -79,6 +79,7 @@ def named_shared_memory(actor):
     return {Path(path) for path in mapped if path.startswith("/dev/shm/") and not path.endswith("(deleted)")}
 
 
+@pytest.mark.usefixtures("spawned_engines")
 def test_chunked_prefill_on_two_ranks_and_an_engine_that_fails_while_it_is_idle(cluster):
     warnings = []
     with engine(tiny.spec(), tensor_parallel=2, warn=warnings.append, chunked_prefill_size=8) as pool:

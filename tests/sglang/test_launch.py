@@ -25,6 +25,7 @@ MESSAGES = [{"role": "user", "content": "w1 w8 w3"}]
 TOKENS = 24
 
 
+@pytest.mark.usefixtures("spawned_engines")
 def test_the_cards_command_serves_the_commit_that_was_trained_for_with_proposals_accepted(hub, model, tmp_path):
     import openai
 

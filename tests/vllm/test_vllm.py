@@ -128,6 +128,7 @@ def test_captures_equal_transformers_with_shared_prefixes_and_chunks(cluster, ta
     runs.wait_until(lambda: not engines(), seconds=30)
 
 
+@pytest.mark.usefixtures("spawned_engines")
 def test_an_engine_that_is_killed_during_a_capture_costs_only_time(cluster, target, chats, tmp_path):
     assert_survives_its_engine(
         "vLLM", "VLLM::EngineCore", tmp_path, chats, f"target.path={target.spec.path}", *OVERRIDES
@@ -226,6 +227,7 @@ def test_dfly_with_a_smaller_vocabulary_is_timed_as_a_server_from_a_driver_witho
     assert not processes_named("VLLM::")
 
 
+@pytest.mark.usefixtures("spawned_engines")
 def test_the_cards_command_serves_dfly_without_the_trainers_packages(target, tmp_path):
     import openai
 
