@@ -210,7 +210,7 @@ def test_dfly_with_a_smaller_vocabulary_is_timed_as_a_server_from_a_driver_witho
 
     draft = write_dfly(target, tmp_path / "draft", width=32, kept=40)
     (prefills := verified_blocks.with_name("prefills.jsonl")).write_text("")
-    long = [{"input_ids": [token, *range(40)]} for token in range(3)]  # vLLM caches only whole blocks
+    long = [{"input_ids": [token, *range(40)]} for token in range(5)]  # vLLM caches only whole blocks
     small = ("target.options.block_size=32", "target.options.num_gpu_blocks_override=20", "decode.batch_size=32")
     timed = ("decode.timed_prompts=8", "decode.rounds=2")
     assert_same_proposals(
