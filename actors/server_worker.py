@@ -17,7 +17,7 @@ from actors.engines.trials import WARM_UP_TOKENS, Trial, Visit, run_trial
 from actors.runtime.hardware import Hardware
 from pipeline.data.chat.thinking import ThinkingFinder
 from pipeline.decoding.requests import DecodeOptions
-from pipeline.errors import UserError, in_one_line, joined_lines
+from pipeline.errors import in_one_line, joined_lines
 
 BUSIEST_CLIENT = 0.8  # the share of the time that the client may work. Beyond it, answers wait to be read.
 EXIT_SECONDS = 1  # that a failing server gets to write its cause
@@ -36,16 +36,6 @@ class ServerWorker:
         self._engine = SERVERS[setup.name]
         self._thinking = ThinkingFinder(setup.target, template_options)
         self._server: Server | None = None
-
-    def obstacle(self) -> str | None:
-        """Say why this node cannot run the engine, if it cannot."""
-        if not self.version():
-            return f"{self._engine.title} is not installed."
-        try:
-            self._engine.check_installation(for_capture=False)
-        except UserError as error:
-            return str(error)
-        return None
 
     def version(self) -> str:
         return self._engine.installed_version()
