@@ -17,7 +17,7 @@ from actors.engines.trials import WARM_UP_TOKENS, Trial, Visit, run_trial
 from actors.runtime.hardware import Hardware
 from pipeline.data.chat.thinking import ThinkingFinder
 from pipeline.decoding.requests import DecodeOptions
-from pipeline.errors import UserError, in_one_line, joined_lines
+from pipeline.errors import in_one_line, joined_lines
 
 BUSIEST_CLIENT = 0.8  # the share of the time that the client may work. Beyond it, answers wait to be read.
 EXIT_SECONDS = 1  # that a failing server gets to write its cause
@@ -37,23 +37,12 @@ class ServerWorker:
         self._thinking = ThinkingFinder(setup.target, template_options)
         self._server: Server | None = None
 
-    def obstacle(self) -> str | None:
-        """Say why this node cannot run the engine, if it cannot."""
-        if not self.version():
-            return f"{self._engine.title} is not installed."
-        try:
-            self._engine.check_installation(for_capture=False)
-        except UserError as error:
-            return str(error)
-        return None
-
     def version(self) -> str:
         return self._engine.installed_version()
 
     def time(self, command: str, trials: list[Trial], options: DecodeOptions) -> Visit | str:
         """Run the trials on this command's server, or say why that failed."""
-        marked = self._thinking.marked
-        trials = [replace(one, timed=[*map(marked, one.timed)], others=[*map(marked, one.others)]) for one in trials]
+        trials = [trial.mapped(self._thinking.marked) for trial in trials]
         if self._server and self._server.command != command:
             self.close()
         is_new = self._server is None
@@ -61,7 +50,7 @@ class ServerWorker:
         what = "could not start"
         try:
             server = self._server or self._start(command)
-            what = "failed"
+            what, offset = "failed", self._hardware.log.size()
             if is_new and trials:
                 _warm_up(server, trials[0], options)
             return _visit(server, trials, options)

@@ -16,6 +16,10 @@ WAIT_SECONDS = 0.25
 class BrokenStream(Exception):
     """The server began an answer, and did not give all of it."""
 
+    def __init__(self, reason: str, status_code: int | None = None) -> None:
+        super().__init__(reason)
+        self.status_code = status_code  # which a server may send in the stream, once the stream's own has gone out
+
 
 class Client:
     """Its requests go on only during `collect`, which raises what any of them has raised.
@@ -67,13 +71,14 @@ class Client:
         reason = counted = None
         async with self._api.completions.with_streaming_response.create(
             model=self._model,
-            prompt=request.input_ids,
+            prompt=None,
             max_tokens=request.longest_answer(options),
             temperature=sampling.temperature,
             top_p=sampling.top_p,
             stream=True,
             stream_options={"include_usage": True},
             extra_body={
+                "prompt": request.input_ids,  # as an argument, it would be checked id by id, which is slow
                 "return_token_ids": True,
                 "top_k": sampling.top_k or -1,
                 "stop_token_ids": self._stop_ids,
@@ -87,8 +92,11 @@ class Client:
                 if not line.startswith("data: {"):
                     continue
                 chunk = json.loads(line.removeprefix("data: "))
-                if "error" in chunk:
-                    raise BrokenStream(str(chunk["error"]))
+                match chunk:
+                    case {"error": {"message": message, "code": int(status)}}:
+                        raise BrokenStream(str(message), status)
+                    case {"error": error}:
+                        raise BrokenStream(str(error))
                 for choice in chunk["choices"]:
                     generation.add(choice.get("token_ids") or [])
                     reason = choice.get("finish_reason") or reason

@@ -52,7 +52,10 @@ def test_what_eval_path_measures_is_left_out_of_training(tmp_path, capsys):
     prompts = tiny.write_lines(tmp_path / "b.jsonl", [first + second[:1], goes_on, {"input_ids": [1, 2]}, unseen])
     run = plan(tmp_path, data, f"eval.path={prompts}", "eval.prompts=9")
     assert "Left out of training: 3 samples" in capsys.readouterr().out
-    assert (run.sampler._parts[0].used.tolist(), run.prompts.description) == ([3, 4, 5, 6], "held-out prompts")
+    assert (run.sampler._parts[0].replies.samples.tolist(), run.prompts.description) == (
+        [3, 4, 5, 6],
+        "held-out prompts",
+    )
     with pytest.raises(UserError, match="all the conversations of data"):
         plan(tmp_path, data, f"eval.path={data}", "eval.prompts=9")
 

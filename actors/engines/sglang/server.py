@@ -30,7 +30,7 @@ class SGLangServer(Server):
     def _arrange_access(self, scratch: Path) -> Access:
         """Without a key, anyone could have it write out its requests. Anyone can read a command line, too."""
         keys = scratch / "keys.yaml"
-        keys.write_text(json.dumps({"api_key": self._key, "admin_api_key": self._key}))
+        keys.write_text(json.dumps({"api-key": self._key, "admin-api-key": self._key}))
         port = free_port()
         flags = ["--host", "127.0.0.1", "--port", str(port), "--config", str(keys)]
         return Access(flags, {"SGLANG_HOST_IP": "127.0.0.1"}, f"http://127.0.0.1:{port}")
@@ -40,6 +40,7 @@ class SGLangServer(Server):
         self.http.post("/abort_request", json={"abort_all": True}).raise_for_status()
         return self.http.post("/flush_cache", params={"timeout": 1}).is_success
 
-    def _grammar_fields(self, request: Request) -> dict[str, Any]:
-        fields = constraint(request, self._setup.options)
+    @staticmethod
+    def grammar_fields(request: Request, options: dict[str, Any]) -> dict[str, Any]:
+        fields = constraint(request, options)
         return {"response_format": json.loads(fields["structural_tag"])} if "structural_tag" in fields else fields
