@@ -20,6 +20,7 @@ from jobs.config.values import input_paths
 from jobs.evaluation.free_gain import lookup_on_answers
 from jobs.folders.outputs import ANSWERS, has_begun
 from jobs.folders.ownership import check_free, owned
+from jobs.inputs.kept_replies import keeping_as_begun
 from jobs.inputs.server import meet_server, within
 from jobs.inputs.sources import data_sources, outputs_but_answers
 from jobs.launch.cli import main
@@ -47,7 +48,7 @@ PHASES = ("plan", "regenerate", "train", "export", "evaluate")
 
 def run(invocation: Invocation) -> dict[str, Any]:
     with Tracker(invocation) as tracker:
-        return _build(invocation, tracker)
+        return _build(keeping_as_begun(invocation), tracker)
 
 
 def _build(invocation: Invocation, tracker: Tracker) -> dict[str, Any]:
@@ -162,10 +163,14 @@ def _revised(settings: Settings, changes: Choices, keeper: Timekeeper, folder: P
 
 
 def _on_answers(settings: Settings, folder: Path) -> Settings:
-    """Keep how samples are made, and drop how the prompts were read. An answer too short to use is only counted."""
+    """Keep how samples are made, and drop how the prompts were read. An answer too short to use is only counted.
+
+    Kept replies are first tokenised by training, so data.max_skipped holds for them there.
+    """
     usual = DataSettings()
     reading = {name: getattr(usual, name) for name in ("config", "split", "revision", "limit", "columns")}
-    return replace(settings, data=replace(settings.data, path=str(folder / ANSWERS), max_skipped=1.0, **reading))
+    allowed = settings.data.max_skipped if settings.regenerate.keep_replies else 1.0
+    return replace(settings, data=replace(settings.data, path=str(folder / ANSWERS), max_skipped=allowed, **reading))
 
 
 def _has_prompts(data: DataSettings, folder: Path) -> bool:

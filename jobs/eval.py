@@ -77,6 +77,7 @@ def _prepared(settings: Settings, files: ModelFiles, origin: Origin) -> tuple[Pr
     ours = open_candidate(files, "draft", settings, target, settings.drafter.proposals)
     if target.adapter and (stored / MERGED_TARGET).is_dir() and not is_retargeted(origin, target):
         ours = replace(ours, pair=served_with(ours.pair, target, stored.absolute()))
+    ours = replace(ours, pair=replace(ours.pair, origin=ours.pair.origin.with_lengths_of(origin)))
     config = ours.pair.config
     _check_unchanged(settings.drafter, config)
     ENGINES[settings.target.engine].check_target(target, config)

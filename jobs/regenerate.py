@@ -18,6 +18,7 @@ from jobs.config.saving import save_config
 from jobs.config.schema import Settings
 from jobs.config.validation import with_values
 from jobs.folders.outputs import ANSWERS, JOURNAL, has_begun
+from jobs.inputs.kept_replies import CANDIDATES, KEEP_REPLIES, check_author, keeping_as_begun
 from jobs.inputs.prompts import PromptReader, decode_options
 from jobs.inputs.questions import CHANGED, Questions
 from jobs.inputs.server import meet_server, open_server, within
@@ -29,6 +30,7 @@ from jobs.reporting.console import Bar, counted, say, warn
 from jobs.resolving.layout import resolve_layout
 from pipeline.data.chat.answering import Question
 from pipeline.data.chat.dialogues import Dialogues, Records
+from pipeline.data.chat.keeping import kept_record
 from pipeline.data.chat.template import ChatFormat
 from pipeline.data.chat.thinking import ThinkingFinder
 from pipeline.data.journal import TARGET, TOKENIZER, Journal, header_of
@@ -39,6 +41,7 @@ from pipeline.target.likeness import MOST_PROMPTS
 from pipeline.target.spec import TargetSpec
 
 SAMPLING = ("seed", "decode.max_new_tokens", "decode.temperature", "decode.top_k", "decode.top_p")
+COPIED_AT_ONCE = 200  # records
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ class Answering:
     ) -> None:
         self._on_progress = on_progress
         folder = self._folder = invocation.folder
-        settings = self._settings = _own_settings(invocation)
+        settings = self._settings = _own_settings(keeping_as_begun(invocation))
         if not settings.target.url:
             self._layout = resolve_layout(settings, gpus)
         self._sources = data_sources(settings.data, "prompts.jsonl", outputs_but_answers(folder))
@@ -84,14 +87,16 @@ class Answering:
         self._questions = self._questions_in(self._sources)
         for source, tally in zip(self._sources, self._questions.tallies, strict=True):
             reader.account(source, tally)
-        self._unanswered = len(self._questions.keys - self._journal.keys)
+        self._asked = sum(not entry.is_kept for entry in self._questions.entries.values())
+        self._unanswered = len(self._questions.missing(is_kept=False))
 
     def check_unchanged(self) -> None:
         """Refuse other prompts than those that the answers were written for."""
         with (self._folder / ANSWERS).open("rb") as lines:
             written = sum(1 for _ in lines)
+        missing = len(self._questions.keys - self._journal.keys)
         require(
-            self._unanswered <= self._journal.damaged_lines and written == len(self._questions.entries),
+            missing <= self._journal.damaged_lines and written == len(self._questions.entries),
             f"{self._folder} holds a drafter that began on other prompts. "
             "Give those again, or choose another output_dir.",
         )
@@ -102,18 +107,25 @@ class Answering:
 
     @property
     def share_left(self) -> float:
-        return self._unanswered / len(self._questions.entries)
+        return self._unanswered / self._asked if self._asked else 1.0
 
     def answer(self, will_train: bool = False, is_enough: Callable[[int], bool] = lambda asked: False) -> int | None:
         """Ask until `is_enough` says so of the questions asked. Then return the data.limit that is answered whole."""
         journal = self._journal
-        records = len(self._questions.entries)
+        records = self._asked
         save_config(self._settings, self._folder, "regenerate")
         if self._unanswered and journal.damaged_lines:
             damaged = counted(journal.damaged_lines, "damaged line")
             warn(f"{journal.path} has {damaged}. Their records are answered again.")
         if self._questions.repeats:
             say(f"The logs hold {counted(self._questions.repeats, 'repeat')} of a request with its reply.")
+        if self._unanswered and self._questions.replaced:
+            say(
+                f"The data has replies in {counted(self._questions.replaced, 'record')}. If the target wrote them, "
+                f"{KEEP_REPLIES}=true trains on them without answering again."
+            )
+        if self._settings.regenerate.keep_replies:
+            self._keep()
         for name, logged in self._questions.sampling.items():
             ours = getattr(self._settings.decode, name)
             if others := Counter({value: count for value, count in logged.items() if value != ours}):
@@ -136,18 +148,34 @@ class Answering:
         self._forget_deleted_records()
         say(f"{records} records are in {result}")
         if truncated:
+            logged = " So is a logged reply that was cut off." * self._settings.regenerate.keep_replies
             say(
                 f"{truncated} of them are marked as truncated: an answer reached regenerate.max_new_tokens or "
-                "data.max_length, or the conversation could not go on, as after a tool call."
+                f"data.max_length, or the conversation could not go on, as after a tool call.{logged}"
             )
         return Answers(records, truncated, skipped_by_reason(self._questions.tallies), str(result))
 
     def _questions_in(self, sources: list[Source]) -> Questions:
-        return Questions(sources, self._settings.data, self._reader, self._journal, self._longest)
+        settings = self._settings
+        keep_replies = settings.regenerate.keep_replies
+        return Questions(sources, settings.data, self._reader, self._journal, self._longest, keep_replies)
+
+    def _keep(self) -> None:
+        """Copy the records that have their replies into the journal, once a sample of them has passed."""
+        questions = self._questions
+        if keys := questions.missing(is_kept=True):
+            drawn = {keys[number * len(keys) // CANDIDATES] for number in range(CANDIDATES)}
+            check_author(self._target, self._reader.chat, (example for _, example in questions.kept(drawn)))
+            copies = ((key, kept_record(example)) for key, example in questions.kept(set(keys)))
+            while some := dict(islice(copies, COPIED_AT_ONCE)):
+                self._journal.add(some)
+            require(not questions.missing(is_kept=True), CHANGED)
+        kept = counted(len(questions.entries) - self._asked, "record")
+        say(f"The logged replies of {kept} are kept, which leaves {self._asked:,} to answer.")
 
     def _answer(self, will_train: bool, is_enough: Callable[[int], bool]) -> None:
         count = self._unanswered
-        before = len(self._questions.entries) - count
+        before = self._asked - count
         asked = takewhile(lambda numbered: not is_enough(numbered[0]), enumerate(self._questions.unanswered(), before))
         questions = (question for _, question in asked)
         writing = self._on_server(questions) if self._settings.target.url else self._on_engines(questions, will_train)
@@ -239,6 +267,7 @@ def _identity(settings: Settings, target: TargetSpec, reader: PromptReader) -> d
         TOKENIZER: reader.chat.fingerprint(),
         "the grammar": digest(asdict(reader.grammar)) if reader.grammar else None,
         **deciding_values(settings, SAMPLING),
+        **({KEEP_REPLIES: True} if settings.regenerate.keep_replies else {}),
     }
 
 

@@ -371,6 +371,7 @@ class RegenerateSettings:
     max_new_tokens: Count | None = option(None, "The longest answer for training. Unset: `decode.max_new_tokens`")
     batch_size: Count | None = option(None, "Answers written together on each engine. Unset: `decode.batch_size`")
     engines: Processes | None = option(None, "Unset: as many as the free GPUs hold, and at least `cluster.capturers`")
+    keep_replies: bool = option(False, "For logs that the target wrote: answer only what has no reply")
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from actors.runtime.pool import Pool
 from actors.server_worker import ServerWorker
 from actors.target_worker import TargetWorker
 from jobs.cluster.places import Places
+from jobs.config.schema import LOOKUP
 from jobs.evaluation.arms import engine_to_time, own_arms, server_arms
 from jobs.evaluation.decoding import Decoded, decode_prompts
 from jobs.evaluation.schedule import mixed, rounds_of
@@ -25,7 +26,7 @@ from jobs.evaluation.verdict import Evidence, judge
 from jobs.folders.outputs import SERVED_COPIES
 from jobs.inputs.prompts import PromptReader, decode_options
 from jobs.reporting.console import counted, say, warn
-from pipeline.decoding.statistics import acceptance
+from pipeline.decoding.statistics import acceptance, by_context
 from pipeline.files import write_json
 from pipeline.serving.figures import Arm, Measurement
 from pipeline.serving.pair import ServingBudget
@@ -132,6 +133,9 @@ def _measurement(
     )
     winner = standings.winner(deploy)
     identical = None if settings.decode.temperature else decoded.identical
+    lengths = [len(one.request.input_ids) for one in decoded.asked]
+    lookup = decoded.lookup_counts(setup.ours.pair.config.proposals) if LOOKUP in settings.eval.against else None
+    longest_trained = setup.ours.pair.origin.longest_trained
     return Measurement(
         **asdict(accepted),
         **asdict(standings.at_lowest_load),
@@ -154,6 +158,9 @@ def _measurement(
         break_even_concurrency=break_even({one.concurrency: one.speedup for one in standings.speed}),
         sets={name: decoded.of_set(name) for name in setup.sets},
         against=against,
+        by_context=by_context(lengths, decoded.ours.counts, lookup),
+        longest_prompt=max(lengths),
+        prompts_past_training=sum(length > longest_trained for length in lengths) if longest_trained else None,
         tried=standings.tried,
         not_timed=[*timed.failed.values(), *timed.left_out.values()],
         cache_lost=standings.cache_lost,

@@ -16,7 +16,7 @@ from pipeline.data.reading.content import SkipRecord
 from pipeline.data.reading.examples import Conversation, Example, has_prompt_columns, recognise
 from pipeline.data.reading.records import Record
 from pipeline.data.reading.sources import Source
-from pipeline.data.reading.tally import Tally
+from pipeline.data.reading.tally import NO_ROOM, Tally
 from pipeline.data.sampling.split import Measured
 from pipeline.decoding.grammar import GrammarCompiler
 from pipeline.decoding.requests import DecodeOptions, Generation, Grammar, Request, seed_for
@@ -90,7 +90,7 @@ class PromptReader:
     def prompt(self, example: Example, where: str) -> Prompt:
         input_ids = self.chat.prompt(example)
         if not self.fits(input_ids):
-            raise SkipRecord(f"has a prompt that leaves no room to answer in the target's {self.longest} positions")
+            raise SkipRecord(f"{NO_ROOM} in the target's {self.longest} positions")
         self._check(example.grammar, where)
         return Prompt(where, example, input_ids, example.grammar or self.grammar)
 

@@ -33,7 +33,7 @@ def upgrade_checkpoint(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
     if stored["format"] == FORMAT_VERSION:
         return stored
     values = {**NOT_YET_STORED, **stored["state"]}
-    state = {field.name: values[field.name] for field in fields(RunState)}
+    state = {field.name: values[field.name] for field in fields(RunState) if field.name in values}
     if stored["format"] == 1:
         is_whole = _agrees_with_itself(RunState(**state), folder)
     else:

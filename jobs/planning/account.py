@@ -222,6 +222,11 @@ def _assumptions(estimate: Estimate, basis: Basis) -> list[str]:
         f"The target has {size.parameters / 1e9:,.1f}B parameters by its config, and takes "
         f"{size.weight_bytes / 1e9:,.1f} GB {weights}.",
     ]
+    if load.kept.share:
+        lines.append(
+            f"{load.kept.share:.0%} of the answers are kept as they were logged, with about {load.kept.tokens:,.0f} "
+            f"tokens and up to {load.kept.longest:,}, and take no time to write."
+        )
     if estimate.settings.target.url:
         lines.append("The server at target.url writes the answers, as fast as one engine here would.")
     lines += estimate.engine.remarks

@@ -6,6 +6,7 @@ each that is longer than all before it are tokenised, and the others are judged 
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -16,11 +17,12 @@ from jobs.config.schema import DataSettings
 from jobs.inputs.sources import data_sources, outputs_but_answers, refuse_test_sets
 from jobs.planning.workload import FAULTY, Basis, CountedWorkload, Lengths
 from pipeline.data.chat.answering import without_replies
+from pipeline.data.chat.keeping import example_to_answer
 from pipeline.data.chat.template import ChatFormat
 from pipeline.data.conversations.joining import Conversations, Membership
 from pipeline.data.conversations.outline import Outline, outline_of, reply_places
 from pipeline.data.reading.content import SkipRecord
-from pipeline.data.reading.examples import Conversation, Example, Tokens, recognise
+from pipeline.data.reading.examples import Completion, Conversation, Example, Tokens
 from pipeline.data.reading.sources import Source
 from pipeline.data.reading.tally import NO_CALL, UNWANTED, Tally
 from pipeline.errors import UserError
@@ -38,6 +40,7 @@ class Reply(NamedTuple):
     is_for_the_target: bool
     is_history: bool
     stored_tokens: int  # where the record holds it as tokens
+    kept_bytes: int = 0  # with its reasoning, if it is kept as it was logged
 
 
 @dataclass(frozen=True)
@@ -46,11 +49,13 @@ class Sized:
     tokens_a_byte: float | None  # where the record was tokenised
 
 
-def count_workload(data: DataSettings, folder: Path | None, chat: ChatFormat | None) -> CountedWorkload:
+def count_workload(
+    data: DataSettings, folder: Path | None, chat: ChatFormat | None, keep_replies: bool = False
+) -> CountedWorkload:
     """Refuse data of which too much cannot be used, whatever the plan."""
     sources = data_sources(data, "prompts.jsonl", outputs_but_answers(folder))
     refuse_test_sets(sources)
-    readers = [_Reader(source, data, chat) for source in sources]
+    readers = [_Reader(source, data, chat, keep_replies) for source in sources]
     members = iter(Conversations((outline for reader in readers for outline in reader.read()), to_answer=True))
     lengths = [reader.lengths(members) for reader in readers]
     stored = [tokens for reader in readers for tokens in reader.stored_answers]
@@ -68,7 +73,7 @@ def _keeps_history(chat: ChatFormat) -> bool:
 
 
 class _Reader:
-    def __init__(self, source: Source, data: DataSettings, chat: ChatFormat | None) -> None:
+    def __init__(self, source: Source, data: DataSettings, chat: ChatFormat | None, keep_replies: bool) -> None:
         self.stored_answers: list[int] = []
         self._source = source
         self._data = data
@@ -76,12 +81,14 @@ class _Reader:
         self._records: list[Sized | int] = []  # a skipped one stands as its entry in `Lengths.first`
         self._tokenised = np.zeros(2)  # tokens, and their bytes
         self._largest = 0
+        self._keep_replies = keep_replies
+        self._kept_tokenised = np.zeros(2)  # the same, of kept replies
 
     def read(self) -> Iterator[Outline | None]:
         tally = Tally()
         for record in self._source.records(self._data.columns):
             try:
-                example = recognise(record, self._data.columns, need_response=False)
+                example = example_to_answer(record, self._data.columns, self._keep_replies)
                 outline = outline_of(example, self._chat, record) if self._chat else None
                 self._records.append(self._sized(example))
                 tally.kept += 1
@@ -98,6 +105,8 @@ class _Reader:
 
     def _sized(self, example: Example) -> Sized:
         replies = _replies_in(example)
+        if self._keep_replies:
+            replies = _as_kept(example, replies)
         size = max(1, replies[-1].before)
         number = len(self._records)
         is_sampled = number < FIRST_TOKENISED or number % ONE_TOKENISED_IN == 0
@@ -111,11 +120,16 @@ class _Reader:
             size = replies[reply_places(example).index(example.next_reply)].before
         if is_sampled:
             self._tokenised += tokens, size
+        if replies[-1].kept_bytes:
+            with suppress(SkipRecord):  # training counts those
+                written = sum(self._chat.samples(example, last_turn_only=True)[-1].supervised)
+                replies[-1] = replies[-1]._replace(stored_tokens=written)
+                self._kept_tokenised += written, replies[-1].kept_bytes
         return Sized(replies, tokens / max(1, size))
 
-    def _row(self, record: Sized | int, member: Membership | None) -> tuple[int, int, int, int]:
+    def _row(self, record: Sized | int, member: Membership | None) -> tuple[int, ...]:
         if isinstance(record, int):
-            return record, 0, 0, 0
+            return record, 0, 0, 0, 0, 0, 0
         others = member.others_turns if member else []
         own = [
             reply
@@ -127,7 +141,27 @@ class _Reader:
         rate = record.tokens_a_byte or (tokens / size if size else 1 / BYTES_A_TOKEN)
         whole = own[-1].before - sum(reply.size for reply in own[:-1])
         answers = 0 if member and member.is_repeat else len(own)
-        return max(1, round(rate * own[0].before)), round(rate * whole), answers, len(record.replies)
+        kept = [self._kept_tokens(reply) for reply in own if reply.kept_bytes and answers]
+        first = max(1, round(rate * own[0].before))
+        return first, round(rate * whole), answers, len(record.replies), len(kept), sum(kept), max(kept, default=0)
+
+    def _kept_tokens(self, reply: Reply) -> int:
+        tokens, size = self._kept_tokenised
+        return reply.stored_tokens or max(1, round(reply.kept_bytes * (tokens / size if size else 1 / BYTES_A_TOKEN)))
+
+
+def _as_kept(example: Example, replies: list[Reply]) -> list[Reply]:
+    """Every logged reply trains, calls too, unless it has the weight 0."""
+    if isinstance(example, Tokens):
+        return [replies[0]._replace(kept_bytes=replies[0].stored_tokens)]
+    if not isinstance(example, Conversation):
+        return [replies[0]._replace(kept_bytes=_bytes(example.reply or "") if isinstance(example, Completion) else 0)]
+    kept = []
+    for reply, message in zip(replies, map(example.messages.__getitem__, reply_places(example)), strict=True):
+        size = 0 if message["content"] is None else 1 + reply.size + _bytes(message.get("reasoning_content", ""))
+        trains = not reply.is_history or message.get("weight") != 0
+        kept.append(reply._replace(is_for_the_target=trains, kept_bytes=size))
+    return kept
 
 
 def _replies_in(example: Example) -> list[Reply]:

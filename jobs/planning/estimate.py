@@ -77,7 +77,8 @@ class Estimate:
 
     @cached_property
     def answer_tokens(self) -> float:
-        return self._usual_answer(self.longest_answer)
+        kept = self.load.kept
+        return kept.share * kept.tokens + (1 - kept.share) * self._usual_answer(self.longest_answer)
 
     def _usual_answer(self, limit: int) -> float:
         if self.workload.answer_tokens:
@@ -185,7 +186,7 @@ class Estimate:
         take_turns = self.job.layout.shares_gpu or self.machine.gpus == 0
         training = sum(self.training_seconds.values()) if take_turns else max(self.training_seconds.values())
         seconds = {
-            "regenerate": start + self._answering_seconds(),
+            "regenerate": start * (self.load.kept.share < 1) + self._answering_seconds(),
             "train": start + training + self._scoring_seconds(),
             "evaluate": self._decoding_seconds(start) + self._timing_seconds(start) if self._held_out else 0,
         }
@@ -238,7 +239,7 @@ class Estimate:
         batch = min(self.memory.answered_at_once, max(1, self.load.samples / engines))
         prefill = self.load.prompt_tokens * self._prefill_seconds
         each = prefill + self._written_tokens * self._pass_seconds(batch) / batch
-        return self.load.samples * (READING_SECONDS + each / engines)
+        return self.load.samples * (READING_SECONDS + (1 - self.load.kept.share) * each / engines)
 
     @cached_property
     def training_seconds(self) -> dict[str, float]:

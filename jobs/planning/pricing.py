@@ -94,7 +94,8 @@ class Pricer:
         held_out = 0 if settings.eval.path else min(settings.eval.prompts, int(HELD_OUT_SHARE * load.samples))
         drafter = choose_drafter(settings, self.target)
         samples = max(1, round((load.samples - held_out) * load.answers))
-        data = DataSize(samples, longest, _most_rows(load.turns, longest_answer(settings), longest, drafter.reach))
+        answer = max(longest_answer(settings) if load.kept.share < 1 else 0, load.kept.longest)
+        data = DataSize(samples, longest, _most_rows(load.turns, answer, longest, drafter.reach))
         identity = Identity(drafter, steps_for(settings, data), data)
         job = resolve(settings, self.target, data, self.machine.gpus, identity)
         return Plan(
@@ -145,7 +146,7 @@ def open_pricer(
         tokenising = as_served(tokenising, settings)
     if has_data:
         chat = ChatFormat(tokenising, settings.data.template_options) if tokenising else None
-        workload = count_workload(settings.data, folder, chat)
+        workload = count_workload(settings.data, folder, chat, settings.regenerate.keep_replies)
     measured = 0
     if reads_eval and settings.eval.path and tokenising:
         recipe = open_choices(choices.on_gpus(), settings, given) if machine.gpus else {}  # for its eval.prompts

@@ -1,6 +1,6 @@
 """How much data a plan is for, and what a limit on its records or their length leaves of it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Literal, Protocol
 
@@ -30,6 +30,15 @@ class Turns:
 
 
 @dataclass(frozen=True)
+class Kept:
+    """Those of a load's replies that are logged already, and not written again."""
+
+    share: float = 0
+    tokens: float = 0  # the mean
+    longest: int = 0
+
+
+@dataclass(frozen=True)
 class Load:
     """The records that a job answers. Tokens are means over them."""
 
@@ -43,6 +52,7 @@ class Load:
     too_long: int = 0  # records that are left out for their length
     past_limit: int = 0  # and by data.limit
     excess: str | None = None  # which source loses more than data.max_skipped allows
+    kept: Kept = Kept()
 
 
 class Workload(Protocol):
@@ -89,14 +99,21 @@ class Lengths:
     name: str
     first: Ints  # the tokens of the first prompt to answer. FAULTY, or 0 for a record that a sound log has no use for.
     whole: Ints  # all that the target does not write
-    answers: Ints  # that it has to write
+    answers: Ints  # that it has to write, or that are kept
     turns: Ints  # with those that are history
+    kept: Ints  # the answers that are logged already
+    kept_tokens: Ints  # of them all
+    longest_kept: Ints
+
+    @property
+    def columns(self) -> list[Ints]:
+        return [getattr(self, one.name) for one in fields(self)[1:]]
 
     def are_answered(self, longest: int) -> np.ndarray:
         return (self.answers > 0) & (self.first + SHORTEST_ANSWER <= longest)
 
     def up_to(self, limit: int | None) -> "Lengths":
-        return Lengths(self.name, self.first[:limit], self.whole[:limit], self.answers[:limit], self.turns[:limit])
+        return Lengths(self.name, *(column[:limit] for column in self.columns))
 
     def excess(self, longest: int, max_skipped: float) -> str | None:
         records = np.count_nonzero(self.first)
@@ -131,11 +148,13 @@ class CountedWorkload:
 
     def cut_short(self, data: DataSettings, longest: int, answer_tokens: float) -> int:
         every = _joined([source.up_to(data.limit) for source in self.sources])
-        return int(np.sum(every.are_answered(longest) & (every.whole + every.answers * answer_tokens > longest)))
+        tokens = every.whole + every.kept_tokens + (every.answers - every.kept) * answer_tokens
+        return int(np.sum(every.are_answered(longest) & (tokens > longest)))
 
     def prompt_lengths(self, longest: int, answer_tokens: float) -> list[int]:
         every = self._joined
-        tokens = (every.whole + (every.answers - 1) * answer_tokens)[every.are_answered(longest)]
+        earlier = every.kept_tokens + np.maximum(every.answers - every.kept - 1, 0) * answer_tokens
+        tokens = (every.whole + earlier)[every.are_answered(longest)]
         return (
             np.quantile(tokens, KEPT_SHARES, method="inverted_cdf").astype(int).tolist() if len(tokens) else [longest]
         )
@@ -152,6 +171,7 @@ class CountedWorkload:
         count = max(1, len(tokens))
         answers = every.answers[kept]
         replies = max(1, int(answers.sum()))
+        logged = int(every.kept[kept].sum())
         return Load(
             records=len(every.first),
             samples=len(tokens),
@@ -169,9 +189,14 @@ class CountedWorkload:
             too_long=int((every.answers > 0).sum()) - len(tokens),
             past_limit=len(self._joined.first) - len(every.first),
             excess=next(filter(None, (source.excess(longest, data.max_skipped) for source in sources)), None),
+            kept=Kept(
+                share=logged / replies,
+                tokens=float(every.kept_tokens[kept].sum() / max(1, logged)),
+                longest=int(every.longest_kept[kept].max(initial=0)),
+            ),
         )
 
 
 def _joined(sources: list[Lengths]) -> Lengths:
-    columns = zip(*((source.first, source.whole, source.answers, source.turns) for source in sources), strict=True)
+    columns = zip(*(source.columns for source in sources), strict=True)
     return Lengths("", *map(np.concatenate, columns))

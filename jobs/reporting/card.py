@@ -209,6 +209,7 @@ def _template_options(origin: Origin) -> list[str]:
 def _findings(findings: Findings, pair: Pair) -> list[str]:
     measured = findings.measured
     paragraphs = _accepted(measured) if measured else ["Not measured for this export. `blockdraft eval` measures it."]
+    paragraphs.append(evidence.past_training(measured, pair.origin))
     if data := findings.data:
         paragraphs.append(f"Its training data had {counted(data.kept, 'usable record')}, and {data.skipped:,} skipped.")
     if findings.start_up_check or pair.is_unchecked:
@@ -245,4 +246,5 @@ def _verdict(measured: Measurement, pair: Pair) -> list[str]:
 def _accepted(measured: Measurement) -> list[str]:
     how = f"by real decoding at temperature {measured.temperature:g} with the {measured.engine} engine"
     against = evidence.against_table(measured, names_drafters=False)
-    return [f"{evidence.accepted_length(measured)}, {how}.", evidence.trained_on(measured), _as_table(against)]
+    tables = map(_as_table, (against, evidence.context_table(measured)))
+    return [f"{evidence.accepted_length(measured)}, {how}.", evidence.trained_on(measured), *tables]

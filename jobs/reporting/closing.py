@@ -23,7 +23,8 @@ def show_measurement(measured: Measurement) -> None:
     if measured.identical_prompts is not None:
         say(f"Output identical to plain decoding: {measured.identical_prompts} of {measured.prompts} prompts")
     loads = evidence.loads_table(measured).without(evidence.GAIN)  # which the verdict states
-    for table in (evidence.against_table(measured), loads, evidence.tried_table(measured)):
+    contexts = [evidence.context_table(measured)] if len(measured.by_context) > 1 else []
+    for table in (*contexts, evidence.against_table(measured), loads, evidence.tried_table(measured)):
         if table:
             show_table(list(map(_stacked, table.heads)), [list(map(_stacked, row)) for row in table.rows])
     _say_each(evidence.cache_lost(measured), evidence.conditions(measured), *measured.not_timed)
@@ -41,7 +42,7 @@ def show_serving(pair: Pair, card: Path, measured: Measurement | None) -> None:
 
 
 def show_verdict(measured: Measurement | None, pair: Pair, logged: LoggedRequests) -> None:
-    _say_each(*refused_options(pair, logged))
+    _say_each(evidence.past_training(measured, pair.origin), *refused_options(pair, logged))
     verdict = measured or Measured()
     say(f"\nDeploy: {verdict.deploy}. {verdict.deploy_reason}")
     if offer := chosen_offer(measured, pair):

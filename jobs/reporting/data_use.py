@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from jobs.reporting.console import counted
+from pipeline.data.reading.tally import NO_REPLY_WITHIN, NO_ROOM
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,12 @@ class DataUse:
     skipped: int
     skipped_by_reason: dict[str, int]
     truncated: int
+
+    @property
+    def too_long(self) -> int:
+        """Those that were left out or cut for their length."""
+        reasons = self.skipped_by_reason.items()
+        return self.truncated + sum(count for why, count in reasons if why.startswith((NO_ROOM, NO_REPLY_WITHIN)))
 
     @property
     def sentence(self) -> str:

@@ -7,6 +7,7 @@ from jobs.config.schema import LOOKUP
 from jobs.reporting.console import counted
 from pipeline.decoding.statistics import FEWEST_PROMPTS
 from pipeline.serving.figures import ARM_TITLES, Acceptance, Interval, Measurement
+from pipeline.serving.origin import Origin
 
 TOO_FEW = "too few prompts to say"
 
@@ -124,6 +125,37 @@ def against_table(measured: Measurement, names_drafters: bool = True) -> Table:
         for one in measured.against
     ]
     return Table(heads, rows)
+
+
+def context_table(measured: Measurement) -> Table:
+    lookup = Cell("Lookup's")
+    heads = [Cell("Prompt's tokens"), Cell("Prompts"), Cell("Accepted length", "95% interval"), lookup]
+    rows = [
+        [
+            Cell(f"{one['from']:,} to {one['to']:,}"),
+            Cell(f"{one['prompts']:,}"),
+            Cell(f"{one['accept_length']:.2f}", span(one["accept_length_interval"])),
+            Cell(f"{one['lookup_accept_length'] or 0:.2f}"),
+        ]
+        for one in measured.by_context
+    ]
+    table = Table(heads, rows)
+    return table if any(one["lookup_accept_length"] for one in measured.by_context) else table.without(lookup)
+
+
+def past_training(measured: Measurement | None, origin: Origin) -> str:
+    """Say what is longer than anything that the drafter was trained on, where that length is known."""
+    longer = []
+    if measured and measured.prompts_past_training:
+        longer.append(f"{measured.prompts_past_training:,} of the measured prompts (up to {measured.longest_prompt:,})")
+    if origin.too_long_records:
+        longer.append(f"{counted(origin.too_long_records, 'record')} of its data, left out or cut as too long")
+    if not (longer and origin.longest_trained):
+        return ""
+    return (
+        f"The drafter was trained on nothing longer than {origin.longest_trained:,} tokens. Longer than that: "
+        f"{', and '.join(longer)}. It may accept less there, so train it on samples as long as your traffic."
+    )
 
 
 def cache_lost(measured: Measurement) -> str:

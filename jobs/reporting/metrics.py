@@ -18,7 +18,7 @@ from jobs.reporting.data_use import DataUse
 from jobs.reporting.serving import LoggedRequests
 from pipeline.decoding.statistics import Score
 from pipeline.files import replacing, sync
-from pipeline.serving.figures import Comparison, Deploy, SpeedUnderLoad, Tried
+from pipeline.serving.figures import ByContext, Comparison, Deploy, SpeedUnderLoad, Tried
 from pipeline.serving.pair import ServingBudget
 
 BALANCED = 0.1  # the difference between the two sides' shares of waiting
@@ -77,6 +77,8 @@ class Measured:
     speed: list[SpeedUnderLoad] = field(default_factory=list)
     tried: list[Tried] = field(default_factory=list)
     against: list[Comparison] = field(default_factory=list)
+    by_context: list[ByContext] = field(default_factory=list)
+    prompts_past_training: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -179,6 +179,7 @@ def _write(
         measured=measured,
         evidence=evidence,
         chosen=chosen_offer(measured, pair),
+        past_training=evidence.past_training(measured, pair.origin),
         refused_options=refused_options(pair, logged),
         difference_advice=difference_advice(measured) if measured else None,
         run=run,

@@ -13,6 +13,7 @@ from jobs.config.schema import DataSettings, Settings
 from jobs.config.values import flatten
 from jobs.folders.outputs import RUN_ID
 from jobs.folders.paths import existing_path
+from jobs.inputs.origin import origin_of
 from jobs.inputs.prompts import Prompt, PromptReader
 from jobs.inputs.sources import data_sources, is_demo, outputs_but_answers
 from jobs.reporting.console import counted, say
@@ -26,7 +27,7 @@ from pipeline.data.sampling.split import SPLIT_RULES, Measured, Split, hold_out_
 from pipeline.errors import require
 from pipeline.files import digest, file_digest, replacing
 from pipeline.hub import pinned_commits
-from pipeline.serving.folder import drafter_folder
+from pipeline.serving.folder import drafter_folder, find_drafter
 from pipeline.target.spec import TargetSpec
 from pipeline.training.checkpoint import RunState
 from pipeline.training.frequent_head import frequent_tokens
@@ -117,8 +118,18 @@ def new_record(job: Job, data: TrainingData, date: str, folder: Path, choices: d
         data_rules=SPLIT_RULES,
         mask_rules=MASK_RULES,
         **present_state(job),
+        **_lengths_trained(job.settings.train.init_from, data),
     )
     return RunRecord(beginning, deciding_values(job.settings), choices, head_tokens(job.settings, target, data), data)
+
+
+def _lengths_trained(init_from: str | None, data: TrainingData) -> dict[str, Any]:
+    """A warm start has also seen what its first drafter did, which may not be known."""
+    own = max(int(replies.stops.max(initial=0)) for replies in data.replies)
+    earlier = origin_of(find_drafter(existing_path(init_from), INIT_FROM)).longest_trained if init_from else 0
+    if earlier is None or earlier > own:
+        return {"longest_trained": earlier}
+    return {"longest_trained": own, "too_long_records": data.use.too_long}
 
 
 def present_state(job: Job) -> dict[str, Any]:

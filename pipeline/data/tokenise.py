@@ -21,6 +21,7 @@ from pipeline.data.reading.columns import Columns
 from pipeline.data.reading.content import SkipRecord
 from pipeline.data.reading.examples import Conversation, recognise
 from pipeline.data.reading.records import Record
+from pipeline.data.reading.tally import NO_REPLY_WITHIN
 from pipeline.target.spec import TargetSpec
 
 BATCH_RECORDS = 500
@@ -92,7 +93,7 @@ def _tokenise(item: Item, chat: ChatFormat, rules: TokenRules) -> Tokenised:
         return Tokenised(
             record.where, samples, conversation, repeated, truncated, lost_reasoning, refusable=example.refusable
         )
-    problem = f"has no reply within data.max_length={limit}" if truncated else "has no two supervised tokens in a row"
+    problem = f"{NO_REPLY_WITHIN} data.max_length={limit}" if truncated else "has no two supervised tokens in a row"
     return Tokenised(record.where, [], skip_reason=problem)
 
 

@@ -6,9 +6,10 @@ from functools import cache
 
 import numpy as np
 
-from pipeline.serving.figures import Acceptance, Comparison, Interval
+from pipeline.serving.figures import Acceptance, ByContext, Comparison, Interval
 
 FEWEST_PROMPTS = 3  # for an interval
+FIRST_BIN = 256  # prompts' tokens. Each further bin ends at twice the one before.
 Counts = Sequence[Sequence[float]]  # entry [i][n] counts the rounds of prompt i that accepted n proposals
 Floats = np.typing.NDArray[np.float64]
 
@@ -34,6 +35,27 @@ def acceptance(accepted_counts: Counts) -> Acceptance:
         interval = [max(1.0, length - half), length + half]
     by_position = counts.sum(0)[::-1].cumsum()[::-1][1:] / max(counts.sum(), 1)
     return Acceptance(length, interval, by_position.tolist(), len(counts), int(counts.sum()))
+
+
+def by_context(prompt_lengths: Sequence[int], counts: Counts, lookup_counts: Counts | None) -> list[ByContext]:
+    """The bins are the same in every measurement. Empty ones are left out."""
+    ends = [max(FIRST_BIN, 1 << (length - 1).bit_length()) for length in prompt_lengths]
+    bins: list[ByContext] = []
+    for end in sorted(set(ends)):
+        own = [number for number, one in enumerate(ends) if one == end]
+        ours = acceptance([counts[number] for number in own])
+        lookup = acceptance([lookup_counts[number] for number in own]).accept_length if lookup_counts else None
+        bins.append(
+            {
+                "from": 1 if end == FIRST_BIN else end // 2 + 1,
+                "to": end,
+                "prompts": ours.prompts,
+                "accept_length": ours.accept_length,
+                "accept_length_interval": ours.accept_length_interval,
+                "lookup_accept_length": lookup,
+            }
+        )
+    return bins
 
 
 def compare(name: str, our_counts: Counts, their_counts: Counts) -> Comparison:

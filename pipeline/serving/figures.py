@@ -6,6 +6,8 @@ A field that an earlier release's summary lacks has a default, so that the summa
 from dataclasses import dataclass, field
 from typing import Literal
 
+from typing_extensions import TypedDict
+
 Interval = list[float] | None  # 95%. None where there are too few prompts to say.
 Deploy = Literal["yes", "no", "unclear"]
 ArmKind = Literal["drafter", "plain", "lookup", "mtp", "other"]
@@ -30,6 +32,20 @@ class Acceptance:
 @dataclass(frozen=True)
 class AcceptanceByTurn(Acceptance):
     turns: list[Acceptance]
+
+
+# The prompts whose lengths in tokens lie between `from` and `to`, both included. No class can have a field `from`.
+ByContext = TypedDict(
+    "ByContext",
+    {
+        "from": int,
+        "to": int,
+        "prompts": int,
+        "accept_length": float,
+        "accept_length_interval": Interval,
+        "lookup_accept_length": float | None,
+    },
+)
 
 
 @dataclass(frozen=True)
@@ -131,6 +147,9 @@ class Measurement(Speed, Acceptance):
     break_even_concurrency: float | None
     sets: dict[str, AcceptanceByTurn | Acceptance]
     against: list[Comparison] = field(default_factory=list)
+    by_context: list[ByContext] = field(default_factory=list)
+    longest_prompt: int | None = None
+    prompts_past_training: int | None = None  # those longer than anything that the drafter was trained on
     deploy: Deploy = "unclear"
     deploy_reason: str = "It was timed by an earlier blockdraft, without intervals. `blockdraft eval` times it again."
     timed_with: str | None = None  # the engine

@@ -25,6 +25,8 @@ class Origin:
     run: str | None = None  # its id. A drafter from no run of ours has a digest of its weights.
     step: int | None = None
     recipe: dict[str, Any] = field(default_factory=dict)
+    longest_trained: int | None = None  # tokens, of a prompt with its reply
+    too_long_records: int = 0  # of its data, which were left out or cut
     template_options: dict[str, Any] = field(default_factory=dict)
     withheld_options: list[str] = field(default_factory=list)  # the names of others, whose values are not at hand
 
@@ -37,6 +39,8 @@ class Origin:
             run=state.run_id,
             step=state.step,
             recipe=state.identity,
+            longest_trained=state.longest_trained,
+            too_long_records=state.too_long_records,
         )
 
     @property
@@ -52,6 +56,9 @@ class Origin:
             target_fingerprint=target.fingerprint[:16],
             target_is_adapter=target.adapter is not None,
         )
+
+    def with_lengths_of(self, other: "Origin") -> "Origin":
+        return replace(self, longest_trained=other.longest_trained, too_long_records=other.too_long_records)
 
     def is_same_run(self, other: "Origin") -> bool:
         """Early exports have no id, and go by their recipes. A folder may give its id to a second run."""

@@ -4,7 +4,7 @@ A token's shortfall is how far its logit in the target lies below the highest. R
 which fall short by little. Other weights also write tokens that the target would not.
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -57,22 +57,25 @@ async def write_passages(model: Continue, prompts: list[list[int]]) -> list[Pass
     return passages
 
 
+def answer_logits(target: TargetSpec, passages: list[Passage]) -> Iterator[Tensor]:
+    """Yield the target's logits at each place of each answer. It runs once, on the CPU, for them all."""
+    from transformers.utils.logging import disable_progress_bar
+
+    disable_progress_bar()  # or the console would get one for every few layers
+    rows = [passage.prompt + passage.answer for passage in passages]
+    padded = np.array([row + [0] * (max(map(len, rows)) - len(row)) for row in rows])
+    states = final_states(target, padded, torch.bfloat16, LAYER_SHARE * psutil.virtual_memory().available)
+    vocabulary = load_vocabulary(target, torch.device("cpu"), torch.float32)
+    for own, passage in zip(states, passages, strict=True):
+        yield vocabulary.teacher_logits(own[len(passage.prompt) - 1 :][: len(passage.answer)].float())
+
+
 class Reference:
-    """The shortfall of every token at each place of some answers. The target runs once, on the CPU, to make it."""
+    """The shortfall of every token at each place of some answers."""
 
     def __init__(self, target: TargetSpec, passages: list[Passage]) -> None:
-        from transformers.utils.logging import disable_progress_bar
-
-        disable_progress_bar()  # or the console would get one for every few layers
         self._passages = passages
-        rows = [passage.prompt + passage.answer for passage in passages]
-        padded = np.array([row + [0] * (max(map(len, rows)) - len(row)) for row in rows])
-        states = final_states(target, padded, torch.bfloat16, LAYER_SHARE * psutil.virtual_memory().available)
-        vocabulary = load_vocabulary(target, torch.device("cpu"), torch.float32)
-        self._shortfalls: list[Tensor] = []
-        for own, passage in zip(states, passages, strict=True):
-            logits = vocabulary.teacher_logits(own[len(passage.prompt) - 1 :][: len(passage.answer)].float())
-            self._shortfalls.append(logits.amax(-1, keepdim=True) - logits)
+        self._shortfalls = [logits.amax(-1, keepdim=True) - logits for logits in answer_logits(target, passages)]
 
     async def distance(self, model: Continue) -> Distance:
         """Where the model leaves an answer, it is put back on it and asked again, until it is known to be foreign."""

@@ -53,6 +53,9 @@ class RunState:
     data_rules: int
     mask_rules: int
     commits: dict[str, str] | None  # of all that the run takes from the Hub
+    # For the export to say what lengths it has not seen.
+    longest_trained: int | None = None  # tokens, of a prompt with its reply
+    too_long_records: int = 0  # that were left out or cut
 
     def with_progress_of(self, other: "RunState") -> "RunState":
         return replace(

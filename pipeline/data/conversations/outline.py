@@ -47,7 +47,7 @@ class Outline:
 
 def outline_of(example: Example, chat: ChatFormat, record: Record | None = None) -> Outline | None:
     """Return None for tokens and plain text, unless they say which conversation they are of."""
-    joined_to = _joined_to(record)
+    joined_to = joined_to_in(record)
     if isinstance(example, Completion):
         example = _as_chat(example, chat.conventions)
     if isinstance(example, Conversation):
@@ -120,7 +120,7 @@ def _parted(reply: Message, reasoning_tags: list[Reasoning]) -> tuple[str, str]:
     return reasoning.strip(), "".join([text.strip(), *calls])
 
 
-def _joined_to(record: Record | None) -> int | None:
+def joined_to_in(record: Record | None) -> int | None:
     label = record.value.get(JOINED_TO) if record and isinstance(record.value, dict) else None
     return int(label, 16) if re.fullmatch("[0-9a-f]{16}", str(label)) and isinstance(label, str) else None
 

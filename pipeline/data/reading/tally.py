@@ -11,6 +11,9 @@ REASONS = 50  # reasons quote the data, so they could be as many as the records
 # Sound data has many records of these kinds, so they do not count towards data.max_skipped.
 NO_CALL = "is a step of a trace or a log that holds no finished call to a model"
 UNWANTED = "is labelled as a bad reply"
+# How the reasons begin for which a record is too long.
+NO_ROOM = "has a prompt that leaves no room to answer"
+NO_REPLY_WITHIN = "has no reply within"
 
 
 @dataclass
