@@ -49,6 +49,11 @@ def test_prompts_become_a_measured_drafter_and_a_report(built):
     page = (built / "report.html").read_text()
     for text in (f"Deploy: {summary['deploy']}", f"{one['speedup']:.2f}", "&#9679; lk", "&#9679; e2e_tv", "The score"):
         assert text in page
+    (short,) = summary["by_context"]
+    assert (short["from"], short["to"], short["accept_length"]) == (1, 256, summary["accept_length"])
+    assert short["lookup_accept_length"] == summary["against"][0]["accept_length"]
+    for text in (page, (built / "draft" / "README.md").read_text()):
+        assert ("1 to 256" in text, "nothing longer" in text) == (True, False)
     (reason,) = summary["data"]["skipped_by_reason"]
     assert summary["data"] == {"kept": 44, "skipped": 1, "skipped_by_reason": {reason: 1}, "truncated": 0}
     assert "1 of 45 records could not be used" in page
@@ -74,11 +79,18 @@ def test_neither_the_target_nor_the_data_is_the_demos_unless_that_is_asked_for(c
     assert not (tmp_path / "run").exists()
 
 
-def test_eval_says_how_many_prompts_the_run_trained_on(built, prompts, tmp_path, capsys):
+def test_eval_says_how_many_prompts_the_run_trained_on_and_how_many_are_longer(built, prompts, tmp_path, capsys):
     given = ("target.path=null", "decode.max_new_tokens=2", "decode.baseline=false")
-    measured = runs.job("eval", tmp_path, prompts, f"draft={built / 'draft'}", *given)
+    asked = tiny.write_lines(tmp_path / "asked.jsonl", [*tiny.read_lines(prompts), {"question": "w1 " * 60}])
+    measured = runs.job("eval", tmp_path / "eval", asked, f"draft={built / 'draft'}", *given)
     assert runs.summary(measured)["prompts_trained_on"] == 42
-    assert "was trained on 42 of these prompts" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "was trained on 42 of these prompts" in said
+
+    longest = json.loads((built / "draft" / "config.json").read_text())["blockdraft_longest_trained"]
+    assert longest == 3 + 7 + 12  # the template's tokens, the longest question and an answer
+    for text in (said, (measured / "report.html").read_text()):
+        assert f"nothing longer than {longest} tokens. Longer than that: 1 of the measured prompts (up to 63)" in text
 
 
 def test_the_folder_alone_goes_on_with_the_same_plan(built, tmp_path, capsys):

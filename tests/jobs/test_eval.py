@@ -31,6 +31,7 @@ def test_eval_reports_each_set_in_input_order_across_actors(cluster, tmp_path, c
         assert low < figures["accept_length"] == pytest.approx(1 + sum(accepted) / len(accepted))
         assert figures["accept_length"] < high
     assert summary["identical_to_plain"]
+    assert (summary["by_context"][0]["prompts"], summary["prompts_past_training"]) == (5, None)
     assert summary["speedup"] == pytest.approx(summary["tokens_per_second"] / summary["plain_tokens_per_second"])
     assert f"Accepted length: {summary['accept_length']:.2f}" in capsys.readouterr().out
 

@@ -135,6 +135,8 @@ def test_build_trains_on_prompts_of_6000_tokens_and_reports_the_one_left_out(mod
     use = runs.summary(folder)["data"]
     assert (use["kept"], use["skipped"], use["truncated"]) == (3, 1, 0)
     assert "1 skipped, where the record has a prompt that leaves no room" in (folder / "report.html").read_text()
+    for file in ("report.html", "draft/README.md"):
+        assert "Longer than that: 1 record of its data, left out or cut" in (folder / file).read_text()
 
 
 def test_a_chat_is_priced_once_and_a_window_by_its_rows(large, tmp_path):

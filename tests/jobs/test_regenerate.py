@@ -14,7 +14,7 @@ from tests import runs, tiny
 PROMPTS = [{"prompt": f"w{n} w{n + 7} w3"} for n in range(6)]
 
 
-def test_every_turn_is_answered_by_the_target_and_trains_on_those_very_tokens(cluster, tmp_path):
+def test_every_turn_is_answered_by_the_target_and_trains_on_those_very_tokens(cluster, tmp_path, capsys):
     from pipeline.data.prepared import Prepared
 
     talk = [{"role": role, "content": f"w{n}"} for n, role in enumerate(["user", "assistant", "user", "assistant"])]
@@ -30,6 +30,7 @@ def test_every_turn_is_answered_by_the_target_and_trains_on_those_very_tokens(cl
         / "data.jsonl"
     )
     both, cut, tokens, *twins = tiny.read_lines(data)
+    assert "replies in 2 records. If the target wrote them, regenerate.keep_replies" in capsys.readouterr().out
 
     assert [message.get("token_ids") for message in both["messages"]] == [None, [1, 2, 46], None, [1, 2, 46]]
     assert (both["truncated"], cut["truncated"], len(cut["messages"])) == (False, True, 4)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pipeline.decoding.lookup import LONGEST, SHORTEST, replay_lookup
-from pipeline.decoding.statistics import acceptance, compare, margin
+from pipeline.decoding.statistics import acceptance, by_context, compare, margin
 
 
 def by_search(prompt, answer, proposals):
@@ -60,6 +60,13 @@ def test_the_interval_holds_the_true_length(prompts):
         low, high = acceptance([[40 - count, count] for count in accepted]).accept_length_interval
         held += low < 1.5 < high
     assert 0.91 <= held / 400 <= 0.98
+
+
+def test_prompts_are_binned_by_their_lengths():
+    bins = by_context([131072, 256, 257, 1], [[1, 0], [0, 1], [1, 1], [0, 3]], [[0, 1], [1, 0], [1, 0], [1, 0]])
+    keys = ("from", "to", "prompts", "accept_length", "lookup_accept_length")
+    found = [tuple(one[key] for key in keys) for one in bins]
+    assert found == [(1, 256, 2, 2, 1), (257, 512, 1, 1.5, 1), (65537, 131072, 1, 1, 2)]
 
 
 def test_a_small_difference_shows_because_it_is_paired():
