@@ -48,6 +48,7 @@ def test_kept_replies_train_as_the_logs_do_and_are_planned_so(template, tmp_path
     theirs = opened(target, tmp_path, traffic(), options=held_out).record.data
     given = (tmp_path / "log-0.jsonl", f"target.path={target}", KEEP)
     invocation = runs.invocation(*runs.arguments("regenerate", tmp_path / "kept", *given), command="regenerate")
+    (tmp_path / "kept").mkdir()
     answering = regenerate.Answering(invocation, gpus=0)
     answering.answer()
     answering.finish()
