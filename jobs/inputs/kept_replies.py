@@ -67,7 +67,7 @@ def _fittest(chat: ChatFormat, examples: Iterable[Example]) -> list[Logged]:
             answer = ids[len(prompt) :][supervised[len(prompt) :]]
             temperature = (getattr(example, "sampling", None) or {}).get("temperature", 1)
             if len(prompt) and len(answer):
-                found.append((bool(example.grammar), Logged(prompt.tolist(), answer.tolist(), max(1, temperature))))
+                found.append((bool(example.grammar), Logged(prompt.tolist(), answer.tolist(), temperature)))
     # Every fourth comes first among equals, so that those which are taken still come from all over.
     spread = [one for start in range(CANDIDATES // MOST_REPLIES) for one in found[start :: CANDIDATES // MOST_REPLIES]]
     return [reply for _, reply in sorted(spread, key=lambda one: (one[0], bool(one[1].unseen)))[:MOST_REPLIES]]

@@ -1,7 +1,7 @@
-"""Tell whether the target could have written some replies, at any temperature up to 1.
+"""Tell whether the target could have written some replies.
 
 A token's excess is its surprise, the negative log-probability, less the entropy, which is the surprise that the target
-expects of its own sample. The mean is 0 for its own text at temperature 1, and lower when colder.
+expects of its own sample. The mean is 0 for its own text at the temperature that it is scored at, and lower for colder text.
 """
 
 from dataclasses import dataclass
@@ -18,13 +18,20 @@ PROMPT_END = 320
 REPLY_TOKENS = 64
 MOST_EXCESS = 5.0  # nats. A few tokens are far off in any log: a call was written anew, or text tokenised otherwise.
 # docs/data.md has the measurements behind these.
-FOREIGN_EXCESS = 0.1
+FOREIGN_EXCESS = 0.05
+COLDEST = 0.3  # below it, the near ties that rounding turns would count
 STANDARD_ERRORS = 2.5
+CUT_ALLOWANCE = 0.25  # for a reply whose prompt the target sees only in part
 
 
 @dataclass(frozen=True)
 class Logged(Passage):
-    temperature: float  # at least 1
+    temperature: float  # that was logged, or else 1
+
+    @property
+    def scoring_temperature(self) -> float:
+        """One that is too warm only makes the check more lenient."""
+        return max(self.temperature, 1 if self.unseen else COLDEST)
 
     @property
     def unseen(self) -> list[int]:
@@ -57,9 +64,9 @@ def excess_of_each(target: TargetSpec, replies: list[Logged]) -> list[Tensor]:
     passages = [reply.shown for reply in replies]
     found = []
     for reply, shown, logits in zip(replies, passages, answer_logits(target, passages), strict=True):
-        surprises = -(logits / reply.temperature).log_softmax(-1)
+        surprises = -(logits / reply.scoring_temperature).log_softmax(-1)
         entropy = torch.special.entr((-surprises).exp()).sum(-1)
-        excess = surprises[range(len(shown.answer)), shown.answer] - entropy
+        excess = surprises[range(len(shown.answer)), shown.answer] - entropy - CUT_ALLOWANCE * bool(reply.unseen)
         hidden = set(reply.unseen) - set(shown.prompt)  # the reply may have copied these
         found.append(excess.minimum(torch.tensor([0.0 if one in hidden else MOST_EXCESS for one in shown.answer])))
     return found

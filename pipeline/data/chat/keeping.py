@@ -33,7 +33,7 @@ def is_answered(example: Example) -> bool:
 
 def kept_record(example: Example) -> dict[str, Any]:
     """Nothing else of the log is copied, as its headers may hold keys."""
-    grammar = {example.grammar.kind: example.grammar.text} if example.grammar else {}
+    grammar: dict[str, Any] = {example.grammar.kind: example.grammar.text} if example.grammar else {}
     if isinstance(example, Tokens):
         return {"input_ids": example.input_ids, "loss_mask": example.loss_mask, "truncated": False, **grammar}
     if isinstance(example, Completion):
