@@ -1,7 +1,8 @@
 """Tell whether the target could have written some replies.
 
 A token's excess is its surprise, the negative log-probability, less the entropy, which is the surprise that the target
-expects of its own sample. The mean is 0 for its own text at the temperature that it is scored at, and lower for colder text.
+expects of its own sample. The mean is 0 for its own text at the temperature that it is scored at, and lower for
+colder text.
 """
 
 from dataclasses import dataclass
