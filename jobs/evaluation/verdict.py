@@ -65,11 +65,16 @@ def _doubt(evidence: Evidence) -> str | None:
     """Say why a drafter that won all its timings may still not be the best."""
     if not evidence.is_unseen:
         return "The drafter was trained on the timed prompts, and will do worse on new ones. Set eval.path to such."
-    kinds = {arm.kind for arm in evidence.rivals} - {arm.kind for arm in evidence.failed}
+    if evidence.loads_not_run:
+        return "The drafter is the fastest at the loads that could be timed. Set decode.concurrency to your own load."
+    failed = {arm.kind for arm in evidence.failed}
+    if "mtp" in failed:
+        return f"The drafter is the fastest of those timed, but {ARM_TITLES['mtp']} may be faster."
+    timed = {arm.kind for arm in evidence.rivals} - failed
     for one in evidence.against:
         kind = "lookup" if one.name == LOOKUP else "other"
-        if one.verdict == "worse" and kind not in kinds:
-            return f"More is accepted of {ARM_TITLES[kind]}'s proposals, and that was not timed."
+        if one.verdict != "better" and kind not in timed:
+            return f"The drafter's accepted length is not clearly above {ARM_TITLES[kind]}'s, and that was not timed."
     return None
 
 

@@ -99,18 +99,23 @@ def test_a_drafter_that_pays_only_at_low_loads_is_unclear_and_one_without_room_i
     assert "faster at a load of 1 request, and slower at a load of 8 requests" in reason
     crowded = timed(speeds, loads=(1, 8), room=4)
     assert [[one.concurrency for one in tried.loads] for tried in crowded.tried] == [[1], [1]]
-    assert "A load of 8 could not be timed" in verdict(crowded)[1]
+    deploy, reason = verdict(crowded)
+    assert (deploy, "A load of 8 could not be timed" in reason) == ("unclear", True)
 
 
 def test_what_keeps_a_fast_drafter_from_a_yes():
     fast = {OURS: 2, LOOKUP: 1.1, PLAIN: 1}
     worse = [Comparison("lookup", 3.0, -1.0, [-1.2, -0.8], "worse")]
+    even, better = ([replace(worse[0], verdict=word)] for word in ("unclear", "better"))
+    mtp = Arm("mtp", 3)
     assert verdict(timed(fast), against=worse)[0] == "yes"
+    assert verdict(timed(fast, fails=[LOOKUP]), against=better)[0] == "yes"
     assert verdict(timed(fast), accept_length=1.0)[0] == "no"
     unclear = {
         "trained on the timed prompts": verdict(timed(fast), is_unseen=False),
         "Too few prompts": verdict(timed(fast, prompts=2)),
-        "More is accepted of lookup": verdict(timed(fast, fails=[LOOKUP]), against=worse),
+        "not clearly above lookup's": verdict(timed(fast, fails=[LOOKUP]), against=even),
+        "MTP head may be faster": verdict(timed(fast | {mtp: 3}, fails=[mtp]), against=better),
         "timing of plain decoding failed": verdict(timed(fast, fails=[PLAIN])),
         "timing of the drafter with 7 proposals failed": verdict(timed(fast, fails=[OURS])),
     }
