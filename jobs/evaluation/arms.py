@@ -19,16 +19,17 @@ from pipeline.target.spec import TargetSpec
 WORTH_A_TURN = 1.15  # by how much a longer lookup must raise the accepted length, to be timed too
 
 
-def engine_to_time(settings: Settings, device: str, target: TargetSpec, pair: Pair) -> Description:
+def engine_to_time(settings: Settings, device: str, target: TargetSpec, *pairs: Pair) -> Description:
     """On GPUs, our own decoder says little about a server, so the one that will serve takes its place if it can."""
     running, serving = ENGINES[settings.target.engine], ENGINES.get(settings.plan.serve_with)
     if running.is_server or device == "cpu" or settings.decode.needs_own_decoder or serving is None:
         return running
     try:
-        serving.check_target(target, pair.config)
+        for pair in pairs:
+            serving.check_target(target, pair.config)
     except UserError:
         return running
-    return running if serving.refusal(pair) else serving
+    return running if any(map(serving.refusal, pairs)) else serving
 
 
 def proposals_to_try(trained: int) -> list[int]:

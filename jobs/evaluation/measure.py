@@ -61,7 +61,8 @@ def evaluate(
 
 def _engine_at_hand(setup: MeasurementSetup, places: Places, pool: Pool[TargetWorker]) -> Description:
     running = ENGINES[setup.settings.target.engine]
-    wanted = engine_to_time(setup.settings, places.layout.device, setup.target, setup.ours.pair)
+    pairs = [one.pair for one in (setup.ours, *setup.others.values())]
+    wanted = engine_to_time(setup.settings, places.layout.device, setup.target, *pairs)
     if wanted is running or pool.result(pool.submit_to(0, TargetWorker.has_engine, wanted.name)):
         return wanted
     if setup.settings.decode.timed_loads:

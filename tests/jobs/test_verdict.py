@@ -189,5 +189,5 @@ def test_the_load_is_full_for_as_long_as_a_timed_request_runs():
     ],
 )
 def test_on_gpus_the_engine_that_will_serve_is_timed(device, overrides, vocabulary, engine):
-    pair = Pair.of_target(tiny.make_config(), tiny.spec(), vocabulary)
-    assert engine_to_time(runs.settings(*overrides, command="eval"), device, tiny.spec(), pair).name == engine
+    ours, other = (Pair.of_target(tiny.make_config(), tiny.spec(), size) for size in (None, vocabulary))
+    assert engine_to_time(runs.settings(*overrides, command="eval"), device, tiny.spec(), ours, other).name == engine
