@@ -25,9 +25,12 @@ class Candidate:
     pair: Pair
 
     def served_folder(self, copy: Path, target: TargetSpec, dtype: str) -> str:
-        """Return a folder in our form, as engines misread other trainers' without a word. `copy` is used if need be."""
+        """Return a folder in our form, as engines misread other trainers' without a word. `copy` is used if need be.
+
+        That includes a drafter from the Hub, as the server's node need not share this one's cache.
+        """
         draft = self.draft
-        if is_our_export(folder := drafter_folder(draft.path, "draft", draft.commit)):
+        if draft.commit is None and is_our_export(folder := drafter_folder(draft.path, "draft")):
             return str(folder.absolute())
         drafter = read_drafter(draft.path, target, proposals=draft.proposals, commit=draft.commit)
         write_drafter(copy, drafter, getattr(torch, dtype))

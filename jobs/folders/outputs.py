@@ -18,7 +18,7 @@ JOURNAL = ".journal.jsonl"
 ANSWERS = "data.jsonl"
 PLAN = "plan.json"
 RECIPE = "recipe.yaml"
-SERVED_COPIES = "drafters"  # of other trainers, in the form in which they were timed
+SERVED_COPIES = "drafters"  # of other trainers or from the Hub, in the form in which they were timed
 UPLOADS = ".uploads"  # copies of the inputs that came with `ray job submit`
 
 
