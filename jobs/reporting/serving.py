@@ -36,9 +36,14 @@ class LoggedRequests:
 
 
 def for_folder(measured: Measurement, pair: Pair, draft: str) -> Measurement:
-    """Write the timed commands again, for this pair in `draft`. Only the one that was timed knows another drafter."""
+    """Write the timed commands again, for this pair in `draft`. Only the one that was timed knows another drafter.
+
+    A pair that does not load the target as its run did has no budget, and its commands were never timed.
+    """
 
     def written(arm: Arm | None, timed: str | None) -> str | None:
+        if pair.budget is None:
+            return None
         if arm is None or timed is None or arm.kind == "other":
             return timed
         own = replace(arm, draft=draft) if arm.kind == "drafter" else arm

@@ -210,6 +210,13 @@ def test_the_card_has_the_winners_command_first_and_the_drafters_best_below(buil
     assert f'"model": "{tmp_path / "out"}", "num_speculative_tokens": 1}}' in rest
     assert command in capsys.readouterr().out.partition("Deploy: no.")[2]
 
+    summary = runs.summary(run)
+    summary["serving"]["tensor_parallel"] = 2
+    (run / "summary.json").write_text(json.dumps(summary))
+    top = export(tmp_path / "on-one-gpu", f"draft={run}").partition("## Accepted length")[0]
+    assert "vllm serve" not in top
+    assert "that of lookup with 7 proposals, which the run's report has" in top
+
 
 @pytest.mark.parametrize("is_edited", [False, True])
 def test_an_uploaded_card_has_no_path_of_another_drafter_or_of_an_option(is_edited, built, hub, tmp_path):
