@@ -12,12 +12,12 @@ from typing import Any
 
 from actors.engines.protocol import EngineSetup
 from actors.engines.registry import SERVERS
-from actors.engines.server import SERVER_ERRORS, Effort, Server
+from actors.engines.server import Effort, Server
 from actors.engines.trials import WARM_UP_TOKENS, Trial, Visit, run_trial
 from actors.runtime.hardware import Hardware
 from pipeline.data.chat.thinking import ThinkingFinder
 from pipeline.decoding.requests import DecodeOptions
-from pipeline.errors import UserError, in_one_line, joined_lines
+from pipeline.errors import in_one_line, joined_lines
 
 BUSIEST_CLIENT = 0.8  # the share of the time that the client may work. Beyond it, answers wait to be read.
 EXIT_SECONDS = 1  # that a failing server gets to write its cause
@@ -37,19 +37,6 @@ class ServerWorker:
         self._thinking = ThinkingFinder(setup.target, template_options)
         self._server: Server | None = None
 
-    def obstacle(self) -> str | None:
-        """Say why this node cannot run the engine, if it cannot."""
-        if not self.version():
-            return f"{self._engine.title} is not installed."
-        try:
-            self._engine.check_installation(for_capture=False)
-        except UserError as error:
-            return str(error)
-        return None
-
-    def version(self) -> str:
-        return self._engine.installed_version()
-
     def time(self, command: str, trials: list[Trial], options: DecodeOptions) -> Visit | str:
         """Run the trials on this command's server, or say why that failed."""
         trials = [trial.mapped(self._thinking.marked) for trial in trials]
@@ -64,7 +51,7 @@ class ServerWorker:
             if is_new and trials:
                 _warm_up(server, trials[0], options)
             return _visit(server, trials, options)
-        except SERVER_ERRORS as error:
+        except Exception as error:  # a newer engine's replies may have another form, too
             return f"{self._engine.title} {what} ({self._give_up(error, offset)})."
         finally:
             self._hardware.log.hide_secrets()

@@ -191,12 +191,13 @@ class TargetWorker:
         engine = self._engine(draft or "plain")
         return Visit({one.load: run_trial(engine, one.mapped(self._thinking.marked), options) for one in trials}, {})
 
-    def has_engine(self, name: str) -> bool:
+    def usable_version(self, name: str) -> str:
+        """Empty where that engine is absent or too old."""
         try:
             ENGINES[name].check_installation(for_capture=False)
         except UserError:
-            return False
-        return True
+            return ""
+        return ENGINES[name].installed_version()
 
     def hardware_name(self) -> str:
         if self._hardware.device == "cuda":

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 import httpx
-from openai import AsyncOpenAI, OpenAIError
+from openai import AsyncOpenAI
 
-from actors.engines.client import BrokenStream, Client
+from actors.engines.client import Client
 from actors.engines.process import GuardedProcess, unlink_shared_memory
 from actors.engines.protocol import EngineSetup
 from actors.runtime.hardware import Hardware
@@ -24,7 +24,6 @@ from pipeline.decoding.requests import DecodeOptions, Generation, Request
 
 POLL_SECONDS = 0.25
 ASKING_SECONDS = 60  # for a question to the server, and for it to become idle
-SERVER_ERRORS = (BrokenStream, ChildProcessError, OpenAIError, TimeoutError, httpx.HTTPError)
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ class Effort:
 
 
 class Server(ABC):
-    """Its methods raise `SERVER_ERRORS`. Call `stop` whatever happens."""
+    """Call `stop` whatever happens."""
 
     def __init__(self, command: str, setup: EngineSetup, hardware: Hardware) -> None:
         self.command = command

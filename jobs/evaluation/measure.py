@@ -11,12 +11,12 @@ from actors.engines.description import Description
 from actors.engines.registry import ENGINES
 from actors.engines.trials import Trial, Visit
 from actors.runtime.pool import Pool
-from actors.server_worker import ServerWorker
 from actors.target_worker import TargetWorker
 from jobs.cluster.places import Places
 from jobs.evaluation.arms import engine_to_time, own_arms, server_arms
 from jobs.evaluation.decoding import Decoded, decode_prompts
 from jobs.evaluation.schedule import mixed, rounds_of
+from jobs.evaluation.servers import server_visitor
 from jobs.evaluation.setup import MeasurementSetup, longest_request
 from jobs.evaluation.speeds import break_even
 from jobs.evaluation.standings import Standings
@@ -48,8 +48,9 @@ def evaluate(
     versions = {"blockdraft": blockdraft.__version__}
     if engine.is_server and setup.settings.decode.timed_loads:
         commands = server_arms(setup, decoded, engine, budget, places.layout.dtype, folder / SERVED_COPIES)
+        versions[engine.name] = pool.result(pool.submit_to(0, TargetWorker.usable_version, engine.name))
         pool.close()
-        standings, versions[engine.name] = timer.on_server(engine, commands, places, reader)
+        standings = timer.on_server(engine, commands, places, reader)
     else:
         standings = timer.in_own_decoder(pool)
     measured = _measurement(setup, decoded, standings, engine, timer.is_unseen, places.layout.dtype)
@@ -63,7 +64,7 @@ def _engine_at_hand(setup: MeasurementSetup, places: Places, pool: Pool[TargetWo
     running = ENGINES[setup.settings.target.engine]
     pairs = [one.pair for one in (setup.ours, *setup.others.values())]
     wanted = engine_to_time(setup.settings, places.layout.device, setup.target, *pairs)
-    if wanted is running or pool.result(pool.submit_to(0, TargetWorker.has_engine, wanted.name)):
+    if wanted is running or pool.result(pool.submit_to(0, TargetWorker.usable_version, wanted.name)):
         return wanted
     if setup.settings.decode.timed_loads:
         warn(f"{wanted.title} is not installed, so blockdraft's own decoder is timed in its place.")
@@ -91,19 +92,13 @@ class _Timer:
 
     def on_server(
         self, server: Description, commands: dict[Arm, str], places: Places, reader: PromptReader
-    ) -> tuple[Standings, str]:
-        """Return the server's version too."""
+    ) -> Standings:
         decode = self.setup.settings.decode
-        options = decode_options(decode)
         say(f"Timing {counted(len(commands), 'command')} of {server.title}, each as a server, in turns.")
         longest = longest_request(self.setup.sets, decode)
-        with places.server_pool(server.name, self.setup.target, longest, reader.chat.options) as pool:
-
-            def visit(arm: Arm, trials: list[Trial]) -> Visit | str:
-                return pool.result(pool.submit(ServerWorker.time, commands[arm], trials, options))
-
-            timed = self._time(visit, list(commands), on_server=True)
-            return Standings(timed, commands), pool.result(pool.submit(ServerWorker.version))
+        start_pool = partial(places.server_pool, server.name, self.setup.target, longest, reader.chat.options)
+        with server_visitor(start_pool, commands, decode_options(decode)) as visit:
+            return Standings(self._time(visit, list(commands), on_server=True), commands)
 
     def _time(self, visitor: Visitor, arms: list[Arm], on_server: bool) -> Timed:
         requests = mixed([one.request for one in self.decoded.asked if not (one.is_trained_on and self.is_unseen)])

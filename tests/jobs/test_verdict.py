@@ -2,18 +2,22 @@
 
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 
 from actors.engines.trials import Timing, Trial, Visit, run_trial
+from jobs.cluster.places import reserve_places
 from jobs.config.schema import DecodeSettings
 from jobs.evaluation.arms import engine_to_time, proposals_to_try
 from jobs.evaluation.schedule import mixed, rounds_of, turns
+from jobs.evaluation.servers import server_visitor
 from jobs.evaluation.speeds import break_even
 from jobs.evaluation.standings import PLAIN, Standings
 from jobs.evaluation.timing import time_arms
 from jobs.evaluation.verdict import Evidence, judge
+from jobs.resolving.layout import resolve_layout
 from pipeline.decoding.requests import DecodeOptions, Request
 from pipeline.serving.figures import Arm, Comparison
 from pipeline.serving.pair import Pair
@@ -121,6 +125,16 @@ def test_what_keeps_a_fast_drafter_from_a_yes():
     }
     for words, (deploy, reason) in unclear.items():
         assert (deploy, words in reason) == ("unclear", True), reason
+
+
+def test_a_server_that_takes_its_actor_along_costs_only_its_own_arm(cluster, tmp_path):
+    settings = runs.settings("cluster.max_restarts=0", command="eval")
+    commands = {LOOKUP: "sh -c 'kill -s KILL $PPID'", PLAIN: "sh -c 'exit 3'"}
+    with reserve_places(resolve_layout(settings, gpus=0), settings, tmp_path) as places:
+        start_pool = partial(places.server_pool, "vllm", tiny.spec(), 16, None)
+        with server_visitor(start_pool, commands, DecodeOptions(4)) as visit:
+            assert "Gave up after 1 fault" in visit(LOOKUP, [])
+            assert "ended with status 3" in visit(PLAIN, [])
 
 
 @pytest.mark.parametrize("on_server", [False, True])
