@@ -21,6 +21,8 @@ from pipeline.training.checkpoint import RunState
 
 
 def pair_of_run(state: RunState, settings: Settings, target: TargetSpec, folder: Path) -> Pair:
+    """A run that is only measured again may have other GPUs than its last step had."""
+    state = replace(state, tensor_parallel=settings.target.tensor_parallel)
     pair = Pair.of_run(state, settings.export.draft_vocabulary)
     return served_with(replace(pair, origin=with_options(pair.origin, settings.data.template_options)), target, folder)
 
