@@ -4,6 +4,7 @@ Each JSON file in the folder is a target's config. It is planned for three machi
 accept the arguments of each use, and find room for the longest sample and for the planned requests.
 """
 
+import argparse
 import json
 import logging
 import shlex
@@ -12,7 +13,8 @@ import tempfile
 import traceback
 from pathlib import Path
 
-from actors.engines.sglang.description import ENGINE
+from actors.engines.flags import flag_of
+from actors.engines.sglang.description import ENGINE, server_flags
 from jobs.launch.running import read_invocation
 from jobs.planning.planner import make_plan
 from jobs.planning.pricing import open_pricer
@@ -115,8 +117,24 @@ def judge(config, overrides, scratch):
         yield f"{name}: holds, {ways} ways. Requests (planned): {shown}. Arms: {', '.join(kinds)}"
 
 
+def check_spelling():
+    """The server's parser must read options back from the flags that we make of them."""
+    parser = argparse.ArgumentParser(exit_on_error=False)
+    pretended.ServerArgs.add_cli_args(parser)
+    options = {"model_path": "a b", "tp_size": 2, "lora_target_modules": ["q_proj", "v_proj"]}
+    options |= {"preferred_sampling_params": {"top_k": 3}, "forward_hooks": [{"name": "x"}]}
+    for action in parser._actions:
+        if isinstance(action, argparse.BooleanOptionalAction):
+            options[action.dest] = not action.default if action.default is not None else False
+        elif action.choices and flag_of(action.dest) not in action.option_strings:
+            options[action.dest] = sorted(action.choices)[-1]
+    parsed = vars(parser.parse_args(server_flags(options)))
+    assert {name: parsed[name] for name in options} == options
+
+
 def main(folder, *overrides):
     logging.disable(logging.WARNING)
+    check_spelling()
     has_failed = False
     for config in sorted(Path(folder).glob("*.json")):
         with tempfile.TemporaryDirectory() as scratch:

@@ -1,14 +1,11 @@
 """SGLang's own resolver accepts what a plan gives it, and its own formula finds the room that was planned."""
 
-import argparse
 import json
 import subprocess
 import sys
 
 import pytest
 
-from actors.engines.flags import flag_of
-from actors.engines.sglang.description import server_flags
 from tests import tiny
 from tests.engine_configs import KINDS
 
@@ -27,19 +24,3 @@ def test_each_kind_of_cache_has_room_for_its_longest_sample_and_its_planned_requ
     expected = {f"{name} on {machine}" for name in KINDS for machine in ("8 h100", "16 h200")}
     assert expected | {"small on 1 rtx4090"} <= held, done.stdout
     assert "hybrid-with-tower" in {line.split()[0] for line in done.stdout.splitlines() if line.endswith(", mtp")}
-
-
-def test_options_are_spelled_so_that_the_servers_parser_reads_them_back():
-    from sglang.srt.server_args import ServerArgs
-
-    parser = argparse.ArgumentParser(exit_on_error=False)
-    ServerArgs.add_cli_args(parser)
-    options = {"model_path": "a b", "tp_size": 2, "lora_target_modules": ["q_proj", "v_proj"]}
-    options |= {"preferred_sampling_params": {"top_k": 3}, "forward_hooks": [{"name": "x"}]}
-    for action in parser._actions:
-        if isinstance(action, argparse.BooleanOptionalAction):
-            options[action.dest] = not action.default if action.default is not None else False
-        elif action.choices and flag_of(action.dest) not in action.option_strings:
-            options[action.dest] = sorted(action.choices)[-1]
-    parsed = vars(parser.parse_args(server_flags(options)))
-    assert {name: parsed[name] for name in options} == options
