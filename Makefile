@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+unexport MAKEFLAGS # some tests run make, as a user would
 
 .PHONY: install demo demo-data test test-system test-sglang test-vllm test-llamacpp test-gpu test-gpu-dry lint soak
 
@@ -23,7 +24,7 @@ install: .venv/.installed
 
 # Third parties' CPU builds, each in an environment of its own that lies on top of ours.
 define environment
-	$(PYTHON) -m venv $(1)
+	$(BIN)/python -m venv $(1)
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 	    >"$$($(1)/bin/python -c 'import site; print(site.getsitepackages()[0])')/blockdraft-base.pth"
 endef
