@@ -27,7 +27,9 @@ def test_repeats_other_answers_and_later_turns_fall_on_one_side_across_sources(t
     first = tiny.write_lines(tmp_path / "a.jsonl", records + records + reworded)
     second = tiny.write_lines(tmp_path / "b.jsonl", longer)
     run = plan(tmp_path, f"[{first},{second}]", "eval.prompts=4")
-    trained = {tuple(one) for part in run.sampler._parts for n in part.used for one in prompts_in(*part.samples[n])}
+    trained = {
+        tuple(one) for part in run.sampler._parts for n in part.replies.samples for one in prompts_in(*part.samples[n])
+    }
     assert (len(held_out(run)), held_out(run) & trained, run.prompts.trained_on) == (4, set(), 0)
     assert run.sampler.epoch_samples == 300 - 4 * 3
 
@@ -50,7 +52,10 @@ def test_what_eval_path_measures_is_left_out_of_training(tmp_path, capsys):
     prompts = tiny.write_lines(tmp_path / "b.jsonl", [first + second[:1], goes_on, {"input_ids": [1, 2]}, unseen])
     run = plan(tmp_path, data, f"eval.path={prompts}", "eval.prompts=9")
     assert "Left out of training: 3 samples" in capsys.readouterr().out
-    assert (run.sampler._parts[0].used.tolist(), run.prompts.description) == ([3, 4, 5, 6], "held-out prompts")
+    assert (run.sampler._parts[0].replies.samples.tolist(), run.prompts.description) == (
+        [3, 4, 5, 6],
+        "held-out prompts",
+    )
     with pytest.raises(UserError, match="all the conversations of data"):
         plan(tmp_path, data, f"eval.path={data}", "eval.prompts=9")
 
