@@ -4,6 +4,7 @@ python -m benchmarks.timing_noise REPEATS [eval's settings]
 """
 
 import multiprocessing
+import os
 import random
 import sys
 import time
@@ -87,6 +88,6 @@ def main(repeats: int, overrides: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    for _ in range(multiprocessing.cpu_count()):
-        multiprocessing.Process(target=disturb, daemon=True).start()
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])  # so the disturber halves our speed while it works
+    multiprocessing.Process(target=disturb, daemon=True).start()
     main(int(sys.argv[1]), sys.argv[2:])

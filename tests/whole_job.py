@@ -21,8 +21,10 @@ def assert_the_whole_job_works(folder, *overrides):
     answers = runs.job("regenerate", folder / "answers", prompts, *engine_free) / "data.jsonl"
 
     recipe = ("train.steps=40", "train.batch_size=3", "train.anchors=16", "train.row_tokens=200", "eval.prompts=3")
-    run = runs.job("train", folder / "run", answers, *shared, *recipe)  # too few to hold any out
+    timing = ("decode.rounds=2", "decode.baseline=false")  # which starts one server
+    run = runs.job("train", folder / "run", answers, *shared, *recipe, *timing)  # too few to hold any out
     assert json.loads((run / "summary.json").read_text())["skipped_steps"] == 0, "steps were skipped"
+    assert runs.summary(run / "eval")["not_timed"] == []
     # In bf16, a near tie may send the engine off the answers that the drafter has learnt by heart.
     length = json.loads((run / "eval" / "summary.json").read_text())["accept_length"]
     assert length > 1.5, f"the accepted length is {length:.2f}"

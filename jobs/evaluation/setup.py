@@ -87,6 +87,10 @@ def check_decode_settings(decode: DecodeSettings, engine: str, pair: Pair) -> No
         "decode.confidence_threshold and decode.mask_drafter need our own decoder. Set target.engine=transformers.",
     )
     require(
+        ENGINES[engine].server or not (ENGINES[engine].is_server and decode.timed_loads),
+        f"blockdraft cannot time {engine}'s server. Set decode.timed_prompts=0, and leave decode.concurrency unset.",
+    )
+    require(
         not decode.confidence_threshold or config.predicts_confidence,
         f"decode.confidence_threshold is set, but this {config.kind} drafter has no confidence head. Leave it at 0.",
     )
