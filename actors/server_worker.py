@@ -12,7 +12,7 @@ from typing import Any
 
 from actors.engines.protocol import EngineSetup
 from actors.engines.registry import SERVERS
-from actors.engines.server import SERVER_ERRORS, Effort, Server
+from actors.engines.server import Effort, Server
 from actors.engines.trials import WARM_UP_TOKENS, Trial, Visit, run_trial
 from actors.runtime.hardware import Hardware
 from pipeline.data.chat.thinking import ThinkingFinder
@@ -37,9 +37,6 @@ class ServerWorker:
         self._thinking = ThinkingFinder(setup.target, template_options)
         self._server: Server | None = None
 
-    def version(self) -> str:
-        return self._engine.installed_version()
-
     def time(self, command: str, trials: list[Trial], options: DecodeOptions) -> Visit | str:
         """Run the trials on this command's server, or say why that failed."""
         trials = [trial.mapped(self._thinking.marked) for trial in trials]
@@ -54,7 +51,7 @@ class ServerWorker:
             if is_new and trials:
                 _warm_up(server, trials[0], options)
             return _visit(server, trials, options)
-        except SERVER_ERRORS as error:
+        except Exception as error:  # a newer engine's replies may have another form, too
             return f"{self._engine.title} {what} ({self._give_up(error, offset)})."
         finally:
             self._hardware.log.hide_secrets()

@@ -25,9 +25,12 @@ class Candidate:
     pair: Pair
 
     def served_folder(self, copy: Path, target: TargetSpec, dtype: str) -> str:
-        """Return a folder in our form, as engines misread other trainers' without a word. `copy` is used if need be."""
+        """Return a folder in our form, as engines misread other trainers' without a word. `copy` is used if need be.
+
+        That includes a drafter from the Hub, as the server's node need not share this one's cache.
+        """
         draft = self.draft
-        if is_our_export(folder := drafter_folder(draft.path, "draft", draft.commit)):
+        if draft.commit is None and is_our_export(folder := drafter_folder(draft.path, "draft")):
             return str(folder.absolute())
         drafter = read_drafter(draft.path, target, proposals=draft.proposals, commit=draft.commit)
         write_drafter(copy, drafter, getattr(torch, dtype))
@@ -82,6 +85,10 @@ def check_decode_settings(decode: DecodeSettings, engine: str, pair: Pair) -> No
     require(
         not (ENGINES[engine].is_server and decode.needs_own_decoder),
         "decode.confidence_threshold and decode.mask_drafter need our own decoder. Set target.engine=transformers.",
+    )
+    require(
+        ENGINES[engine].server or not (ENGINES[engine].is_server and decode.timed_loads),
+        f"blockdraft cannot time {engine}'s server. Set decode.timed_prompts=0, and leave decode.concurrency unset.",
     )
     require(
         not decode.confidence_threshold or config.predicts_confidence,

@@ -2,18 +2,22 @@
 
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 
 from actors.engines.trials import Timing, Trial, Visit, run_trial
+from jobs.cluster.places import reserve_places
 from jobs.config.schema import DecodeSettings
 from jobs.evaluation.arms import engine_to_time, proposals_to_try
 from jobs.evaluation.schedule import mixed, rounds_of, turns
+from jobs.evaluation.servers import server_visitor
 from jobs.evaluation.speeds import break_even
 from jobs.evaluation.standings import PLAIN, Standings
 from jobs.evaluation.timing import time_arms
 from jobs.evaluation.verdict import Evidence, judge
+from jobs.resolving.layout import resolve_layout
 from pipeline.decoding.requests import DecodeOptions, Request
 from pipeline.serving.figures import Arm, Comparison
 from pipeline.serving.pair import Pair
@@ -99,23 +103,38 @@ def test_a_drafter_that_pays_only_at_low_loads_is_unclear_and_one_without_room_i
     assert "faster at a load of 1 request, and slower at a load of 8 requests" in reason
     crowded = timed(speeds, loads=(1, 8), room=4)
     assert [[one.concurrency for one in tried.loads] for tried in crowded.tried] == [[1], [1]]
-    assert "A load of 8 could not be timed" in verdict(crowded)[1]
+    deploy, reason = verdict(crowded)
+    assert (deploy, "A load of 8 could not be timed" in reason) == ("unclear", True)
 
 
 def test_what_keeps_a_fast_drafter_from_a_yes():
     fast = {OURS: 2, LOOKUP: 1.1, PLAIN: 1}
     worse = [Comparison("lookup", 3.0, -1.0, [-1.2, -0.8], "worse")]
+    even, better = ([replace(worse[0], verdict=word)] for word in ("unclear", "better"))
+    mtp = Arm("mtp", 3)
     assert verdict(timed(fast), against=worse)[0] == "yes"
+    assert verdict(timed(fast, fails=[LOOKUP]), against=better)[0] == "yes"
     assert verdict(timed(fast), accept_length=1.0)[0] == "no"
     unclear = {
         "trained on the timed prompts": verdict(timed(fast), is_unseen=False),
         "Too few prompts": verdict(timed(fast, prompts=2)),
-        "More is accepted of lookup": verdict(timed(fast, fails=[LOOKUP]), against=worse),
+        "not clearly above lookup's": verdict(timed(fast, fails=[LOOKUP]), against=even),
+        "MTP head may be faster": verdict(timed(fast | {mtp: 3}, fails=[mtp]), against=better),
         "timing of plain decoding failed": verdict(timed(fast, fails=[PLAIN])),
         "timing of the drafter with 7 proposals failed": verdict(timed(fast, fails=[OURS])),
     }
     for words, (deploy, reason) in unclear.items():
         assert (deploy, words in reason) == ("unclear", True), reason
+
+
+def test_a_server_that_takes_its_actor_along_costs_only_its_own_arm(cluster, tmp_path):
+    settings = runs.settings("cluster.max_restarts=0", command="eval")
+    commands = {LOOKUP: "sh -c 'kill -s KILL $PPID'", PLAIN: "sh -c 'exit 3'"}
+    with reserve_places(resolve_layout(settings, gpus=0), settings, tmp_path) as places:
+        start_pool = partial(places.server_pool, "vllm", tiny.spec(), 16, None)
+        with server_visitor(start_pool, commands, DecodeOptions(4)) as visit:
+            assert "Gave up after 1 fault" in visit(LOOKUP, [])
+            assert "ended with status 3" in visit(PLAIN, [])
 
 
 @pytest.mark.parametrize("on_server", [False, True])
@@ -184,5 +203,5 @@ def test_the_load_is_full_for_as_long_as_a_timed_request_runs():
     ],
 )
 def test_on_gpus_the_engine_that_will_serve_is_timed(device, overrides, vocabulary, engine):
-    pair = Pair.of_target(tiny.make_config(), tiny.spec(), vocabulary)
-    assert engine_to_time(runs.settings(*overrides, command="eval"), device, tiny.spec(), pair).name == engine
+    ours, other = (Pair.of_target(tiny.make_config(), tiny.spec(), size) for size in (None, vocabulary))
+    assert engine_to_time(runs.settings(*overrides, command="eval"), device, tiny.spec(), ours, other).name == engine
