@@ -185,8 +185,9 @@ def shortfall(title: str, budget: Budget, demand: Demand) -> str | None:
 
 def decoder_budget(demand: Demand, weight_bytes: float) -> Budget:
     """Our own decoder runs all that it is asked to, and every lane of its cache is as long as the longest."""
-    from pipeline.attention.cache import GROWTH
+    from pipeline.attention.cache import GROWTH, MASKED_QUERIES
     from pipeline.decoding.decoder import PREFILL_TOKENS
+    from pipeline.target.model import MASKED_TOKENS
 
     target = demand.target
     cache = target.cache
@@ -198,7 +199,8 @@ def decoder_budget(demand: Demand, weight_bytes: float) -> Budget:
     lane = GROWTH * demand.longest * token + states + demand.logit_bytes
     # A prompt is one pass. A window needs a mask, with a row for each head that shares a key, and again as numbers.
     group = target.num_attention_heads // max(1, target.num_key_value_heads)
-    mask = group * demand.longest**2 * (1 + demand.itemsize) if cache.window else 0
+    queries = min(demand.longest, MASKED_TOKENS if demand.use == "capture" else MASKED_QUERIES)
+    mask = group * queries * demand.longest * (1 + demand.itemsize) if cache.window else 0
     prefill = min(lanes * demand.longest, max(demand.longest, PREFILL_TOKENS)) * demand.activation_bytes + mask
     least = weight_bytes + lanes * lane + prefill
     return Budget(

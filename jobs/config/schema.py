@@ -236,7 +236,9 @@ class DataSettings:
 class TrainSettings:
     steps: Annotated[int, Field(ge=1, le=10**12)] | None = option(None, "The length of the run. Unset: by the epochs")
     epochs: Annotated[float, Field(gt=0, le=10**9)] = option(3, "Passes over the data, unless steps are given")
-    batch_size: Annotated[int, Field(ge=1, le=10**6)] = option(4, "Samples in a step, over all ranks")
+    batch_size: Annotated[int, Field(ge=1, le=10**6)] = option(
+        4, "Samples in a step, over all ranks. Each reply is one"
+    )
     anchors: Count = option(16, "Blocks in a sample, at most")
     learning_rate: Positive = option(1e-3, "The peak learning rate")
     warmup: Share = option(0.04, "The share of the steps in which the rate rises")

@@ -11,7 +11,6 @@ from jobs.planning.pricing import Plan, Pricer
 FEWEST_PROMPTS = 40  # of each source, so that two are held out
 MOST_EPOCHS = 30  # after which a drafter has long learnt its answers by heart
 MEASURING_SHARE = 0.25
-FEWEST_ROUNDS = 3  # with two, an interval is three times as wide
 # What a plan derives from the hours, and a build revises by the clock.
 TIMED_KEYS = ("data.limit", "data.max_skipped", "train.steps", "eval.every", "train.checkpoint_every")
 
@@ -21,10 +20,9 @@ def within_budget(pricer: Pricer, plan: Plan) -> Plan:
     hours = pricer.settings.plan.hours
     assert hours is not None
     wanted = plan.chosen
-    if plan.estimate.hours["evaluate"] > MEASURING_SHARE * hours and plan.settings.decode.concurrency:
-        wanted = {**wanted, "decode.concurrency": [1]}
-        if plan.estimate.timed_engine.is_server:  # which starts again for most turns
-            wanted["decode.rounds"] = FEWEST_ROUNDS
+    for saving in _briefer_timings(plan):
+        if pricer.price(wanted).estimate.hours["evaluate"] > MEASURING_SHARE * hours:
+            wanted = wanted | saving
 
     def up_to(limit: int) -> Choices:
         limited = {**wanted, "data.limit": limit if limit < pricer.workload.records else None}
@@ -39,6 +37,12 @@ def within_budget(pricer: Pricer, plan: Plan) -> Plan:
         limits = range(min(fewest, pricer.workload.records), pricer.workload.records + 1)
         wanted = up_to(_most(limits, lambda limit: pricer.paced(up_to(limit)).estimate.hours["total"], hours))
     return with_steps_for(pricer, wanted, hours, ("regenerate", "train", "evaluate"))
+
+
+def _briefer_timings(plan: Plan) -> list[Choices]:
+    """A server starts again for most turns, so fewer rounds save much. They also widen the intervals."""
+    savings: list[Choices] = [{"decode.concurrency": [1]}] if plan.settings.decode.concurrency else []
+    return savings + [{"decode.rounds": rounds} for rounds in (3, 2) if plan.estimate.timed_engine.is_server]
 
 
 def with_steps_for(pricer: Pricer, wanted: Choices, hours: float, phases: tuple[str, ...]) -> Plan:
