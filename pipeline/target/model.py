@@ -100,8 +100,11 @@ class TargetModel:
         config = self.decoder.config
         has_window = any(getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
         has_mask = has_window or config._attn_implementation == "eager"
-        # Not every recurrent layer can go on from its state by more than one token.
-        self._runs_in_pieces = has_mask and "past_key_values" in self.arguments and not spec.cache.recurrent_layers
+        # Not every recurrent layer can go on from its state by more than one token. And LongRoPE takes its
+        # frequencies from the length so far, so the keys of early pieces would not suit the queries of later ones.
+        is_long_rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope"
+        can_go_on = "past_key_values" in self.arguments and not spec.cache.recurrent_layers and not is_long_rope
+        self._runs_in_pieces = has_mask and can_go_on
         head = model.get_output_embeddings()
         if spec.quantisation and has_quantised_head(spec):  # the model's own may hold raw bits
             self.vocabulary = load_vocabulary(spec, device, dtype)

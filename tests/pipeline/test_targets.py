@@ -20,7 +20,7 @@ from pipeline.target.spec import describe, read_target
 from pipeline.target.vocabulary import load_vocabulary
 from pipeline.training.initialisation import Initialisation
 from tests import tiny
-from tests.families import FAMILIES, WRAPPERS, edit_config, save_family, save_fp8, save_lora
+from tests.families import FAMILIES, SHAPE, WRAPPERS, edit_config, save_family, save_fp8, save_lora
 from tests.gpu_dry.trace import Trace
 from tests.targets import TAPS, assert_same_as_the_models_own, capturer
 
@@ -250,3 +250,13 @@ def test_the_buffers_shrink_again_after_an_outlier(monkeypatch):
         sizes.append(worker._capturing._lent.address.tokens)
     assert (sizes[0], sizes[-1]) == (768, 256)
     worker.close()
+
+
+def test_a_long_capture_has_one_rope_throughout_where_that_changes_with_the_length(tmp_path, monkeypatch):
+    half = SHAPE["head_dim"] // 2
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * half, "long_factor": [8.0] * half, "rope_theta": 500.0}
+    phi = {"rope_parameters": rope, "original_max_position_embeddings": 16, "sliding_window": 1000}
+    model = TargetModel(read_target(str(save_family(tmp_path, "phi3", **phi))), tiny.CPU, torch.float32)
+    whole = model.capture(np.arange(40), TAPS)
+    monkeypatch.setattr("pipeline.target.model.MASKED_TOKENS", 8)
+    assert_close(model.capture(np.arange(40), TAPS), whole, atol=1e-4, rtol=1e-4)
