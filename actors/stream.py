@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
 from actors.capture import Capture, Receipt
@@ -53,6 +53,8 @@ class Delivery:
     target_tokens: int  # a session's count with the first of its replies
     cached_samples: int
     local_rows: int  # that were captured on their trainer's node
+    is_finite: bool
+    has_new_fault: bool  # states that are not finite, of a sample or a session that no earlier one drew from
 
 
 @dataclass(eq=False)
@@ -61,6 +63,7 @@ class _Captured:
     rows: int
     is_shared: bool  # by the micro-batches of a lot
     is_counted: bool = False
+    known_faults: set[int] = field(default_factory=set)  # the places of its samples that have spoilt a micro-batch
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,16 @@ class _Underway:
     @property
     def is_ready(self) -> bool:
         return all(captured.call.done for captured in self.captures.values())
+
+    def meet_faults(self) -> list[bool]:
+        """For each sample whose states are not finite, say whether it is the first to draw from those."""
+        are_new = []
+        for bundle, crop, _ in self.feed.excerpts:
+            captured = self.captures[bundle]
+            if crop in captured.call.result.not_finite:
+                are_new.append(crop not in captured.known_faults)
+                captured.known_faults.add(crop)
+        return are_new
 
 
 class Stream:
@@ -108,8 +121,8 @@ class Stream:
         captures = underway.captures.values()
         stored = [one.call.stored if one.is_shared else one.call.take_stored() for one in captures]
         samples = [(underway.captures[bundle].call, crop, rows) for bundle, crop, rows in underway.feed.excerpts]
-        finite = not any(crop in call.result.not_finite for call, crop, _ in samples)
-        self._in_training.append((train(stored, finite), underway))
+        faults = underway.meet_faults()
+        self._in_training.append((train(stored, not faults), underway))
 
         target_tokens = sum(one.call.result.target_tokens for one in captures if not one.is_counted)
         for one in captures:
@@ -119,6 +132,8 @@ class Stream:
             target_tokens,
             cached_samples=sum(crop in call.result.cached for call, crop, _ in samples),
             local_rows=sum(int(rows.stop - rows.start) for call, _, rows in samples if call.node == node),
+            is_finite=not faults,
+            has_new_fault=any(faults),
         )
 
     def take_waits(self) -> Waits:

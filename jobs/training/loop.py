@@ -80,8 +80,8 @@ class Loop:
             try:
                 while state.step < self.steps:
                     self.workers.check()
-                    metrics = self._step(state.step, ahead.next_step(), trainers, stream)
-                    state = state.after_step(metrics.skipped)
+                    metrics, is_cause_known = self._step(state.step, ahead.next_step(), trainers, stream)
+                    state = state.after_step(metrics.skipped, is_cause_known)
                     self._record(metrics, bar)
 
                     if state.skipped_in_a_row >= self.train.max_skipped_in_a_row:
@@ -100,8 +100,8 @@ class Loop:
                     warn(f"Step {state.step} could not be saved before stopping: {fault}.")
                 raise
 
-    def _step(self, step: int, dealt: Dealt, trainers: TrainerGroup, stream: Stream) -> StepMetrics:
-        """Train the 0-based `step`."""
+    def _step(self, step: int, dealt: Dealt, trainers: TrainerGroup, stream: Stream) -> tuple[StepMetrics, bool]:
+        """Train the 0-based `step`. Say too whether it has bad states, and only such as earlier steps had."""
         started = time.monotonic()
         span = self.schedule.span_at(step, self.steps)
         objective = span.stage
@@ -121,7 +121,7 @@ class Loop:
         seconds = time.monotonic() - started
         tokens = sum(feed.tokens for feed, _ in dealt)
         rows = sum(len(feed.batch.input_ids) for feed, _ in dealt)
-        return StepMetrics(
+        metrics = StepMetrics(
             step=step + 1,
             stage=span.name,
             **loss_metrics(results),
@@ -137,6 +137,7 @@ class Loop:
             nodes=len(set(trainers.nodes)),
             local_share=sum(one.local_rows for one in deliveries) / rows,
         )
+        return metrics, not (all(one.is_finite for one in deliveries) or any(one.has_new_fault for one in deliveries))
 
     def _record(self, metrics: StepMetrics, bar: Bar) -> None:
         self.log.metrics.add(metrics.as_line())

@@ -62,12 +62,12 @@ class RunState:
             self, step=other.step, skipped_steps=other.skipped_steps, skipped_in_a_row=other.skipped_in_a_row
         )
 
-    def after_step(self, skipped: bool) -> "RunState":
+    def after_step(self, skipped: bool, is_cause_known: bool = False) -> "RunState":
+        """A bad session counts once in a streak, as a bad sample does. Until a step has been applied, all count."""
         if not skipped:
             return replace(self, step=self.step + 1, skipped_in_a_row=0)
-        return replace(
-            self, step=self.step + 1, skipped_steps=self.skipped_steps + 1, skipped_in_a_row=self.skipped_in_a_row + 1
-        )
+        in_a_row = self.skipped_in_a_row + (not is_cause_known or self.skipped_steps == self.step)
+        return replace(self, step=self.step + 1, skipped_steps=self.skipped_steps + 1, skipped_in_a_row=in_a_row)
 
     @property
     def config(self) -> DrafterConfig:

@@ -2,19 +2,24 @@
 
 import json
 import shutil
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from actors.capture import Receipt
 from actors.engines.protocol import EngineSetup
 from actors.runtime.hardware import Hardware
 from actors.runtime.placement import ResourceRequest, reserve
+from actors.runtime.pool import Call
+from actors.stream import _Captured, _Underway
 from actors.target_worker import CacheSetup, TargetWorker
 from actors.trainer_group import TrainerGroup
+from pipeline.data.sampling.feeds import Excerpt, Feed
 from pipeline.errors import UserError
-from pipeline.training.checkpoint import Checkpoints
+from pipeline.training.checkpoint import Checkpoints, RunState
 from tests import runs, tiny
 
 
@@ -65,6 +70,18 @@ def test_a_streak_stops_the_run_with_good_weights_on_disk(token, cluster, chats,
             "train.max_skipped_in_a_row=3",
         )
     assert all(weight.isfinite().all() for weight in runs.final_weights(tmp_path / "run").values())
+
+
+def test_a_bad_session_counts_once_in_a_streak_unless_nothing_has_been_learnt():
+    lot = {0: _Captured(Call("finish_capture"), rows=9, is_shared=True)}
+    lot[0].call.result = Receipt(not_finite=frozenset({1, 2}))
+    feeds = (Feed(None, 0, [], [Excerpt(0, session, slice(0, 3))]) for session in (0, 1, 1, 2))
+    assert [_Underway(feed, 0, lot).meet_faults() for feed in feeds] == [[], [True], [False], [True]]
+
+    beginning = RunState(**{field.name: 0 for field in fields(RunState)})
+    for state, in_a_row in ((beginning.after_step(skipped=False), 1), (beginning, 2)):
+        state = state.after_step(skipped=True).after_step(skipped=True, is_cause_known=True)
+        assert (state.skipped_steps, state.skipped_in_a_row) == (2, in_a_row)
 
 
 @pytest.mark.parametrize(("glitches", "finite"), [(1, True), (2, False)])
