@@ -101,12 +101,16 @@ def single_node() -> bool:
     return len(present_nodes()) == 1
 
 
-def check_store(batch_bytes: int, window: int, *roles: list[Placement]) -> None:
-    """A node's store holds what its own actors capture or train on."""
+def check_store(batch_bytes: int, window: int, *roles: list[Placement]) -> float:
+    """A node's store holds what its own actors capture or train on. Return the bytes that the fullest has to spare."""
     nodes = present_nodes()
+    spare = math.inf
     for name in {place.node for role in roles for place in role}:
         share = sum(sum(place.node == name for place in role) / len(role) for role in roles)
-        check_held(min(window, math.ceil(window * share)), batch_bytes, nodes.get(name, {}).get(STORE, math.inf))
+        held, store_bytes = min(window, math.ceil(window * share)), nodes.get(name, {}).get(STORE, math.inf)
+        check_held(held, batch_bytes, store_bytes)
+        spare = min(spare, SPILL_THRESHOLD * store_bytes - held * batch_bytes)
+    return spare
 
 
 def held_at_least(window: int, requests: list[ResourceRequest], nodes: list[Resources]) -> int:

@@ -109,7 +109,11 @@ def store(machine: Machine, job: Job) -> Choices:
     if machine.store_bytes is not None:
         window = max(1, min(window, int((machine.store_bytes / STORE_MARGIN - extra) / usual)))
     on_a_node = min(window, math.ceil(2 * window / nodes))
-    return {"cluster.window": window, "cluster.store_gb": math.ceil(STORE_MARGIN * (on_a_node * usual + extra) / 1e9)}
+    least = STORE_MARGIN * (on_a_node * usual + extra)
+    wanted = math.ceil((least + STORE_MARGIN * job.lot_rows * job.token_bytes * (window > 1)) / 1e9)
+    if machine.store_bytes is not None:  # the next lot gets what is left
+        wanted = min(wanted, int(machine.store_bytes / 1e9))
+    return {"cluster.window": window, "cluster.store_gb": max(math.ceil(least / 1e9), wanted)}
 
 
 def pace(steps: int) -> Choices:

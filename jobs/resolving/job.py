@@ -73,21 +73,28 @@ class Job:
         return min(self.micro_batch_rows, max(self.settings.train.row_tokens, math.ceil(self.rows.mean)))
 
     @property
-    def extra_rows(self) -> int:
-        """What the store holds beyond usual micro-batches: one outlier, and a lot of sessions with the next."""
+    def lot_rows(self) -> int:
         rows = self.rows
-        lot = min(rows.all_sessions, max(rows.largest_session, lot_rows(self.settings.train.batch_size)))
-        return self.micro_batch_rows - self.usual_rows + min(2, self.layout.window) * lot
+        return min(rows.all_sessions, max(rows.largest_session, lot_rows(self.settings.train.batch_size)))
 
     @property
-    def store_rows(self) -> int:
-        """The most that the stream has in flight."""
+    def extra_rows(self) -> int:
+        """What the store must hold beyond usual micro-batches: one outlier, and a lot of sessions."""
+        return self.micro_batch_rows - self.usual_rows + self.lot_rows
+
+    @property
+    def least_store_rows(self) -> int:
         return self.layout.window * self.usual_rows + self.extra_rows
 
     @property
+    def store_rows(self) -> int:
+        """The most that the stream has in flight: the next lot too, if the store has room for that."""
+        return self.least_store_rows + self.lot_rows * (self.layout.window > 1)
+
+    @property
     def micro_batch_tokens(self) -> int:
-        """The store's rows, for each micro-batch of the window."""
-        return math.ceil(self.store_rows / self.layout.window)
+        """The rows that the store must hold, for each micro-batch of the window."""
+        return math.ceil(self.least_store_rows / self.layout.window)
 
 
 def resolve(settings: Settings, target: TargetSpec, data: DataSize, gpus: int, stored: Identity | None = None) -> Job:

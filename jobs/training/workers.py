@@ -52,12 +52,13 @@ def open_workers(run: Run) -> Iterator[Workers]:
     with reserving as places, stopper.listening(), ExitStack() as pools:
         places = replace(places, supervision=replace(places.supervision, check_places=stopper.check_places))
         warn_of_idle_gpus(job.layout)
-        check_store(job.micro_batch_tokens * job.token_bytes, job.layout.window, places.capturers, places.trainers)
+        batch_bytes = job.micro_batch_tokens * job.token_bytes
+        spare_rows = check_store(batch_bytes, job.layout.window, places.capturers, places.trainers) / job.token_bytes
         capturers = pools.enter_context(_start_capturers(run, places))
         if job.layout.device == "cuda" and run.prompts.sets and ENGINES[job.settings.target.engine].is_server:
             capturers.result(capturers.submit(TargetWorker.check_serving))
         evaluators = pools.enter_context(_start_evaluators(run, places)) if places.evaluators else None
-        window = Window(job.layout.window, job.store_rows)
+        window = Window(job.layout.window, min(job.store_rows, job.least_store_rows + spare_rows))
         yield Workers(run.folder, places, capturers, evaluators, partial(_start_trainers, run, places), window, stopper)
 
 

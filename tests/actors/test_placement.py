@@ -73,7 +73,7 @@ def test_a_cluster_without_the_gpus_says_so_with_the_numbers(cluster):
 
 def test_a_store_that_is_too_small_says_so_with_the_numbers(cluster):
     with reserve([ResourceRequest("capturers", 1, 0)], Hardware("cpu", "float32", 1), 20) as placements:
-        check_store(190_000_000, 4, placements["capturers"])
+        assert check_store(190_000_000, 4, placements["capturers"]) == pytest.approx(40e6, rel=0.1)
         message = r"6 micro-batches of 0\.20 GB, 1\.20 GB in all, .* has 1\.00 GB .* Lower cluster\.window"
         with pytest.raises(UserError, match=message):
             check_store(200_000_000, 6, placements["capturers"])

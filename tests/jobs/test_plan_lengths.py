@@ -7,9 +7,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from actors.runtime.placement import check_held
 from jobs.launch import cli
-from jobs.planning import counting
+from jobs.planning import choices, counting
 from jobs.planning.pricing import open_pricer
+from jobs.resolving.job import Rows
 from pipeline.data.chat.template import ChatFormat
 from pipeline.errors import UserError
 from tests import runs, tiny, traffic
@@ -159,3 +161,15 @@ def test_an_outlier_takes_its_own_room_in_the_store_and_none_of_the_windows(larg
     chosen = plan(large, prompts_of([50] * 30 + [36_000], tmp_path), tmp_path, *given)["chosen"]
     assert chosen["cluster.window"] == 16
     assert chosen["cluster.store_gb"] == math.ceil(1.5 * (15 * 8192 + 40_000) * 6 * 4096 * 2 / 1e9)
+
+
+@pytest.mark.parametrize(("store_gb", "chosen_gb"), [(16, 16), (100, 25)])
+def test_a_store_with_room_for_one_lot_keeps_its_window_and_is_not_outgrown(store_gb, chosen_gb, large):
+    given = (f"target.path={large}", "data.path=null", "plan.gpus=4", "cluster.capturers=2", "cluster.trainers=2")
+    pricer = open_pricer(runs.settings(*given, command="plan"), ())
+    job = pricer.price({"train.batch_size": 512, "train.row_tokens": 8192}).estimate.job
+    data = replace(job.identity.data, rows=Rows(4096, 1000, 4096, 10**7))
+    job = replace(job, identity=replace(job.identity, data=data))
+    chosen = choices.store(replace(pricer.machine, store_bytes=store_gb * 1e9), job)
+    assert chosen == {"cluster.window": 8, "cluster.store_gb": chosen_gb}
+    check_held(8, job.micro_batch_tokens * job.token_bytes, chosen_gb * 1e9)
