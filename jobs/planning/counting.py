@@ -129,7 +129,7 @@ class _Reader:
 
     def _row(self, record: Sized | int, member: Membership | None) -> tuple[int, ...]:
         if isinstance(record, int):
-            return record, 0, 0, 0, 0, 0, 0
+            return record, 0, 0, 0, 0, 0, 0, 0
         others = member.others_turns if member else []
         own = [
             reply
@@ -143,7 +143,11 @@ class _Reader:
         answers = 0 if member and member.is_repeat else len(own)
         kept = [self._kept_tokens(reply) for reply in own if reply.kept_bytes and answers]
         first = max(1, round(rate * own[0].before))
-        return first, round(rate * whole), answers, len(record.replies), len(kept), sum(kept), max(kept, default=0)
+        turns = max(len(record.replies), len(others) + 1)  # a raw prompt has its history inside its text
+        history = (reply for turn, reply in enumerate(record.replies[:-1]) if turn in others and reply.kept_bytes)
+        before = max((reply.before + reply.size for reply in history if reply.before < own[0].before), default=0)
+        repeated = int(rate * before)
+        return first, round(rate * whole), answers, turns, len(kept), sum(kept), max(kept, default=0), repeated
 
     def _kept_tokens(self, reply: Reply) -> int:
         tokens, size = self._kept_tokenised

@@ -111,7 +111,9 @@ class Estimate:
     @cached_property
     def _computed_tokens(self) -> float:
         """What the target computes for a reply: its share of its chat, if that is computed once."""
-        return self.sample_tokens / self.load.answers if self.workload.keeps_history else self._reply_tokens
+        if not self.workload.keeps_history:
+            return self._reply_tokens
+        return (self.sample_tokens - self.load.kept.repeated_tokens) / self.load.answers
 
     @cached_property
     def _epoch_bytes(self) -> float:

@@ -36,6 +36,7 @@ class Kept:
     share: float = 0
     tokens: float = 0  # the mean
     longest: int = 0
+    repeated_tokens: float = 0  # of a record's history, which the record before it in a log holds too
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,7 @@ class Lengths:
     kept: Ints  # the answers that are logged already
     kept_tokens: Ints  # of them all
     longest_kept: Ints
+    repeated: Ints  # the tokens up to the last kept reply that belongs to another record
 
     @property
     def columns(self) -> list[Ints]:
@@ -193,6 +195,7 @@ class CountedWorkload:
                 share=logged / replies,
                 tokens=float(every.kept_tokens[kept].sum() / max(1, logged)),
                 longest=int(every.longest_kept[kept].max(initial=0)),
+                repeated_tokens=float(every.repeated[kept].sum() / count),
             ),
         )
 

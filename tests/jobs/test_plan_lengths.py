@@ -156,6 +156,18 @@ def test_a_chat_is_priced_once_and_a_window_by_its_rows(large, tmp_path):
     assert (sliding.job.rows.most, full.job.rows.most) == (255 + sliding.longest_answer, 32_768)
 
 
+def test_a_kept_log_is_priced_as_the_chat_that_it_holds(large, tmp_path):
+    random = np.random.default_rng(0)
+    chat = [traffic.said(role, tiny.words(random, size)) for role, size in [("user", 300), ("assistant", 20)] * 8]
+    seconds = []
+    for name, records in {"log": traffic.logged(chat), "chat": [{"messages": chat}]}.items():
+        data = f"data.path={tiny.write_lines(tmp_path / f'{name}.jsonl', records)}"
+        given = (f"target.path={large}", data, "plan.gpus=8", "eval.prompts=0", "regenerate.keep_replies=true")
+        estimate = open_pricer(runs.settings(*given, command="plan"), ()).price({}).estimate
+        seconds.append(estimate.training_seconds["capturers"] / estimate._prefill_seconds)
+    assert seconds[0] == pytest.approx(seconds[1], rel=0.05)
+
+
 def test_an_outlier_takes_its_own_room_in_the_store_and_none_of_the_windows(large, tmp_path):
     given = ("plan.gpus=8", "data.max_length=40000")
     chosen = plan(large, prompts_of([50] * 30 + [36_000], tmp_path), tmp_path, *given)["chosen"]
