@@ -54,6 +54,7 @@ def test_every_key_of_the_first_release_is_still_there_with_its_default():
         "wandb.mode": None,
         "wandb.project": None,
         "cluster.wait_seconds": None,
+        "decode.timed_prompts": None,
     }
     assert {key: values[key] for key, _ in flatten(released)} == dict(flatten(released)) | in_the_changelog
 
