@@ -11,6 +11,7 @@ from pipeline.data.reading.examples import Tokens, recognise
 from pipeline.data.reading.records import Record
 from pipeline.data.reading.sources import find_source, with_batches_joined
 from pipeline.data.reading.tally import Tally
+from pipeline.data.reading.tools import read_tools
 from pipeline.data.reading.traces import spans_of
 from pipeline.decoding.requests import Grammar
 from pipeline.errors import UserError
@@ -443,3 +444,9 @@ def test_a_batchs_results_are_joined_to_its_requests(tmp_path):
     (listed,) = with_batches_joined([find_source(str(requests)), find_source(str(results))])
     assert list(outcomes(listed)) == list(outcomes(find_source(str(tmp_path)))) == expected
     assert list(outcomes(find_source(str(results)))) == [orphan] * 4
+
+
+def test_a_hosted_tools_credentials_are_not_read():
+    server = {"type": "mcp", "server_label": "notes"}
+    logged = {**server, "authorization": "planted", "headers": {"Authorization": "Bearer planted"}}
+    assert read_tools([logged], "line 1") == [server]

@@ -8,6 +8,7 @@ from pipeline.data.reading.places import Place, opened
 
 Tools = list[dict[str, Any]] | None
 SCHEMA_KEYS = ("parameters", "input_schema", "parameters_json_schema")
+CREDENTIALS = ("authorization", "headers")  # of a hosted tool, such as an MCP server. No model is shown them.
 
 
 def _listed(value: Any, where: str) -> list[Any]:
@@ -29,7 +30,7 @@ def _definitions(place: Place) -> list[Any]:
 
 def _wrapped(tool: dict[str, Any], where: str) -> dict[str, Any]:
     """A null in a schema is kept, as in a server. One in place of a description or a flag leaves that unset."""
-    tool = {key: value for key, value in tool.items() if value is not None}
+    tool = {key: value for key, value in tool.items() if value is not None and key not in CREDENTIALS}
     if isinstance(tool.get("function"), dict):
         return {**tool, "function": {key: value for key, value in tool["function"].items() if value is not None}}
     if "function" in tool or "name" not in tool:
