@@ -28,6 +28,7 @@ BASES: dict[Basis, str] = {
 }
 ROLES = {
     "capturer": "Each GPU of an engine, at least",
+    "beside_trainer": "The engine, while a trainer shares its GPU",
     "trainer": "Each trainer",
     "store": "Ray's object store, in host memory",
     "checkpoint_copy": "A checkpoint's copy, in host memory",

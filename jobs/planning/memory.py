@@ -180,6 +180,7 @@ class Footprint:
     def gb(self) -> dict[str, float]:
         sizes = {
             "capturer": max(budget.least_bytes for budget in self.budgets.values()),
+            **({"beside_trainer": self.budgets["capture"].least_bytes} if self.job.layout.shares_gpu else {}),
             "trainer": self.trainer_bytes,
             "store": self.job.store_rows * self.job.token_bytes,
             "checkpoint_copy": 12 * self.drafter.parameters,

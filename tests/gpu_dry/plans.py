@@ -66,7 +66,7 @@ def check_plan(target, gpu, gpus, overrides, held, folder):
     spec = describe(read_config(target, False), str(target))
     parameters, peak = traced_peak(choose_drafter(settings, spec), settings, longest_sample(settings.data, spec))
     traced = (parameters * held(settings.cluster.trainers) + peak) / 1e9
-    engine = account["memory_gb"]["capturer"] if settings.cluster.share_gpu else 0
+    engine = account["memory_gb"]["beside_trainer"] if settings.cluster.share_gpu else 0
     return account["memory_gb"]["trainer"], traced, USABLE * CARD_MIB[gpu] * 2**20 / 1e9 - engine
 
 

@@ -74,3 +74,5 @@ class TransformersEngine(Engine):
 
     def close(self) -> None:
         self._drafter = None  # the target stays for the next engine
+        self.forget()
+        torch.cuda.empty_cache()  # a trainer on the same GPU needs what the decoder's caches took
