@@ -1,6 +1,5 @@
 """The actor that starts a launch command as a server, and times it."""
 
-import logging
 import os
 import pkgutil
 import signal
@@ -28,9 +27,7 @@ class ServerWorker:
         hardware.claim()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})  # by which a server ends its own processes
         for name in [name for name in os.environ if name.startswith("OPENAI_")]:
-            del os.environ[name]  # they are meant for another server
-        for library in ("openai", "httpx", "httpcore"):
-            logging.getLogger(library).setLevel(logging.WARNING)  # or OPENAI_LOG would have prompts logged
+            del os.environ[name]  # they are meant for another server, and OPENAI_LOG would have prompts logged
         self._hardware = hardware
         self._setup = setup
         self._engine = SERVERS[setup.name]

@@ -56,6 +56,13 @@ def no_leaks():
         assert found == []
 
 
+@pytest.fixture(autouse=True)
+def no_earlier_secrets():
+    """A job's process remembers them to the end, and would mask them in a later test's output."""
+    if secrets := sys.modules.get("jobs.config.secrets"):
+        secrets._known.clear()
+
+
 @pytest.fixture
 def hub(monkeypatch, tmp_path_factory):
     from tests.hub import stand_in_hub

@@ -4,11 +4,12 @@ import asyncio
 import json
 import time
 from collections.abc import Callable
-from typing import Any
-
-from openai import AsyncOpenAI
+from typing import TYPE_CHECKING, Any
 
 from pipeline.decoding.requests import DecodeOptions, Generation, Request
+
+if TYPE_CHECKING:
+    from openai import AsyncOpenAI
 
 WAIT_SECONDS = 0.25
 
@@ -29,7 +30,7 @@ class Client:
 
     def __init__(
         self,
-        api: AsyncOpenAI,
+        api: "AsyncOpenAI",
         model: str,
         stop_ids: list[int],
         fields: Callable[[Request], dict[str, Any]],

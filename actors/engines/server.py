@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import httpx
-from openai import AsyncOpenAI
 
 from actors.engines.client import Client
 from actors.engines.process import GuardedProcess, unlink_shared_memory
@@ -72,6 +71,8 @@ class Server(ABC):
         self.process = GuardedProcess(words, _environment() | access.variables, scratch)
 
     def wait_until_ready(self) -> None:
+        from openai import AsyncOpenAI  # which takes a second that other jobs need not wait
+
         while not self._is_ready():
             self._check_alive()
             time.sleep(POLL_SECONDS)

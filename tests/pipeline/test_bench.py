@@ -67,3 +67,8 @@ sys.exit(pytest.main(["-m", "gpu", "--collect-only", "-q", "--disable-plugin-aut
     result = subprocess.run([sys.executable, "-c", code], cwd=tiny.ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "test_flex_equals_dense_attention" in result.stdout
+
+
+def test_training_starts_without_the_client_for_servers():
+    code = "import sys; sys.modules['openai'] = None; import jobs.build"
+    subprocess.run([sys.executable, "-c", code], cwd=tiny.ROOT, check=True)
