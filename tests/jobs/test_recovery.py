@@ -131,7 +131,9 @@ def test_killing_and_stopping_actors_and_the_whole_job(unbroken, chats, tmp_path
     assert len({file.name for file in folder.glob("wandb/offline-run-*/run-*.wandb")}) == 1
 
 
-def test_a_drained_worker_and_sigterm_to_the_head_cost_no_whole_step(unbroken, chats, tmp_path):
+def test_a_drained_worker_and_sigterm_to_the_head_cost_no_whole_step(cluster, tmp_path):
+    chats = tiny.write_lines(tmp_path / "chats.jsonl", tiny.chat_records(40))  # a session's would cross nodes
+    unbroken = runs.job("train", tmp_path / "unbroken", chats, *LONG)
     folder = tmp_path / "run"
     command = runs.command_line("train", folder, chats, *LONG, "cluster.capturers=2")
     with (

@@ -142,7 +142,7 @@ def test_a_build_shows_no_secret_and_keeps_private_prompts_private_and_leaves_no
     assert {path.stat().st_mode & 0o777 for path in (run, run / "draft", *run.glob("draft/[!.]*"))} == {0o755, 0o644}
 
     uploaded = b"".join(files_in(run / "wandb").values())
-    assert b"service_token" in uploaded and b"Should you deploy it?" in uploaded
+    assert b"service_token" in uploaded and b"Deploy: " in uploaded
     assert not any(text in uploaded for text in (*spellings, b"Our own rules."))
 
 

@@ -98,8 +98,8 @@ def test_a_command_that_cannot_clean_up_is_stopped_all_the_same(tmp_path):
 
 
 @pytest.mark.system
-def test_a_ray_that_does_not_start_in_time_is_one_message(chats, tmp_path):
-    command = runs.command_line("regenerate", tmp_path / "run", chats)
+def test_a_ray_that_does_not_start_in_time_is_one_message(tmp_path):
+    command = runs.command_line("regenerate", tmp_path / "run", tiny.GOLDEN / "prompts.jsonl")
     with runs.background(command, tmp_path / "log", RAY_gcs_server_port_wait_time_s="0") as job:
         assert ended(job, set()) == (1, [])
     (line,) = [line for line in job.log.read_text().splitlines() if not line.startswith("Still running")]
