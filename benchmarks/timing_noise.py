@@ -29,7 +29,7 @@ from pipeline.serving.figures import Arm
 # Plain decoding, twice, and once more with each pass drawn out by a fifth.
 PLAIN, SAME, SLOWED = Arm("plain"), Arm("other", draft="same"), Arm("other", draft="slowed")
 STRETCH = {PLAIN: 1.0, SAME: 1.0, SLOWED: 1.2}
-PHASE_SECONDS = 10  # for which a disturber works or rests, on average
+PHASE_SECONDS = 1  # for which the disturber works or rests, on average: a few turns of a tiny target
 
 
 @dataclass(frozen=True)
