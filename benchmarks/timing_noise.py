@@ -41,13 +41,14 @@ class Stretched:
         self.engine.submit(key, request, options)
 
     def collect(self) -> dict[str, Generation]:
-        start = time.perf_counter()
+        """It goes by processor time. By the clock, a wait for the core would be stretched too, and overshot."""
+        start = time.thread_time()
         answered = self.engine.collect()
-        end = start + self.factor * (time.perf_counter() - start)
-        while time.perf_counter() < end:
+        end = start + self.factor * (time.thread_time() - start)
+        while time.thread_time() < end:
             continue
         for generation in answered.values():
-            generation.ended = end
+            generation.ended = time.perf_counter()
         return answered
 
     def forget(self) -> None:
