@@ -9,11 +9,11 @@ import random
 import sys
 import time
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import replace
 
 from actors.engines.protocol import EngineSetup
 from actors.engines.transformers.engine import TransformersEngine
-from actors.engines.trials import Timeable, Trial, Visit, run_trial
+from actors.engines.trials import Timing, Trial, Visit, run_trial
 from actors.runtime.hardware import Hardware
 from jobs.evaluation.schedule import mixed, rounds_of
 from jobs.evaluation.speeds import speedup
@@ -22,37 +22,13 @@ from jobs.inputs.prompts import PromptReader, decode_options
 from jobs.inputs.sources import data_sources, outputs_but_answers
 from jobs.inputs.target import open_target
 from jobs.launch.running import read_invocation
-from pipeline.decoding.requests import DecodeOptions, Generation, Request
 from pipeline.decoding.statistics import is_above, is_below
 from pipeline.serving.figures import Arm
 
-# Plain decoding, twice, and once more with each pass drawn out by a fifth.
+# Plain decoding, twice, and once more with a fifth added to its times, so that the truth is exact.
 PLAIN, SAME, SLOWED = Arm("plain"), Arm("other", draft="same"), Arm("other", draft="slowed")
 STRETCH = {PLAIN: 1.0, SAME: 1.0, SLOWED: 1.2}
 PHASE_SECONDS = 1  # for which the disturber works or rests, on average: a few turns of a tiny target
-
-
-@dataclass(frozen=True)
-class Stretched:
-    engine: Timeable
-    factor: float
-
-    def submit(self, key: str, request: Request, options: DecodeOptions) -> None:
-        self.engine.submit(key, request, options)
-
-    def collect(self) -> dict[str, Generation]:
-        """It goes by processor time. By the clock, a wait for the core would be stretched too, and overshot."""
-        start = time.thread_time()
-        answered = self.engine.collect()
-        end = start + self.factor * (time.thread_time() - start)
-        while time.thread_time() < end:
-            continue
-        for generation in answered.values():
-            generation.ended = time.perf_counter()
-        return answered
-
-    def forget(self) -> None:
-        self.engine.forget()
 
 
 def disturb() -> None:
@@ -74,7 +50,10 @@ def main(repeats: int, overrides: list[str]) -> None:
     rounds = rounds_of(settings.decode, len(requests), on_server=False)
 
     def visit(arm: Arm, trials: list[Trial]) -> Visit:
-        return Visit({one.load: run_trial(Stretched(engine, STRETCH[arm]), one, options) for one in trials}, {})
+        def timed(trial: Trial) -> list[Timing]:
+            return [replace(one, seconds=STRETCH[arm] * one.seconds) for one in run_trial(engine, trial, options)]
+
+        return Visit({trial.load: timed(trial) for trial in trials}, {})
 
     verdicts: dict[Arm, Counter[str]] = {SAME: Counter(), SLOWED: Counter()}
     for _ in range(repeats):
