@@ -41,17 +41,25 @@ class Nodes:
             return [question()] if self.present else []
         variables = {**import_variables(), "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
         task = ray.remote(num_cpus=0, runtime_env={"env_vars": variables})(lambda: question())
-        places = [NodeAffinitySchedulingStrategy(name, soft=False) for name in self.present]
-        try:
-            return ray.get([task.options(scheduling_strategy=one).remote() for one in places], timeout=ANSWER_SECONDS)
-        except RayError as error:
-            cause = error.cause if isinstance(error, RayTaskError) else error
-            if isinstance(cause, UserError):
-                raise cause from None
-            raise UserError(
-                f"A node of the cluster could not be asked about itself ({in_one_line(cause)}). "
-                "Check that every node has blockdraft installed, and run the same command again."
-            ) from error
+        calls = {
+            name: task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(name, soft=False)).remote()
+            for name in self.present
+        }
+        answers = []
+        for name, call in calls.items():
+            try:
+                answers.append(ray.get(call, timeout=ANSWER_SECONDS))
+            except RayError as error:
+                cause = error.cause if isinstance(error, RayTaskError) else error
+                if isinstance(cause, UserError):
+                    raise cause from None
+                left = present_nodes().keys() & calls.keys()
+                if name in left or not left:  # Ray lists a node for some seconds after it is lost
+                    raise UserError(
+                        f"A node of the cluster could not be asked about itself ({in_one_line(cause)}). "
+                        "Check that every node has blockdraft installed, and run the same command again."
+                    ) from error
+        return answers
 
     def have_bf16(self) -> bool:
         """Say whether all their processors do. Those that are yet to come may not."""

@@ -10,7 +10,16 @@ from actors.locality import Router
 from actors.runtime import turns
 from actors.runtime.hardware import Hardware
 from actors.runtime.interrupts import interruptible, stop_requested
-from actors.runtime.placement import ResourceRequest, bundles_for, check_store, fits, reserve, side_by_side
+from actors.runtime.nodes import Nodes
+from actors.runtime.placement import (
+    ResourceRequest,
+    bundles_for,
+    check_store,
+    fits,
+    present_nodes,
+    reserve,
+    side_by_side,
+)
 from jobs.planning import timekeeper
 from pipeline.errors import UserError
 
@@ -109,3 +118,10 @@ def test_actors_that_share_a_gpu_share_a_bundle():
     bundles, places = bundles_for([ResourceRequest("capturers", 1, 0.5), ResourceRequest("trainers", 1, 0.5)])
     assert [bundle["GPU"] for bundle in bundles] == [1]
     assert [(bundle, request.gpus) for request, bundle in places] == [(0, 0.5), (0, 0.5)]
+
+
+def test_a_node_that_was_lost_a_moment_ago_is_passed_over(cluster):
+    lost = {ray.NodeID.from_random().hex(): {"CPU": 1}}
+    assert Nodes(lost | present_nodes(), is_private=False).ask(lambda: "here") == ["here"]
+    with pytest.raises(UserError, match="could not be asked"):
+        Nodes(lost, is_private=False).ask(lambda: "here")
