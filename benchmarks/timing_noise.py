@@ -1,6 +1,6 @@
 """Time arms whose true speeds are known, beside a load that comes and goes, and count the verdicts.
 
-python -m benchmarks.timing_noise REPEATS [eval's settings]
+python -m benchmarks.timing_noise REPEATS [eval's settings, for a tiny target]
 """
 
 import multiprocessing
