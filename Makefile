@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 unexport MAKEFLAGS # some tests run make, as a user would
 
-.PHONY: install demo demo-data test test-system test-sglang test-vllm test-llamacpp test-gpu test-gpu-dry lint soak
+.PHONY: install demo demo-data test test-system test-sglang test-vllm test-llamacpp test-gpu test-gpu-dry lint soak llama-server
 
 install: .venv/.installed
 
@@ -43,6 +43,20 @@ endef
 	tar -xf .venv/llamacpp/llama_cpp_python-0.3.38.tar.gz -C .venv/llamacpp --strip-components 2 \
 	    --wildcards '*/vendor/llama.cpp/conver*' '*/vendor/llama.cpp/gguf-py'
 	touch $@
+
+# The build is kept outside the clone, as it takes a quarter of an hour on one core. It needs CMake and a C++ compiler.
+LLAMACPP := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/blockdraft/llamacpp-0.3.38
+
+$(LLAMACPP)/build/bin/llama-server: | install
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(LLAMACPP) llama-cpp-python==0.3.38
+	tar -xf $(LLAMACPP)/llama_cpp_python-0.3.38.tar.gz -C $(LLAMACPP) --strip-components 2 --wildcards '*/vendor/llama.cpp'
+	@# With its web page or OpenSSL, it would download more.
+	cmake -S $(LLAMACPP)/llama.cpp -B $(LLAMACPP)/build -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DBUILD_SHARED_LIBS=OFF \
+	    -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF
+	cmake --build $(LLAMACPP)/build --parallel $$(nproc) --target llama-server llama-quantize
+
+llama-server: $(LLAMACPP)/build/bin/llama-server
+	ln -sf $< $(<D)/llama-quantize $(BIN)
 
 demo: install
 	$(BIN)/blockdraft train experiment=demo

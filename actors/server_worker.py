@@ -45,7 +45,7 @@ class ServerWorker:
         try:
             server = self._server or self._start(command)
             what, offset = "failed", self._hardware.log.size()
-            if is_new and trials:
+            if is_new and trials and server.compiles:
                 _warm_up(server, trials[0], options)
             return _visit(server, trials, options)
         except Exception as error:  # a newer engine's replies may have another form, too

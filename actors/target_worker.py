@@ -19,7 +19,7 @@ from actors.capture_buffer import CaptureBuffer
 from actors.capturing import Capturing
 from actors.engines.budget import shortfall
 from actors.engines.protocol import Draft, Engine, EngineSetup, Purpose
-from actors.engines.registry import ENGINES, serving_budget
+from actors.engines.registry import ENGINES, SERVERS, serving_budget
 from actors.engines.trials import Trial, Visit, run_trial
 from actors.runtime.hardware import Hardware
 from pipeline.blocks import Crop, Ints
@@ -195,10 +195,10 @@ class TargetWorker:
     def usable_version(self, name: str) -> str:
         """Empty where that engine is absent or too old."""
         try:
-            ENGINES[name].check_installation(for_capture=False)
+            SERVERS[name].check_installation(for_capture=False)
         except UserError:
             return ""
-        return ENGINES[name].installed_version()
+        return SERVERS[name].installed_version()
 
     def hardware_name(self) -> str:
         if self._hardware.device == "cuda":

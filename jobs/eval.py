@@ -10,6 +10,7 @@ from jobs.cluster.places import check_split, gpus_at_hand, reserve_places
 from jobs.config.loading import Invocation
 from jobs.config.saving import save_config
 from jobs.config.schema import DrafterSettings, Settings
+from jobs.evaluation.gguf_arms import check_gguf_server, with_gguf_flags
 from jobs.evaluation.measure import evaluate
 from jobs.evaluation.setup import (
     MeasurementSetup,
@@ -21,6 +22,7 @@ from jobs.evaluation.setup import (
 )
 from jobs.exporting.writing import served_with
 from jobs.folders.paths import existing_path
+from jobs.inputs.gguf import check_gguf_is_used, gguf_server, gguf_target
 from jobs.inputs.origin import origin_of, trained_options
 from jobs.inputs.prompts import PromptReader
 from jobs.inputs.sources import data_sources, outputs_but_answers
@@ -51,6 +53,10 @@ def run(invocation: Invocation) -> dict[str, Any]:
     with gpus_at_hand(settings) as gpus:
         layout = resolve_layout(settings, gpus)
         reader, setup = _prepared(settings, files, origin)
+        check_gguf_is_used(settings, gguf_server(settings) is not None)
+        if gguf_server(settings):
+            check_gguf_server(settings, layout)
+            gguf_target(settings, setup.target, *(one.pair for one in (setup.ours, *setup.others.values())))
         save_config(settings, folder, "eval")
         decode = settings.decode
         longest = longest_request(setup.sets, decode)
@@ -61,6 +67,8 @@ def run(invocation: Invocation) -> dict[str, Any]:
             ) as pool,
         ):
             budget = pool.result(pool.submit(TargetWorker.serving_budget, setup.ours.pair.config))
+            if gguf_server(settings):
+                budget = with_gguf_flags(budget, settings, places.capturers[0].hardware.threads)
             measured = evaluate(setup, budget, places, pool, reader, folder)
     pair = replace(setup.ours.pair, budget=budget)
     report = write_eval_report(folder, measured, pair, reader.chat.tokenizer, settings)

@@ -12,7 +12,8 @@ from jobs.config.values import values_of
 from jobs.exporting.hub import check_push, push
 from jobs.exporting.sources import Original, open_original
 from jobs.exporting.vocabulary import check_draft_vocabulary, keep_frequent_tokens
-from jobs.exporting.writing import check_replaceable, write_export
+from jobs.exporting.writing import check_replaceable, with_gguf_files, write_export
+from jobs.inputs.gguf import check_gguf_is_used, exports_gguf, gguf_target
 from jobs.inputs.origin import saved_values, trained_options, with_stored_options
 from jobs.inputs.sources import data_sources, outputs_but_answers, prepare_sources
 from jobs.launch.cli import main
@@ -41,15 +42,20 @@ def run(invocation: Invocation) -> dict[str, Any]:
         saved = saved_values(original.run, "data", "template_options")
         origin = with_stored_options(origin, record.settings["data.template_options"] if record else saved)
     drafter = original.drafter
+    check_gguf_is_used(settings, exports_gguf(settings))
+    gguf = None
+    if exports_gguf(settings) and original.target is not None:
+        kept = settings.export.draft_vocabulary or drafter.draft_vocabulary
+        gguf = gguf_target(settings, original.target, replace(original.pair, draft_vocabulary=kept))
     if settings.export.draft_vocabulary is not None:
         target = _target_to_shrink_for(original, settings.export.draft_vocabulary)
         counts = _token_counts(settings, target, origin, record, original.run)
         keep_frequent_tokens(drafter, settings.export.draft_vocabulary, target, counts)
     pair = replace(original.pair, draft_vocabulary=drafter.draft_vocabulary, origin=origin)
-    pair = with_runs_budget(pair, original.run)
+    pair = with_gguf_files(with_runs_budget(pair, original.run), settings, folder)
 
     save_config(settings, folder, "export")
-    card = write_export(folder, drafter, original.dtype, pair, original.target, original.run)
+    card = write_export(folder, drafter, original.dtype, pair, original.target, original.run, gguf)
     findings = read_findings(original.run, pair, folder)
     measured = for_folder(findings.measured, pair, str(folder)) if findings.measured else None
     show_serving(pair, card, measured)

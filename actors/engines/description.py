@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.metadata
 import os
+import sysconfig
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -17,6 +18,11 @@ if TYPE_CHECKING:
     from pipeline.serving.figures import Arm
     from pipeline.serving.pair import Pair
     from pipeline.target.spec import TargetSpec
+
+
+def program_path() -> str:
+    """Return the PATH on which a server's command is looked up."""
+    return os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ _all: list[Description] = [pkgutil.resolve_name(f"actors.engines.{name}.descript
 _all.sort(key=lambda engine: engine.order)
 ENGINES = {engine.name: engine for engine in _all if engine.runner}  # the choices of `target.engine`
 SERVERS = {engine.name: engine for engine in _all if engine.is_server}  # the choices of `plan.serve_with`
+GGUF_SERVER = SERVERS["llamacpp"]  # which measures a drafter, and leaves the target's other work to another
 FEWEST_RUNNING = 48  # requests, for a server whose memory we do not share out
 ADDRESS_OPTIONS = ("host", "port", "uds", "nccl_port")  # which belong to one start on one machine
 

@@ -4,7 +4,6 @@ import os
 import secrets
 import shlex
 import sys
-import sysconfig
 import tempfile
 import time
 from abc import ABC, abstractmethod
@@ -16,6 +15,7 @@ from typing import Any
 import httpx
 
 from actors.engines.client import Client
+from actors.engines.description import program_path
 from actors.engines.process import GuardedProcess, unlink_shared_memory
 from actors.engines.protocol import EngineSetup
 from actors.runtime.hardware import Hardware
@@ -45,6 +45,9 @@ class Effort:
 
 class Server(ABC):
     """Call `stop` whatever happens."""
+
+    client_type = Client
+    compiles = True  # whether its first requests take far longer
 
     def __init__(self, command: str, setup: EngineSetup, hardware: Hardware) -> None:
         self.command = command
@@ -89,7 +92,7 @@ class Server(ABC):
             http_client=httpx.AsyncClient(transport=transport, trust_env=False),
         )
         stop_ids = list(self._setup.target.stop_ids)
-        self._client = Client(api, self._model["id"], stop_ids, self._fields, self._hardware.pulse.beat)
+        self._client = self.client_type(api, self._model["id"], stop_ids, self._fields, self._hardware.pulse.beat)
 
     def submit(self, key: str, request: Request, options: DecodeOptions) -> None:
         assert self._client is not None
@@ -166,7 +169,7 @@ def _environment() -> dict[str, str]:
     unproxied = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"]))
     return {
         **os.environ,
-        "PATH": os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]),
+        "PATH": program_path(),
         "PYTHONPATH": os.pathsep.join(sys.path),
         "PYTHONSAFEPATH": "1",  # or the working directory would come before those
         "no_proxy": unproxied,

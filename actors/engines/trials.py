@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain, cycle, islice
 from typing import Protocol
 
@@ -48,6 +48,7 @@ class Timing:
     tokens: int
     first_token_seconds: float
     seconds: float
+    answer: Generation = field(default_factory=Generation, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ def run_trial(engine: Timeable, trial: Trial, options: DecodeOptions) -> list[Ti
         for name, generation in engine.collect().items():
             place, sent = under_way.pop(name)
             if place is not None:
-                timings[place] = Timing(len(generation.output_ids), generation.began - sent, generation.ended - sent)
+                tokens = len(generation.output_ids)
+                timings[place] = Timing(tokens, generation.began - sent, generation.ended - sent, generation)
     engine.forget()
     return [timings[place] for place in range(len(trial.timed))]

@@ -18,7 +18,7 @@ from jobs.config.secrets import remember_secrets
 from jobs.config.values import GROUPS, Values, check_text, flatten, is_setting
 from pipeline.errors import UserError, require
 
-OPTIONS = ("target.options.", "data.template_options.")  # which we pass on as they are
+OPTIONS = ("target.options.", "target.llamacpp_options.", "data.template_options.")  # which we pass on as they are
 MAY_BE_LISTS = ("data.path", "eval.path", "eval.against")
 ITEMS = re.compile(r"""\s*('[^']*'|"[^"]*"|\[[^\]]*\](?=,|$)|(?:\$\{[^}]*\}|[^,])+)""")
 

@@ -39,7 +39,11 @@ def save_recipe(settings: Settings, keys: Collection[str], file: Path) -> None:
     for key, value in flatten(values):
         # The schedule and the mappings of options are kept whole, as their parts have no defaults to fall back on.
         is_wanted = key in keys or key.startswith("schedule.")
-        if is_wanted and key != "output_dir" and not key.startswith(("target.options.", "data.template_options.")):
+        if (
+            is_wanted
+            and key != "output_dir"
+            and not key.startswith(("target.options.", "target.llamacpp_options.", "data.template_options."))
+        ):
             set_value(recipe, key, value)
     for section, name in (("target", "options"), ("data", "template_options")):
         if values[section][name]:

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, with_config
 
-from actors.engines.registry import ENGINES, SERVERS
+from actors.engines.registry import ENGINES, GGUF_SERVER, SERVERS
 from pipeline.data.reading.columns import Columns
 from pipeline.errors import require
 from pipeline.hub import looks_like_hub_id
@@ -30,7 +30,7 @@ LONGEST_TAG = 64  # W&B's limit
 # The keys that name files for a command to read.
 INPUTS = (
     *("target.path", "data.path", "eval.path", "draft", "checkpoint", "train.init_from"),
-    *("decode.json_schema", "decode.ebnf", "eval.against"),
+    *("decode.json_schema", "decode.ebnf", "eval.against", "target.gguf"),
 )
 # Other keys whose values are the user's own text, which needs no quotes on a command line.
 TEXT = (
@@ -38,7 +38,7 @@ TEXT = (
     *("data.columns.messages", "data.columns.prompt", "data.columns.response", "target.served_name"),
 )
 # The sections that take keys which are not declared here.
-OPEN = ("schedule", "drafter", "target.options", "data.template_options")
+OPEN = ("schedule", "drafter", "target.options", "target.llamacpp_options", "data.template_options")
 # The keys and sections that decide what a run computes. It keeps the values that it began with.
 DECIDING = (
     *("seed", "drafter", "schedule", "data.weights", "data.config", "data.split", "data.revision", "data.limit"),
@@ -142,7 +142,10 @@ class TargetSettings:
     revision: Revision | None = option(
         None, "The commit, tag or branch of a Hub model. Unset: `main`. A run keeps the commit that it began with"
     )
-    engine: Annotated[str, _one_of(ENGINES)] = option("transformers", f"What runs the target: {_listed(ENGINES)}")
+    engine: Annotated[str, _one_of([*ENGINES, GGUF_SERVER.name])] = option(
+        "transformers",
+        f"What runs the target: {_listed(ENGINES)}. `llamacpp` only measures",
+    )
     trust_remote_code: bool = option(False, "Run code that ships with the model")
     url: str | None = option(
         None, "A running SGLang or vLLM server that answers for `regenerate` and `build`. Its key: `BLOCKDRAFT_API_KEY`"
@@ -151,6 +154,12 @@ class TargetSettings:
     tensor_parallel: Processes = option(1, "GPUs for each serving engine")
     options: dict[str, Any] = option(
         dict, "Arguments for the serving engine, such as `target.options.chunked_prefill_size=4096`"
+    )
+    gguf: PathText | None = option(
+        None, "For llama.cpp: the target's GGUF file, quantised or not. Unset: a Llama or a Qwen is written in F16"
+    )
+    llamacpp_options: dict[str, Any] = option(
+        dict, "Flags for `llama-server`. With `target.engine=llamacpp`, `target.options` are such too"
     )
 
     def __post_init__(self) -> None:
@@ -339,6 +348,9 @@ class DecodeSettings:
 
 @dataclass(frozen=True)
 class ExportSettings:
+    format: Literal["safetensors", "gguf"] = option(
+        "safetensors", "`gguf` adds `draft.gguf` and `target.gguf` for llama.cpp, as `plan.serve_with=llamacpp` does"
+    )
     draft_vocabulary: Count | None = option(
         None, "Propose only this many tokens: those that the answers in the data use most. Unset: all"
     )

@@ -1,8 +1,11 @@
 """From plain values to typed settings, with one message for what is wrong with them."""
 
+from dataclasses import replace
+
 from pydantic import TypeAdapter, ValidationError
 
-from jobs.config.schema import Settings
+from actors.engines.registry import GGUF_SERVER
+from jobs.config.schema import PlanSettings, Settings
 from jobs.config.values import Values, check_text, flatten, no_such_setting, set_value, values_of
 from pipeline.errors import UserError, require
 from pipeline.training.schedule import Schedule
@@ -16,9 +19,24 @@ def validate(values: Values) -> Settings:
         require(not isinstance(value, bytes), f"{key} is binary. Write it as text.")
         check_text(key, value)
     try:
-        return VALIDATOR.validate_python(values)
+        return _spelled_out(VALIDATOR.validate_python(values))
     except ValidationError as error:
         raise UserError(explain(error)) from error
+
+
+def _spelled_out(settings: Settings) -> Settings:
+    """`target.engine=llamacpp` is short for serving there, with Transformers for what llama.cpp cannot do."""
+    chosen = settings.target
+    if chosen.engine != GGUF_SERVER.name:
+        return settings
+    require(
+        settings.plan.serve_with in (GGUF_SERVER.name, PlanSettings().serve_with),
+        f"target.engine is {chosen.engine}, and plan.serve_with is {settings.plan.serve_with}. Keep one of them.",
+    )
+    target = replace(
+        chosen, engine="transformers", options={}, llamacpp_options=chosen.llamacpp_options | chosen.options
+    )
+    return replace(settings, target=target, plan=replace(settings.plan, serve_with=GGUF_SERVER.name))
 
 
 def explain(error: ValidationError, prefix: str = "") -> str:

@@ -10,6 +10,7 @@ from jobs.config.schema import Settings
 from jobs.evaluation.decoding import Decoded
 from jobs.evaluation.setup import MeasurementSetup
 from jobs.evaluation.standings import PLAIN
+from jobs.inputs.gguf import gguf_server
 from pipeline.decoding.statistics import acceptance
 from pipeline.errors import UserError
 from pipeline.serving.figures import Arm
@@ -21,6 +22,8 @@ WORTH_A_TURN = 1.15  # by how much a longer lookup must raise the accepted lengt
 
 def engine_to_time(settings: Settings, device: str, target: TargetSpec, *pairs: Pair) -> Description:
     """On GPUs, our own decoder says little about a server, so the one that will serve takes its place if it can."""
+    if server := gguf_server(settings):
+        return server
     running, serving = ENGINES[settings.target.engine], ENGINES.get(settings.plan.serve_with)
     if running.is_server or device == "cpu" or settings.decode.needs_own_decoder or serving is None:
         return running

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from itertools import repeat
 from pathlib import Path
@@ -97,27 +98,36 @@ class Decoded:
                 lines.write(json.dumps(record) + "\n")
 
 
-def decode_prompts(setup: MeasurementSetup, pool: Pool[TargetWorker], reader: PromptReader) -> Decoded:
-    decode = setup.settings.decode
-    options = decode_options(decode)
-    asked, ours = _decode_every_turn(setup, pool, reader)
-    requests = [one.request for one in asked]
+Answerer = Callable[[list[Request], Draft | None, str], Pass]  # the text says how, for the user
+
+
+def in_pool(setup: MeasurementSetup, pool: Pool[TargetWorker]) -> Answerer:
+    options = decode_options(setup.settings.decode)
     usual = replace(options, confidence_threshold=0.0)
-    others = {name: _decode_all(pool, requests, usual, one.draft, f"with {name}") for name, one in setup.others.items()}
-    plain = _decode_all(pool, requests, options, None, "without a drafter") if decode.baseline else None
+    return lambda requests, draft, how: _decode_all(
+        pool, requests, options if draft is setup.ours.draft else usual, draft, how
+    )
+
+
+def first_turns(setup: MeasurementSetup) -> list[Asked]:
+    is_trained_on = iter(setup.is_trained_on or repeat(False))
+    return [Asked(name, 1, request, next(is_trained_on)) for name, own in setup.sets.items() for request in own]
+
+
+def decode_prompts(setup: MeasurementSetup, answer: Answerer, reader: PromptReader) -> Decoded:
+    asked, ours = _decode_every_turn(setup, answer, reader)
+    requests = [one.request for one in asked]
+    others = {name: answer(requests, one.draft, f"with {name}") for name, one in setup.others.items()}
+    plain = answer(requests, None, "without a drafter") if setup.settings.decode.baseline else None
     return Decoded(asked, ours, others, plain)
 
 
-def _decode_every_turn(
-    setup: MeasurementSetup, pool: Pool[TargetWorker], reader: PromptReader
-) -> tuple[list[Asked], Pass]:
-    options = decode_options(setup.settings.decode)
-    is_trained_on = iter(setup.is_trained_on or repeat(False))
-    waiting = [Asked(name, 1, request, next(is_trained_on)) for name, own in setup.sets.items() for request in own]
+def _decode_every_turn(setup: MeasurementSetup, answer: Answerer, reader: PromptReader) -> tuple[list[Asked], Pass]:
+    waiting = first_turns(setup)
     asked = []
     total = Pass([], batch_size=0, seconds=0.0)
     while waiting:
-        done = _decode_all(pool, [one.request for one in waiting], options, setup.ours.draft, "with the drafter")
+        done = answer([one.request for one in waiting], setup.ours.draft, "with the drafter")
         asked += waiting
         total = total.then(done)
         pairs = zip(waiting, done.generations, strict=True)

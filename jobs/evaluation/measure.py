@@ -1,6 +1,7 @@
 """Measure a drafter, for `eval` and for the end of `train`: decode, time, and judge."""
 
 import statistics
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
 from datetime import date
 from functools import cached_property, partial
@@ -15,7 +16,8 @@ from actors.target_worker import TargetWorker
 from jobs.cluster.places import Places
 from jobs.config.schema import LOOKUP
 from jobs.evaluation.arms import engine_to_time, own_arms, server_arms
-from jobs.evaluation.decoding import Decoded, decode_prompts
+from jobs.evaluation.decoding import Asked, Decoded, decode_prompts, first_turns, in_pool
+from jobs.evaluation.gguf_arms import TimedAnswers, gguf_arms, warming_briefly
 from jobs.evaluation.schedule import mixed, rounds_of
 from jobs.evaluation.servers import server_visitor
 from jobs.evaluation.setup import MeasurementSetup, longest_request
@@ -24,8 +26,10 @@ from jobs.evaluation.standings import Standings
 from jobs.evaluation.timing import Timed, Visitor, time_arms
 from jobs.evaluation.verdict import Evidence, judge
 from jobs.folders.outputs import SERVED_COPIES
+from jobs.inputs.gguf import gguf_server
 from jobs.inputs.prompts import PromptReader, decode_options
 from jobs.reporting.console import counted, say, warn
+from pipeline.decoding.requests import Request
 from pipeline.decoding.statistics import acceptance, by_context
 from pipeline.files import write_json
 from pipeline.serving.figures import Arm, Measurement
@@ -41,20 +45,33 @@ def evaluate(
     folder: Path,
 ) -> Measurement:
     """Write generations.jsonl and summary.json. If a server is timed, the pool is closed to make room for it."""
-    decoded = decode_prompts(setup, pool, reader)
-    engine = _engine_at_hand(setup, places, pool)
+    settings = setup.settings
+    engine = gguf_server(settings) or _engine_at_hand(setup, places, pool)
     hardware = pool.result(pool.submit_to(0, TargetWorker.hardware_name))
-    timer = _Timer(setup, decoded)
     folder.mkdir(parents=True, exist_ok=True)
-    versions = {"blockdraft": blockdraft.__version__}
-    if engine.is_server and setup.settings.decode.timed_loads:
-        commands = server_arms(setup, decoded, engine, budget, places.layout.dtype, folder / SERVED_COPIES)
+    dtype, versions = places.layout.dtype, {"blockdraft": blockdraft.__version__}
+    if gguf_server(settings) or (engine.is_server and settings.decode.timed_loads):
         versions[engine.name] = pool.result(pool.submit_to(0, TargetWorker.usable_version, engine.name))
+    if gguf_server(settings):
         pool.close()
-        standings = timer.on_server(engine, commands, places, reader)
+        arms = gguf_arms(setup, budget, folder / SERVED_COPIES)
+        timer, dtype = _Timer(setup, first_turns(setup), settings.decode.max_new_tokens), arms.precision
+        with timer.visitor(engine, arms.commands, places, reader) as visit:
+            visit = warming_briefly(visit)
+            standings = timer.on_server(visit, arms.commands)
+            decoded = decode_prompts(setup, TimedAnswers(visit, arms, standings.timed, timer.requests), reader)
     else:
-        standings = timer.in_own_decoder(pool)
-    measured = _measurement(setup, decoded, standings, engine, timer.is_unseen, places.layout.dtype)
+        decoded = decode_prompts(setup, in_pool(setup, pool), reader)
+        answer_tokens = round(statistics.fmean(len(one.output_ids) for one in decoded.ours.generations))
+        timer = _Timer(setup, decoded.asked, answer_tokens)
+        if engine.is_server and settings.decode.timed_loads:
+            commands = server_arms(setup, decoded, engine, budget, dtype, folder / SERVED_COPIES)
+            pool.close()
+            with timer.visitor(engine, commands, places, reader) as visit:
+                standings = timer.on_server(visit, commands)
+        else:
+            standings = timer.in_own_decoder(pool)
+    measured = _measurement(setup, decoded, standings, engine, timer.is_unseen, dtype)
     measured = replace(measured, hardware=hardware, versions=versions, date=date.today().isoformat())
     decoded.write(folder / "generations.jsonl", reader)
     write_json(folder / "summary.json", asdict(measured))
@@ -75,11 +92,16 @@ def _engine_at_hand(setup: MeasurementSetup, places: Places, pool: Pool[TargetWo
 @dataclass(frozen=True)
 class _Timer:
     setup: MeasurementSetup
-    decoded: Decoded
+    asked: list[Asked]
+    answer_tokens: int  # of a usual answer
 
     @cached_property
     def is_unseen(self) -> bool:
-        return not all(one.is_trained_on for one in self.decoded.asked)
+        return not all(one.is_trained_on for one in self.asked)
+
+    @cached_property
+    def requests(self) -> list[Request]:
+        return mixed([one.request for one in self.asked if not (one.is_trained_on and self.is_unseen)])
 
     def in_own_decoder(self, pool: Pool[TargetWorker]) -> Standings:
         drafts = own_arms(self.setup)
@@ -89,23 +111,26 @@ class _Timer:
             own = options if arm.kind == "drafter" else replace(options, confidence_threshold=0.0)
             return pool.result(pool.submit_to(0, TargetWorker.time, drafts[arm], trials, own))
 
-        return Standings(self._time(visit, list(drafts), on_server=False), {})
+        return self._time(visit, list(drafts), {})
 
-    def on_server(
+    def visitor(
         self, server: Description, commands: dict[Arm, str], places: Places, reader: PromptReader
-    ) -> Standings:
+    ) -> AbstractContextManager[Visitor]:
         decode = self.setup.settings.decode
-        say(f"Timing {counted(len(commands), 'command')} of {server.title}, each as a server, in turns.")
+        if decode.timed_loads:
+            say(f"Timing {counted(len(commands), 'command')} of {server.title}, each as a server, in turns.")
         longest = longest_request(self.setup.sets, decode)
         start_pool = partial(places.server_pool, server.name, self.setup.target, longest, reader.chat.options)
-        with server_visitor(start_pool, commands, decode_options(decode)) as visit:
-            return Standings(self._time(visit, list(commands), on_server=True), commands)
+        return server_visitor(start_pool, commands, decode_options(decode))
 
-    def _time(self, visitor: Visitor, arms: list[Arm], on_server: bool) -> Timed:
-        requests = mixed([one.request for one in self.decoded.asked if not (one.is_trained_on and self.is_unseen)])
-        rounds = rounds_of(self.setup.settings.decode, len(requests), on_server)
-        answer_tokens = round(statistics.fmean(len(one.output_ids) for one in self.decoded.ours.generations))
-        return time_arms(visitor, arms, rounds, requests, answer_tokens) if rounds else Timed()
+    def on_server(self, visitor: Visitor, commands: dict[Arm, str]) -> Standings:
+        return self._time(visitor, list(commands), commands)
+
+    def _time(self, visitor: Visitor, arms: list[Arm], commands: dict[Arm, str]) -> Standings:
+        decode = self.setup.settings.decode
+        rounds = rounds_of(decode, len(self.requests), on_server=bool(commands))
+        timed = time_arms(visitor, arms, rounds, self.requests, self.answer_tokens) if rounds else Timed()
+        return Standings(timed, commands, is_greedy=not decode.temperature)
 
 
 def _measurement(
@@ -143,7 +168,7 @@ def _measurement(
         target=setup.target.source.name,
         draft=setup.ours.draft.path,
         weights_sha256=setup.weights_sha256,
-        engine=settings.target.engine,
+        engine=engine.name if gguf_server(settings) else settings.target.engine,
         timed_with=engine.name if timed.reported else None,
         dtype=dtype,
         temperature=settings.decode.temperature,

@@ -14,6 +14,7 @@ PLAIN = Arm("plain")
 class Standings:
     timed: Timed
     commands: dict[Arm, str]  # none in our own decoder
+    is_greedy: bool = False
 
     @cached_property
     def ours(self) -> list[Arm]:
@@ -46,6 +47,7 @@ class Standings:
                 *speedup(samples, plain),
                 [under_load(load, samples, plain) for load in loads_in(samples)],
                 self.timed.cache_tokens[arm],
+                self._changed_answers(arm) if self.is_greedy else None,
             )
             for arm, samples in self.timed.reported.items()
             if plain
@@ -62,6 +64,11 @@ class Standings:
         """Return the arm whose command to run. It never goes against the verdict."""
         arms = {"yes": self.ours, "no": self.rivals, "unclear": self.rivals + self.ours}[deploy]
         return self._best(arms) if self.commands and self.speed else None
+
+    def _changed_answers(self, arm: Arm) -> int:
+        ours, plain = ([*self.timed.choosing.get(one, ()), *self.timed.reported[one]] for one in (arm, PLAIN))
+        pairs = zip(ours, plain, strict=True)
+        return sum(one.timing.answer.output_ids != other.timing.answer.output_ids for one, other in pairs)
 
     def _best(self, arms: list[Arm], load: int | None = None) -> Arm:
         """With too few prompts to set some aside, there is no verdict either, and the reported ones choose."""

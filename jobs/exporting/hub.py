@@ -149,6 +149,7 @@ def _public_name(target: str | None) -> str:
 
 def _without_paths(pair: Pair) -> Pair:
     origin = replace(pair.origin, target=_public_name(pair.origin.target))
+    pair = replace(pair, target_gguf=None)  # its commands then write the files, which do not go up
     return replace(without_private_options(pair), target_path=_public_name(pair.target_path), origin=origin)
 
 

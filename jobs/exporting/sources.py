@@ -7,6 +7,7 @@ from pathlib import Path
 from jobs.config.schema import Settings, TargetSettings
 from jobs.exporting.writing import served_with
 from jobs.folders.paths import existing_path
+from jobs.inputs.gguf import exports_gguf
 from jobs.inputs.origin import origin_of, run_id, saved_values
 from jobs.inputs.target import is_gone, is_retargeted, kept_merge, revision_for, target_of_drafter
 from jobs.migrations.cards import is_users_card
@@ -48,7 +49,8 @@ def open_original(settings: Settings, folder: Path) -> Original:
     state = found.state
     pair = Pair.of_run(state)
     run = _run_of(pair.origin, found.folder.resolve().parent.parent)
-    target = _target_of_run(pair.origin, settings.target, run, is_needed=settings.export.draft_vocabulary is not None)
+    is_needed = settings.export.draft_vocabulary is not None or exports_gguf(settings)
+    target = _target_of_run(pair.origin, settings.target, run, is_needed)
     if target is not None:
         require(
             not is_retargeted(pair.origin, target),

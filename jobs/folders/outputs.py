@@ -7,6 +7,7 @@ from pathlib import Path
 
 from actors.trainer_group import MARKER, RENDEZVOUS
 from pipeline.data.journal import header_of
+from pipeline.serving.gguf import DRAFT_FILE, TARGET_FILE
 from pipeline.serving.origin import MERGED_TARGET, PRIVATE_OPTIONS
 
 RUN_ID = ".run-id"
@@ -67,6 +68,9 @@ OUTPUTS = {
     "eval": Outputs(("summary.json", "generations.jsonl", "report.html"), growing=(SERVED_COPIES,), shared=("logs",)),
     "prepare": Outputs(("summary.json", "skipped.jsonl", "preview.jsonl")),
     "regenerate": Outputs((ANSWERS,), growing=(JOURNAL,), shared=("logs",)),
-    "export": Outputs(("config.json", "model.safetensors"), growing=("README.md", PRIVATE_OPTIONS, MERGED_TARGET)),
+    "export": Outputs(
+        ("config.json", "model.safetensors"),
+        growing=("README.md", PRIVATE_OPTIONS, MERGED_TARGET, DRAFT_FILE, TARGET_FILE),
+    ),
     "bench": Outputs(("bench.json",)),
 }

@@ -43,7 +43,7 @@ COMMANDS = {
     ),
     "export": Command(
         "turn a checkpoint or a drafter into a servable folder, and upload it",
-        ("checkpoint", "draft", "target.path", "target.revision", "data.path", "export"),
+        ("checkpoint", "draft", "target.path", "target.revision", "target.gguf", "data.path", "export"),
     ),
     "bench": Command(
         "time the training step against a dense baseline",

@@ -11,6 +11,7 @@ from jobs.config.validation import with_values
 from jobs.config.values import is_among
 from jobs.evaluation.setup import check_decode_settings
 from jobs.exporting.vocabulary import check_draft_vocabulary
+from jobs.inputs.gguf import gguf_server
 from jobs.inputs.target import check_engine_settings
 from jobs.planning.choices import Choices
 from jobs.resolving.drafter import choose_drafter
@@ -138,7 +139,7 @@ class _Chooser:
         self._check_taps(engine, pair)
         check_engine_settings(replace(settings.target, engine=engine.name))
         check_draft_vocabulary(pair.draft_vocabulary, pair.config, self._target)
-        if settings.eval.prompts:
+        if settings.eval.prompts and not gguf_server(settings):
             check_decode_settings(settings.decode, engine.name, pair)
 
     def _check_taps(self, engine: Description, pair: Pair) -> None:

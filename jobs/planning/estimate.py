@@ -11,6 +11,7 @@ from actors.engines.registry import ENGINES
 from jobs.config.schema import LOOKUP, Settings
 from jobs.evaluation.arms import engine_to_time, proposals_to_try
 from jobs.evaluation.schedule import rounds_of
+from jobs.inputs.gguf import gguf_server
 from jobs.inputs.target import SPARE_POSITIONS
 from jobs.planning.drafter import DrafterSize
 from jobs.planning.engine_choice import EngineChoice
@@ -324,6 +325,8 @@ class Estimate:
     def _decoding_seconds(self, start: float) -> float:
         """All prompts are decoded in batches, with each drafter and without."""
         decode = self.settings.decode
+        if gguf_server(self.settings) and 1 in decode.timed_loads:  # whose timed answers serve for this too
+            return 0
         batch = min(self._held_out, decode.batch_size)
         start = start if ENGINES[self.settings.target.engine].is_server else 0
         ways = self._drafters + [0] * decode.baseline
@@ -337,6 +340,7 @@ class Estimate:
         if decode.baseline and self.timed_engine.is_server:
             free = self.timed_engine.free_arms(self.target, ours) if self.settings.eval.against else []
             arms = [*proposals_to_try(ours), *others, *(arm.proposals or ours for arm in free), 0]
+            arms += [ours] if free and gguf_server(self.settings) else []  # beside lookup
         elif decode.baseline:
             arms += [*others, 0]
         starts = 1 + (len(arms) - 1) * len(rounds) if self.timed_engine.is_server and rounds else 0

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from actors.engines.budget import Budget, Demand, Use, decoder_budget, shortfall
 from actors.engines.description import Description
 from actors.engines.registry import ENGINES, SERVERS, serving_budget
 from jobs.config.schema import Settings
+from jobs.evaluation.gguf_arms import with_gguf_flags
+from jobs.exporting.writing import with_gguf_files
 from jobs.inputs.target import SPARE_POSITIONS
 from jobs.planning.drafter import DrafterSize
 from jobs.planning.machine import Machine
@@ -121,7 +124,8 @@ class Footprint:
             ways=target.tensor_parallel,
             gpu=(self.machine.card.name, self.demands["serve"]) if self.machine.gpus else None,
         )
-        pair = replace(pair, budget=budget)
+        budget = with_gguf_flags(budget, self.settings, self.settings.cluster.threads)
+        pair = with_gguf_files(replace(pair, budget=budget), self.settings, Path(draft))
         return SERVERS[self.settings.plan.serve_with].launch(pair, draft).command
 
     @cached_property

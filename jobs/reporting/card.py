@@ -44,7 +44,7 @@ class Subject:
     @classmethod
     def of(cls, pair: Pair, draft: str, exported: Path, rival: str | None = None) -> "Subject":
         drafter = digest([weights_digest(exported), pair.config.proposals, pair.is_retargeted])[:16]
-        private = sorted({*private_options(pair), *filter(None, [rival])})
+        private = sorted({*private_options(pair), *filter(None, [rival, pair.target_gguf])})
         return cls(drafter, draft, sorted({pair.target_path, pair.origin.target or pair.target_path}), private)
 
     @classmethod

@@ -27,6 +27,9 @@ def show_measurement(measured: Measurement) -> None:
     for table in (*contexts, evidence.against_table(measured), loads, evidence.tried_table(measured)):
         if table:
             show_table(list(map(_stacked, table.heads)), [list(map(_stacked, row)) for row in table.rows])
+    for one in measured.tried:
+        if one.changed_answers:
+            say(f"Timed answers of {one.arm.title} that differ from plain decoding's: {one.changed_answers}")
     _say_each(evidence.cache_lost(measured), evidence.conditions(measured), *measured.not_timed)
 
 

@@ -13,9 +13,11 @@ from jobs.cluster.fitness import check_allowed, check_nodes, check_room, warn_of
 from jobs.cluster.places import check_split
 from jobs.config.loading import Invocation
 from jobs.config.schema import DataSettings, Settings, TrainSettings
+from jobs.evaluation.gguf_arms import check_gguf_server
 from jobs.evaluation.setup import Candidate, check_decode_settings, most_proposals, open_others
 from jobs.exporting.hub import check_push
 from jobs.exporting.vocabulary import check_draft_vocabulary
+from jobs.inputs.gguf import check_gguf_is_used, exports_gguf, gguf_server, gguf_target
 from jobs.inputs.prompts import Prompt, PromptReader
 from jobs.inputs.sources import longest_sample, prepared_cache
 from jobs.inputs.target import SPARE_POSITIONS, as_served, check_engine_settings, open_target
@@ -105,6 +107,7 @@ def check_run(
 
     reading = eval_reading or settings.data
     others = open_others(settings, target) if settings.eval.prompts else {}
+    _check_gguf(job, others)
     proposals = most_proposals(job.identity.drafter.proposals, others)
     reader = PromptReader(reading, settings.decode, target, settings.seed, proposals, date)
     holds_its_own = record is not None and record.data.split.prompts and not settings.eval.path
@@ -159,6 +162,17 @@ def first_weights(settings: Settings, target: TargetSpec, drafter: DrafterConfig
     return Initialisation(drafter, target, settings.seed, files.name, init_commit=files.commit)
 
 
+def _check_gguf(job: Job, others: dict[str, Candidate]) -> None:
+    settings = job.settings
+    check_gguf_is_used(settings, exports_gguf(settings))
+    pairs = [Pair.of_target(job.identity.drafter, job.target, settings.export.draft_vocabulary)]
+    if gguf_server(settings) and settings.eval.prompts:
+        check_gguf_server(settings, job.layout)
+        pairs += [other.pair for other in others.values()]
+    if exports_gguf(settings):
+        gguf_target(settings, job.target, *pairs)
+
+
 def _check_evaluator(target: TargetSpec) -> None:
     try:
         check_loadable(target)
@@ -171,7 +185,8 @@ def _check_evaluator(target: TargetSpec) -> None:
 
 def _check_measuring(settings: Settings, target: TargetSpec, drafter: DrafterConfig) -> None:
     pair = Pair.of_target(drafter, target, settings.export.draft_vocabulary)
-    check_decode_settings(settings.decode, settings.target.engine, pair)
+    if not gguf_server(settings):
+        check_decode_settings(settings.decode, settings.target.engine, pair)
     require(
         drafter.proposals + SPARE_POSITIONS + SHORTEST_ANSWER < target.max_position_embeddings,
         f"A block of {drafter.proposals} proposals leaves no room for a prompt in the target's "

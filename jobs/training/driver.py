@@ -4,7 +4,9 @@ from contextlib import ExitStack
 from typing import Any, Self
 
 from actors.target_worker import TargetWorker
+from jobs.evaluation.gguf_arms import with_gguf_flags
 from jobs.folders.outputs import HELD_OUT_ANSWERS
+from jobs.inputs.gguf import gguf_server
 from jobs.inputs.prompts import decode_options
 from jobs.reporting.console import say
 from jobs.reporting.metrics import rewound_logs
@@ -75,6 +77,8 @@ class Driver:
         pool = self._workers.capturers
         unchecked = pool.finding(TargetWorker.check_capture)
         budget = pool.result(pool.submit(TargetWorker.serving_budget, run.job.identity.drafter))
+        if gguf_server(self._settings):
+            budget = with_gguf_flags(budget, self._settings, self._workers.places.capturers[0].hardware.threads)
         measured = measure_export(run, final.state, budget, self._workers) if run.prompts.sets else None
         return report_run(run, self._log, final.state, measured, unchecked, budget)
 

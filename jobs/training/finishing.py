@@ -12,6 +12,7 @@ from jobs.evaluation.setup import Candidate, MeasurementSetup
 from jobs.exporting.hub import check_push, push
 from jobs.exporting.vocabulary import keep_frequent_tokens
 from jobs.exporting.writing import pair_of_run, write_export
+from jobs.inputs.gguf import gguf_target
 from jobs.reporting.card import read_findings, write_model_card
 from jobs.reporting.closing import show_measurement, show_serving, show_verdict
 from jobs.reporting.console import counted, say
@@ -43,7 +44,8 @@ def export_drafter(run: Run, final: Checkpoint) -> None:
     drafter = drafter_with(job.identity.drafter, final.weights())
     if pair.draft_vocabulary is not None:
         keep_frequent_tokens(drafter, pair.draft_vocabulary, job.target, run.record.data.token_counts(job.target))
-    write_export(run.folder / "draft", drafter, final.state.dtype, pair, job.target)
+    gguf = gguf_target(job.settings, job.target) if pair.target_gguf else None
+    write_export(run.folder / "draft", drafter, final.state.dtype, pair, job.target, gguf=gguf)
 
 
 def measure_export(run: Run, state: RunState, budget: ServingBudget, workers: Workers) -> Measurement:

@@ -66,12 +66,13 @@ class Arm:
     kind: ArmKind
     proposals: int = 0
     draft: str | None = None  # the folder that is served
+    with_lookup: bool = False  # whether lookup proposes where it finds a match, and the drafter elsewhere
 
     @property
     def title(self) -> str:
         """It names no path, so it may stand on a card."""
         proposals = f" with {self.proposals} proposal{'s' * (self.proposals > 1)}" if self.proposals else ""
-        return ARM_TITLES[self.kind] + proposals
+        return ARM_TITLES[self.kind] + proposals + " beside lookup" * self.with_lookup
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,7 @@ class Tried:
     speedup_interval: Interval
     loads: list[ArmUnderLoad]
     cache_tokens: int | None  # that its server had room for
+    changed_answers: int | None = None  # the timed ones that differ from plain decoding's. None with sampling.
 
 
 @dataclass(frozen=True)

@@ -1,69 +1,66 @@
-"""llama.cpp's server from its command line: `python -m tests.llamacpp.server PROMPTS TOKENS [exact] -- -m ...`.
-
-The build that tests use has no program of its own, so this hands the flags to its library. Each line of PROMPTS has
-`input_ids`, and each line of the output after RESULT has the answer's tokens and timings.
-"""
+"""`llama-server` over xllamacpp, which has llama.cpp's HTTP server as a library, and no program of its own."""
 
 import argparse
-import json
-import sys
-from pathlib import Path
-
-import xllamacpp
+import importlib.metadata
+import os
+import signal
 
 TYPES = {
-    "draft-dflash": "DFLASH",
-    "draft-dflash2": "DFLASH",  # this build tells the two apart by the file
-    "draft-dspark": "DSPARK",
+    "ngram-simple": "NGRAM_SIMPLE",
+    "draft-dflash": "DRAFT_DFLASH",
+    "draft-dflash2": "DRAFT_DFLASH",  # this build tells the two apart by the file
+    "draft-dspark": "DRAFT_DSPARK",
 }
+TEXTS = ("model", "model-draft", "host", "flash-attn")
+CACHE_TYPES = [f"cache-type-{part}{model}" for part in "kv" for model in ("", "-draft")]
+NUMBERS = ("threads", "parallel", "ctx-size", "cache-ram", "log-verbosity", "spec-draft-n-max")
 
 
-def parameters(flags, is_exact):
-    parser = argparse.ArgumentParser()
-    for flag in ("-m", "-md", "--spec-type"):
-        parser.add_argument(flag)
-    parser.add_argument("--spec-draft-n-max", type=int)
-    parser.add_argument("--threads", type=int, default=1)
-    given = parser.parse_args(flags)
+def read_flags():
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"version: {importlib.metadata.version('xllamacpp')}")
+    parser.add_argument("--spec-type", type=lambda text: [TYPES[one] for one in text.split(",")], help=" ".join(TYPES))
+    for name in (*TEXTS, *CACHE_TYPES):
+        parser.add_argument(f"--{name}")
+    for name in (*NUMBERS, "spec-ngram-simple-size-n", "spec-ngram-simple-size-m"):
+        parser.add_argument(f"--{name}", type=int)
+    for name in ("offline", "metrics"):
+        parser.add_argument(f"--{name}", action="store_true")
+    return parser.parse_args()
+
+
+def serve(given):
+    import xllamacpp
 
     chosen = xllamacpp.CommonParams()
-    chosen.model.path = given.m
-    chosen.n_ctx = 512
-    chosen.n_parallel = 1
-    chosen.hostnames = ["127.0.0.1"]
-    chosen.offline = True
-    chosen.ui = False
-    chosen.cache_ram_mib = 0
-    chosen.fit_params = False
-    chosen.verbosity = 5 if is_exact else 1  # the log then has each round
-    draft = chosen.speculative.draft
+    chosen.model.path = given.model
+    chosen.n_ctx = given.ctx_size or 0
+    chosen.n_parallel = given.parallel
+    chosen.hostnames = [given.host]
+    chosen.api_keys = [os.environ["LLAMA_API_KEY"]]
+    chosen.offline = given.offline
+    chosen.endpoint_metrics = given.metrics
+    chosen.cache_ram_mib = given.cache_ram
+    chosen.verbosity = given.log_verbosity or 1
+    chosen.ui = chosen.fit_params = False
+    draft, lookup = chosen.speculative.draft, chosen.speculative.ngram_simple
     for processor in (chosen.cpuparams, chosen.cpuparams_batch, draft.cpuparams, draft.cpuparams_batch):
         processor.n_threads = given.threads
-    if is_exact:
-        for model in (chosen, draft):
-            model.cache_type_k = model.cache_type_v = xllamacpp.ggml_type.GGML_TYPE_F32
+    for name in CACHE_TYPES:
+        kind = getattr(xllamacpp.ggml_type, f"GGML_TYPE_{(vars(given)[name.replace('-', '_')] or 'f16').upper()}")
+        setattr(draft if name.endswith("draft") else chosen, name.removesuffix("-draft").replace("-", "_"), kind)
+    if given.flash_attn == "off":
         chosen.flash_attn_type = xllamacpp.llama_flash_attn_type.LLAMA_FLASH_ATTN_TYPE_DISABLED
-    if given.md:
-        kind = f"COMMON_SPECULATIVE_TYPE_DRAFT_{TYPES[given.spec_type]}"
-        chosen.speculative.types = [getattr(xllamacpp.common_speculative_type, kind)]
-        draft.mparams.path = given.md
-        draft.n_max = given.spec_draft_n_max
-    return chosen
-
-
-def answer(server, input_ids, tokens):
-    greedy = {"temperature": 0, "top_k": 1, "cache_prompt": False, "return_tokens": True, "verbose": True}
-    reply = server.handle_completions({"prompt": input_ids, "max_tokens": tokens, **greedy})
-    return {"tokens": reply["__verbose"]["tokens"], **reply["timings"]}
-
-
-def main(arguments):
-    split = arguments.index("--")
-    prompts, tokens, *modes = arguments[:split]
-    server = xllamacpp.Server(parameters(arguments[split + 1 :], "exact" in modes))
-    for line in Path(prompts).read_text().splitlines():
-        print("RESULT", json.dumps(answer(server, json.loads(line)["input_ids"], int(tokens))), flush=True)
+    if given.spec_type:
+        kinds = xllamacpp.common_speculative_type
+        chosen.speculative.types = [getattr(kinds, f"COMMON_SPECULATIVE_TYPE_{one}") for one in given.spec_type]
+    if given.model_draft:
+        draft.mparams.path, draft.n_max = given.model_draft, given.spec_draft_n_max
+    if given.spec_ngram_simple_size_n:
+        lookup.size_n, lookup.size_m = given.spec_ngram_simple_size_n, given.spec_ngram_simple_size_m
+    return xllamacpp.Server(chosen)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    server = serve(read_flags())
+    signal.pause()

@@ -1,119 +1,105 @@
-"""The card's own commands convert our exports, and real llama.cpp accepts in every round what our decoder does."""
+"""Real llama.cpp accepts with our files what our decoder does, and a build ends with a timing of its server.
 
-import json
+A `llama-server` on the PATH is used if there is one, and else the script beside this file.
+"""
+
+import os
 import re
 import shlex
-import shutil
 import subprocess
 import sys
-from pathlib import Path
+from collections import Counter
+from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
 
-from jobs.config.schema import DEMO_TARGET
+from actors.engines.llamacpp.server import LlamaCppServer
+from actors.engines.protocol import EngineSetup
+from actors.engines.registry import GGUF_SERVER, serving_budget
+from actors.engines.trials import Trial, run_trial
+from actors.runtime.hardware import Hardware
 from pipeline.decoding.decoder import Decoder
 from pipeline.decoding.requests import DecodeOptions, Request
 from pipeline.drafters.registry import build_drafter
-from pipeline.hub import find_model
 from pipeline.losses.terms import Objective
-from pipeline.serving.folder import read_drafter, write_drafter
+from pipeline.serving.gguf.drafter import write_gguf_drafter
+from pipeline.serving.gguf.target import open_gguf_target, write_target
+from pipeline.serving.pair import Pair
 from pipeline.target.model import TargetModel
-from pipeline.target.spec import read_target
+from pipeline.target.vocabulary import load_vocabulary
 from tests import runs, tiny
+from tests.llamacpp.server import CACHE_TYPES
+from tests.llamacpp.targets import LINEAR, MIXED, YARN, save_target
 from tests.overfit import overfit
 
 pytestmark = pytest.mark.llamacpp
-SOURCE = Path(sys.prefix) / "llama.cpp"  # `make test-llamacpp` unpacks it there
 TOKENS = 40
 PROMPTS = [[504, 1296, 314, 253], [57, 457, 702, 288, 1003, 28, 284]]
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
-LINEAR = {"rope_type": "linear", "factor": 4.0}
+EXACT = {"flash_attn": "off", **{name.replace("-", "_"): "f32" for name in CACHE_TYPES}}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def program(tmp_path_factory):
+    script = tmp_path_factory.mktemp("bin") / "llama-server"
+    words = shlex.join([sys.executable, str(tiny.ROOT / "tests/llamacpp/server.py")])
+    script.write_text(f'#!/bin/sh\nexec {words} "$@"\n')
+    script.chmod(0o755)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", f"{os.environ['PATH']}{os.pathsep}{script.parent}")
+        yield
 
 
 @pytest.fixture(scope="module")
 def target(tmp_path_factory):
-    """A tiny random Llama with a real tokenizer, as the converter takes only those that it knows."""
-    folder = tmp_path_factory.mktemp("llamacpp") / "my target"
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
-    config = LlamaConfig(vocab_size=49152, num_hidden_layers=6, eos_token_id=2, max_position_embeddings=512, **sizes)
-    torch.manual_seed(0)
-    tiny.randomise(AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
-    real = find_model(DEMO_TARGET, "the tokenizer")
-    for name in real.matching("tokenizer*.json"):
-        shutil.copyfile(real.fetch([name]) / name, folder / name)
-    return TargetModel(read_target(str(folder)), tiny.CPU, torch.float32)
-
-
-@pytest.fixture(scope="module")
-def workplace(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("checkout")
-    tiny.write_lines(folder / "prompts.jsonl", [{"input_ids": prompt} for prompt in PROMPTS])
-    return folder
-
-
-def follow_the_card(card, workplace):
-    """Convert, in fp32 and the target only once, and return the server's flags."""
-    block = re.search(r"llama\.cpp:\n\n((?:    .+\n)+)", card.read_text())[1]
-    *conversions, (program, *flags) = map(shlex.split, block.splitlines())
-    for _, script, *arguments in conversions:
-        if not (arguments[-1] == "target.gguf" and (workplace / "target.gguf").exists()):
-            subprocess.run([sys.executable, SOURCE / script, *arguments, "--outtype", "f32"], cwd=workplace, check=True)
-    assert program == "llama-server"
-    return flags
+    folder = tmp_path_factory.mktemp("llamacpp")
+    converted = open_gguf_target(save_target(folder / "my target"), None)
+    write_target(folder / "it's exact.gguf", converted.spec, converted.tokenizer, torch.float32)
+    return TargetModel(converted.spec, tiny.CPU, torch.float32), replace(converted, given=folder / "it's exact.gguf")
 
 
 @pytest.mark.parametrize(
-    ("kind", "options", "kept"),
+    ("kind", "options", "keeps_all"),
     [
-        ("dflash", {"sliding_window": 6}, None),
-        ("dflash", {"rope_parameters": LINEAR, "is_causal": True}, None),
-        ("dflash2", {"rope_parameters": YARN}, None),
-        ("dspark", {}, None),
-        (
-            "dspark",
-            {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6, "is_causal": False},
-            64,
-        ),
+        ("dflash", {"sliding_window": 6}, True),
+        ("dflash", {"rope_parameters": LINEAR, "is_causal": True}, True),
+        ("dflash2", {"rope_parameters": YARN}, True),
+        ("dspark", {}, True),
+        ("dspark", MIXED, False),
     ],
 )
-def test_llamacpp_accepts_what_our_decoder_does(kind, options, kept, target, workplace, tmp_path):
+def test_llamacpp_accepts_what_our_decoder_does(kind, options, keeps_all, target, tmp_path, capfd):
+    model, converted = target
     requests = [Request(prompt) for prompt in PROMPTS]
-    decoder = Decoder(target)
+    decoder = Decoder(model)
     answer = decoder.decode(requests, DecodeOptions(28))[0].output_ids
-    drafter = build_drafter(tiny.make_config(kind, target.spec, mask_token_id=16, **options))
-    overfit(drafter, target, PROMPTS[0], answer, Objective({"ce": 1}), steps=60)
-    write_drafter(tmp_path / "trained", drafter, torch.float32)
-    record = {"input_ids": PROMPTS[0] + answer, "loss_mask": np.repeat([0, 1], [len(PROMPTS[0]), len(answer)]).tolist()}
-    data = tiny.write_lines(tmp_path / "answers.jsonl", [record])
-    chosen = (
-        f"draft={tmp_path / 'trained'}",
-        f"target.path={target.spec.path}",
-        f"export.draft_vocabulary={kept or 'null'}",
-    )
-    folder = runs.job("export", tmp_path / "it's a draft", data, *chosen)
-    ours = decoder.decode(requests, DecodeOptions(TOKENS), read_drafter(str(folder), target.spec))
+    drafter = build_drafter(tiny.make_config(kind, model.spec, mask_token_id=16, **options))
+    overfit(drafter, model, PROMPTS[0], answer, Objective({"ce": 1}), steps=60)
+    if not keeps_all:
+        kept = torch.tensor(sorted({*answer, *range(40)}))
+        drafter.keep_tokens(kept, load_vocabulary(model.spec, tiny.CPU, torch.float32))
+    ours = decoder.decode(requests, DecodeOptions(TOKENS), drafter)
     assert {0, 2} <= {min(one.accepted, 2) for generation in ours for one in generation.rounds}
 
-    flags = follow_the_card(folder / "README.md", workplace)
-    server = [
-        sys.executable,
-        tiny.ROOT / "tests/llamacpp/server.py",
-        "prompts.jsonl",
-        str(TOKENS),
-        "exact",
-        "--",
-        *flags,
-    ]
-    done = subprocess.run(server, cwd=workplace, capture_output=True, text=True, errors="replace")
-    assert done.returncode == 0, done.stderr[-2000:]
-    results = [json.loads(text) for text in re.findall(r"RESULT (.+)", done.stdout)]
-    assert [result["tokens"] for result in results] == [generation.output_ids for generation in ours]
+    write_gguf_drafter(tmp_path / "draft.gguf", drafter, converted, torch.float32)
+    flags = {"threads": 1, "parallel": 1, "log_verbosity": 5, **EXACT}  # the log then has each round
+    budget = serving_budget("llamacpp", flags, dtype="float32", requests=1, ways=1, gpu=None)
+    pair = replace(Pair.of_target(drafter.config, model.spec), target_gguf=str(converted.given), budget=budget)
+    command = GGUF_SERVER.launch(pair, str(tmp_path)).command
+    server = LlamaCppServer(command, EngineSetup(model.spec, "llamacpp"), Hardware("cpu", "float32", 1))
+    try:
+        server.wait_until_ready()
+        trial = Trial(1, requests, [replace(requests[0], room=1)], TOKENS)
+        theirs = [timing.answer for timing in run_trial(server, trial, DecodeOptions(TOKENS))]
+    finally:
+        server.stop()
+    assert [one.output_ids for one in theirs] == [one.output_ids for one in ours]
+    rounds = re.findall(r"accepted (\d+)/(\d+) draft tokens", "".join(capfd.readouterr()))
     # Near the length limit, llama.cpp drafts shorter blocks.
-    theirs = [int(accepted) for accepted in re.findall(r"accepted (\d+)/3 draft tokens", done.stderr + done.stdout)]
-    assert theirs == [accepted for generation in ours for accepted in whole_rounds(generation)]
+    whole = [int(accepted) for accepted, proposed in rounds if proposed == "3"]
+    assert whole == [accepted for generation in ours for accepted in whole_rounds(generation)]
+    counted = sum((Counter(dict(enumerate(one.accepted_counts))) for one in theirs), Counter())
+    assert counted == Counter(int(accepted) for accepted, _ in rounds)
 
 
 def whole_rounds(generation):
@@ -122,3 +108,32 @@ def whole_rounds(generation):
         if TOKENS - written > len(one.proposed):
             yield one.accepted
         written += one.accepted + 1
+
+
+def test_a_build_ends_with_the_files_and_their_timed_commands(target, tmp_path):
+    def prompts(name, numbers):
+        return tiny.write_lines(tmp_path / name, [{"prompt": f"Count from {number} on."} for number in numbers])
+
+    out = tmp_path / "it's built"
+    chosen = (
+        *(f"target.path={target[0].spec.path}", "plan.serve_with=llamacpp", "export.draft_vocabulary=64"),
+        *("train.steps=2", "drafter.proposals=3", "drafter.layers=1", "drafter.markov_rank=8", "eval.every=0"),
+        *(f"eval.path={prompts('unseen.jsonl', range(20, 29))}", "decode.timed_prompts=5", "decode.rounds=2"),
+        *("wandb.mode=disabled", "regenerate.max_new_tokens=16", "+target.llamacpp_options.ctx_size=256"),
+    )
+    command = runs.command_line("build", out, prompts("prompts.jsonl", range(8)), *chosen)
+    done = subprocess.run(command, env=runs.user_environment(), cwd=tiny.ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    measured = runs.summary(out / "eval")
+    assert [measured[key] for key in ("engine", "timed_with", "dtype", "prompts")] == ["llamacpp", "llamacpp", "F16", 9]
+    assert measured["not_timed"] == [] and measured["rounds"] > 0 and measured["identical_prompts"] > 0
+    commands = [shlex.split(one["command"]) for one in measured["tried"]]
+    flags = [dict(zip(words, [*words[1:], None], strict=True)) for words in commands]
+    assert [(one.get("--spec-type"), one.get("--spec-draft-n-max")) for one in flags] == [
+        *(("draft-dspark", "3"), ("draft-dspark", "1"), ("ngram-simple,draft-dspark", "3")),
+        *(("ngram-simple", None), (None, None)),
+    ]
+    shared = {(one["--model"], one["--threads"], one["--ctx-size"], "--offline" in one) for one in flags}
+    assert shared == {(str(out / "draft/target.gguf"), "1", "256", True)}
+    assert flags[0]["--model-draft"] == str(out / "draft/draft.gguf")
+    assert measured["command"] in done.stdout and measured["command"] in (out / "draft/README.md").read_text()

@@ -1,1 +1,1 @@
-"""llama.cpp, which serves drafters but does not run the target for us."""
+"""llama.cpp, which serves and measures drafters, but does not run the target for training."""

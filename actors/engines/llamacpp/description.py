@@ -1,16 +1,27 @@
-"""What llama.cpp serves, and the commands that convert and serve it."""
+"""What llama.cpp serves, and how it is launched."""
 
+import re
 import shlex
+import shutil
+import subprocess
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from actors.engines.description import Description, Launch
-from pipeline.hub import looks_like_hub_id
+from actors.engines.description import Description, Launch, program_path
+from actors.engines.flags import spelled
+from pipeline.errors import require
+from pipeline.serving.figures import Arm
+from pipeline.serving.gguf import DRAFT_FILE, TARGET_FILE
 
 if TYPE_CHECKING:
+    from pipeline.drafters.config import DrafterConfig
     from pipeline.serving.pair import Pair
     from pipeline.target.spec import TargetSpec
 
-CONVERTER = ("python", "convert_hf_to_gguf.py")
+PROGRAM = "llama-server"
+INSTALL = "Put a recent one on the PATH, or run `make llama-server` in a clone of blockdraft, which builds it."
+EXPORTED = "gguf"  # the folder that a command exports to, if the pair has no files yet
+# Its own sizes, 12 and 48, find a match too rarely and cost too much on a CPU.
+LOOKUP = {"spec_ngram_simple_size_n": 2, "spec_ngram_simple_size_m": 5}
 
 
 class LlamaCpp(Description):
@@ -21,16 +32,17 @@ class LlamaCpp(Description):
     config_key = "llamacpp_type"
     best_drafter = "dspark"
     reads_smaller_vocabulary = True
+    server = "actors.engines.llamacpp.server:LlamaCppServer"
 
     def refusal(self, pair: "Pair") -> str | None:
         config = pair.config
         if reason := super().refusal(pair):
-            return reason
+            return f"{reason} Train one with drafter=dspark."
         if config.causality is None:
             return "It makes all layers causal or none, and this drafter has both kinds."
         if config.rope_parameters["rope_type"] == "llama3":
             cure = "Train with drafter.rope_parameters.rope_type=default."
-            return f"Its converter drops a drafter's llama3 RoPE scaling. {cure}"
+            return f"It is given a drafter without its llama3 RoPE scaling. {cure}"
         # Its converter goes by the class's name, and not by what the model does.
         scales_embedding = (pair.target_architecture or pair.target_type).lower().startswith("gemma")
         if scales_embedding and not config.scales_embedding:
@@ -38,7 +50,7 @@ class LlamaCpp(Description):
         if config.scales_embedding and pair.target_type == "vaultgemma":
             return f"It gives a drafter this target's embedding unscaled, and {config.kind} is trained on it scaled."
         if pair.draft_vocabulary and self.method(config) != "draft-dspark":
-            return "Its converter reads a smaller vocabulary only for dspark."
+            return "It is given a smaller vocabulary only for dspark."
         if not getattr(config, "sample_from_anchor", True):
             return "With sample_from_anchor=false, it would run blocks that are one position too short."
         if config.predicts_confidence and not getattr(config, "confidence_head_with_markov", True):
@@ -46,30 +58,55 @@ class LlamaCpp(Description):
         return None
 
     def launch(self, pair: "Pair", draft: str) -> Launch:
-        config = pair.config
-        lines = []
-        folders = {"target": pair.target_path, "draft": draft}
-        for name, place in folders.items():
-            if looks_like_hub_id(place):
-                revision = ["--revision", pair.target_commit] if name == "target" and pair.target_commit else []
-                lines.append(["hf", "download", place, *revision, "--local-dir", name])
-                folders[name] = name
-        speculation = ["--spec-type", str(self.method(config)), "--spec-draft-n-max", str(config.proposals)]
-        lines += [
-            [*CONVERTER, folders["target"], "--outfile", "target.gguf"],
-            [*CONVERTER, folders["draft"], "--target-model-dir", folders["target"], "--outfile", "draft.gguf"],
-            ["llama-server", "-m", "target.gguf", "-md", "draft.gguf", *speculation],
-        ]
-        return Launch("\n".join(map(shlex.join, lines)))
+        return Launch(self.command(pair, Arm("drafter", pair.config.proposals, draft)))
 
-    def remark(self, pair: "Pair") -> str:
-        return "Run these in a checkout of llama.cpp, which has the converter."
+    def command(self, pair: "Pair", arm: Arm) -> str:
+        lines, types = [], []
+        options: dict[str, Any] = {"model": pair.target_gguf or f"{EXPORTED}/{TARGET_FILE}"}
+        if arm.kind == "lookup" or arm.with_lookup:
+            types.append("ngram-simple")
+            options |= LOOKUP
+        if arm.draft is not None:
+            types.append(str(self.method(pair.config)))
+            folder = arm.draft if pair.target_gguf else EXPORTED
+            options |= {"model_draft": f"{folder}/{DRAFT_FILE}", "spec_draft_n_max": arm.proposals}
+            if pair.target_gguf is None:
+                lines.append(_export(pair, arm.draft))
+        options |= {"spec_type": ",".join(types) or None, "offline": True, **pair.server_arguments(self.name)}
+        return "\n".join(map(shlex.join, [*lines, [PROGRAM, *spelled(options, lambda _: True)]]))
+
+    def free_arms(self, target: "TargetSpec", proposals: int) -> list[Arm]:
+        return [Arm("lookup")]
+
+    def fewer_proposals(self, config: "DrafterConfig") -> bool:
+        return self.method(config) in ("draft-dflash", "draft-dspark")
+
+    def installed_version(self) -> str:
+        found = re.search(r"version: (.+)", _output_of("--version"))
+        return found[1] if found else "of an unknown version"
+
+    def check_installation(self, for_capture: bool) -> None:
+        program = shutil.which(PROGRAM, path=program_path())
+        require(program, f"llama.cpp's {PROGRAM} is not installed. {INSTALL}")
+        require("draft-dspark" in _output_of("--help"), f"{program} does not know block drafters. {INSTALL}")
 
     def planned_drafter(self, target: "TargetSpec") -> dict[str, Any]:
         chosen = super().planned_drafter(target)
         if target.rope_parameters["rope_type"] == "llama3":  # which its converter drops
             chosen["drafter.rope_parameters.rope_type"] = "default"
         return chosen
+
+
+def _export(pair: "Pair", draft: str) -> list[str]:
+    target = [f"target.path={pair.origin.target or pair.target_path}"]
+    if pair.target_commit:
+        target.append(f"target.revision={pair.target_commit}")
+    return ["blockdraft", "export", f"draft={draft}", *target, "export.format=gguf", f"output_dir={EXPORTED}"]
+
+
+def _output_of(flag: str) -> str:
+    program = shutil.which(PROGRAM, path=program_path()) or PROGRAM
+    return subprocess.run([program, flag], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
 
 
 ENGINE = LlamaCpp()

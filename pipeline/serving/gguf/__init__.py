@@ -1,0 +1,4 @@
+"""GGUF, the form in which llama.cpp loads a target and a drafter."""
+
+DRAFT_FILE = "draft.gguf"
+TARGET_FILE = "target.gguf"
