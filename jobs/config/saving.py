@@ -45,7 +45,7 @@ def save_recipe(settings: Settings, keys: Collection[str], file: Path) -> None:
             and not key.startswith(("target.options.", "target.llamacpp_options.", "data.template_options."))
         ):
             set_value(recipe, key, value)
-    for section, name in (("target", "options"), ("data", "template_options")):
+    for section, name in (("target", "options"), ("target", "llamacpp_options"), ("data", "template_options")):
         if values[section][name]:
             set_value(recipe, f"{section}.{name}", values[section][name])
     _write(file, "# @package _global_\n# Written by blockdraft plan.\n", recipe)

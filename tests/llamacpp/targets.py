@@ -20,7 +20,7 @@ def save_target(folder, model_type="llama", seed=0, **options):
     usual = {"vocab_size": 49152, "num_hidden_layers": 6, "eos_token_id": 2, "max_position_embeddings": 512, **SIZES}
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **usual | options))
-    tiny.randomise(model).save_pretrained(folder)
+    tiny.randomise(model, seed).save_pretrained(folder)
     real = find_model(DEMO_TARGET, "the tokenizer")
     for name in real.matching("tokenizer*.json"):
         shutil.copyfile(real.fetch([name]) / name, folder / name)

@@ -60,14 +60,13 @@ def tokenizer_keys(target: TargetSpec) -> Keys:
         named = settings.get(f"{ours}_token")
         number = vocabulary.get(named["content"] if isinstance(named, dict) else named, config.get(f"{ours}_token_id"))
         keys[f"{theirs}_token_id"] = number if isinstance(number, int) and number >= 0 else None
-    # llama.cpp's default is to add neither, but for Llama 3.
     around_nothing = tokenizer.encode("")
-    for end in ("bos", "eos"):
-        is_stated = (
-            stored.get("post_processor") or f"add_{end}_token" in settings or (end, splitter) == ("bos", "smollm")
-        )
-        edge = around_nothing[:1] if end == "bos" else around_nothing[int(keys["add_bos_token"] or 0) :]
-        keys[f"add_{end}_token"] = edge == [keys[f"{end}_token_id"]] if is_stated else None
+    adds_bos = around_nothing[:1] == [keys["bos_token_id"]]
+    for end, adds in (("bos", adds_bos), ("eos", around_nothing[adds_bos:] == [keys["eos_token_id"]])):
+        if stored.get("post_processor") or f"add_{end}_token" in settings:
+            keys[f"add_{end}_token"] = adds
+    if (target.model_type, splitter) == ("llama", "smollm"):  # for which llama.cpp's converter always says it
+        keys["add_bos_token"] = adds_bos
     templates = tokenizer.chat_template
     named_templates = dict(templates) if isinstance(templates, dict) else {"default": templates}
     found = {
