@@ -3,7 +3,7 @@ name: blockdraft
 
 x-shared: &shared
   # The tag is a digest of what the image installs, so a change to that brings a new build. A test keeps it so.
-  image: blockdraft:0cd2d9da
+  image: blockdraft:f77cdea2
   pull_policy: never
   init: true
   stop_grace_period: 6m  # longer than the head waits for a job's checkpoint

@@ -84,7 +84,7 @@ def test_the_commands_load_the_target_as_training_did_and_fetch_what_is_on_the_h
     pair = pair_of("dflash", target_path="org/model", tensor_parallel=4, trust_remote_code=True)
     commands = serve_commands(pair, "me/drafter")
     assert all("--tensor-parallel-size 4 --trust-remote-code --spec" in commands[name] for name in ("SGLang", "vLLM"))
-    assert "hf download org/model --local-dir target\nhf download me/drafter --local-dir draft" in commands["llama.cpp"]
+    assert commands["llama.cpp"].startswith("blockdraft export draft=me/drafter target.path=org/model export.")
     assert "at most 48 requests" in card_text(pair, "/draft", None)
 
 
@@ -130,7 +130,7 @@ def test_a_target_that_has_an_mtp_head_gets_an_arm_for_it(layers, heads, tmp_pat
     folder = save_kind("latent", tmp_path, num_nextn_predict_layers=layers)
     target = describe(read_config(folder, False), str(folder))
     arms = {name: server.free_arms(target, 7) for name, server in SERVERS.items()}
-    assert arms == {"sglang": [Arm("lookup"), *heads], "vllm": [Arm("lookup", 7), *heads], "llamacpp": []}
+    assert arms == {"sglang": [Arm("lookup"), *heads], "vllm": [Arm("lookup", 7), *heads], "llamacpp": [Arm("lookup")]}
 
 
 @pytest.mark.parametrize(("options", "written"), [({}, False), ({"sliding_window": 6}, True), (MIXED, None)])
