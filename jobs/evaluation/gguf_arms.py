@@ -66,11 +66,10 @@ def gguf_arms(setup: MeasurementSetup, budget: ServingBudget, copies: Path) -> G
     """The files are written under `copies`, unless the job has just exported them."""
     settings = setup.settings
     target = gguf_target(settings, setup.target)
-    copies.mkdir(exist_ok=True)
 
     def written(one: Candidate, number: int) -> str:
         draft, folder = one.draft, copies / str(number)
-        folder.mkdir(exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
         drafter = read_drafter(draft.path, setup.target, proposals=draft.proposals, commit=draft.commit)
         write_gguf_drafter(folder / DRAFT_FILE, drafter, target)
         return str(folder)
@@ -78,6 +77,7 @@ def gguf_arms(setup: MeasurementSetup, budget: ServingBudget, copies: Path) -> G
     pair, folder = replace(setup.ours.pair, budget=budget), setup.ours.draft.path
     if pair.target_gguf is None:
         say(f"Writing the GGUF files to {copies}")
+        copies.mkdir(exist_ok=True)
         pair, folder = replace(pair, target_gguf=str(target.place(copies / TARGET_FILE))), written(setup.ours, 0)
     ours = Arm("drafter", pair.config.proposals, folder)
     of_draft: dict[Draft | None, Arm] = {setup.ours.draft: ours, None: PLAIN}

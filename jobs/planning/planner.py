@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from actors.engines.registry import ENGINES
+from jobs.inputs.gguf import gguf_server
 from jobs.planning import choices
 from jobs.planning.budget import within_budget
 from jobs.planning.choices import Choices
@@ -78,9 +79,9 @@ def _common_choices(pricer: Pricer) -> Choices:
 
 
 def _on_a_cpu(pricer: Pricer, wanted: Choices) -> Plan:
-    return pricer.price(
-        _with_batches_that_fit(pricer, wanted | {"regenerate.batch_size": 64, "decode.concurrency": [1, 8]})
-    )
+    loads = None if gguf_server(pricer.settings) else [1, 8]  # llama.cpp on a CPU has one user
+    wanted = wanted | {"regenerate.batch_size": 64, "decode.concurrency": loads}
+    return pricer.price(_with_batches_that_fit(pricer, wanted))
 
 
 def _with_batches_that_fit(pricer: Pricer, wanted: Choices) -> Choices:

@@ -133,7 +133,9 @@ def test_a_build_ends_with_the_files_and_their_timed_commands(target, tmp_path):
         *(("draft-dspark", "3"), ("draft-dspark", "1"), ("ngram-simple,draft-dspark", "3")),
         *(("ngram-simple", None), (None, None)),
     ]
-    shared = {(one["--model"], one["--threads"], one["--ctx-size"], "--offline" in one) for one in flags}
-    assert shared == {(str(out / "draft/target.gguf"), "1", "256", True)}
+    shared = {
+        (one["--model"], one["--threads"], one["--parallel"], one["--ctx-size"], "--offline" in one) for one in flags
+    }
+    assert shared == {(str(out / "draft/target.gguf"), "1", "1", "256", True)}
     assert flags[0]["--model-draft"] == str(out / "draft/draft.gguf")
     assert measured["command"] in done.stdout and measured["command"] in (out / "draft/README.md").read_text()
