@@ -28,7 +28,7 @@ WARM_UP_PROMPT = 8  # tokens
 OURS_TO_SET = ("model", "model_draft", "spec_draft_model", "spec_type", "spec_draft_n_max", "cache_ram")
 
 
-def check_gguf_server(settings: Settings, layout: Layout) -> None:
+def check_gguf_settings(settings: Settings) -> None:
     decode = settings.decode
     require(
         not (decode.needs_own_decoder or decode.regex),
@@ -39,6 +39,10 @@ def check_gguf_server(settings: Settings, layout: Layout) -> None:
             name not in settings.target.llamacpp_options,
             f"blockdraft sets llama.cpp's {name} itself. Leave it out. A file of your own goes in target.gguf.",
         )
+
+
+def check_gguf_server(settings: Settings, layout: Layout) -> None:
+    check_gguf_settings(settings)
     with nodes_at_hand(settings.cluster.address, layout.gpus) as nodes:
         nodes.open_to(layout.capturers).ask(_check_installation)
 

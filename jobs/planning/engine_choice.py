@@ -9,6 +9,7 @@ from actors.engines.registry import ENGINES, SERVERS
 from jobs.config.schema import Settings
 from jobs.config.validation import with_values
 from jobs.config.values import is_among
+from jobs.evaluation.gguf_arms import check_gguf_settings
 from jobs.evaluation.setup import check_decode_settings
 from jobs.exporting.vocabulary import check_draft_vocabulary
 from jobs.inputs.gguf import gguf_server
@@ -139,7 +140,9 @@ class _Chooser:
         self._check_taps(engine, pair)
         check_engine_settings(replace(settings.target, engine=engine.name))
         check_draft_vocabulary(pair.draft_vocabulary, pair.config, self._target)
-        if settings.eval.prompts and not gguf_server(settings):
+        if settings.eval.prompts and gguf_server(settings):
+            check_gguf_settings(settings)
+        elif settings.eval.prompts:
             check_decode_settings(settings.decode, engine.name, pair)
 
     def _check_taps(self, engine: Description, pair: Pair) -> None:
@@ -158,6 +161,11 @@ class _Chooser:
         for one in dict.fromkeys((server, engine)):
             if one.is_server and not one.knows(self._target):
                 yield f"Whether {one.title} can tap this target was not checked."
+        if gguf_server(self._settings):
+            yield (
+                "The build needs llama-server, and target.gguf unless the target is a plain Llama or Qwen. "
+                "It checks both before its first answer."
+            )
         if self._on_gpus and not engine.is_server and "target.engine" not in self._given:
             yield f"No serving engine can run this job, so the target runs in {engine.title}, which is far slower."
 

@@ -38,7 +38,7 @@ VALUES = {
     "eval.prompts": [0, 1, 100],
     "eval.every": [0, 1],
     "export.draft_vocabulary": [12, 48],
-    "plan.serve_with": ["vllm", "llamacpp"],
+    "plan.serve_with": ["vllm", "sglang"],  # llama.cpp needs its server and a real tokenizer, as in tests/llamacpp
     "plan.hours": [0.001, 1],
 }
 
