@@ -11,7 +11,7 @@ import torch
 from ray._common.utils import get_system_memory
 from ray._private.utils import get_num_cpus
 
-from pipeline.target.cpu_products import frozen_linear
+from pipeline.target.cpu_products import linear
 
 BF16_INSTRUCTIONS = ("avx512_bf16", "amx_bf16", "bf16")  # the last are ARM's
 TIMED_SECONDS = 0.15  # for each of the two rates
@@ -55,6 +55,6 @@ def _product_seconds(weights: torch.Tensor, rows: int) -> float:
     seconds: list[float] = []
     while len(seconds) < 2 or sum(seconds) < TIMED_SECONDS:
         start = time.thread_time()
-        frozen_linear(x, next(in_turn))
+        linear(x, next(in_turn))
         seconds.append(time.thread_time() - start)
     return statistics.fmean(sorted(seconds)[: len(seconds) // 2])

@@ -17,6 +17,7 @@ from pipeline.blocks import Ints, upload
 
 GROWTH = 1.25
 MASKED_QUERIES = 512  # of a long prompt, under one mask
+MOST_PADDING = 256  # keys that the average lane reads in vain on a CPU. Beyond that, a call for each lane is cheaper
 
 
 def without_cudnn() -> Any:
@@ -65,6 +66,9 @@ class CacheStep:
         self._lane_index = torch.arange(len(starts), device=device)[:, None]
         self._masks: dict[tuple[AttentionRule, int], Tensor] = {}
         self._stop = int(starts.max()) + new_positions
+        self._together = [(slice(None), self._stop)]  # the lanes of each call, and the keys that it reads
+        if device.type == "cpu" and starts.max() - starts.mean() > MOST_PADDING:
+            self._together = [(slice(lane, lane + 1), start + new_positions) for lane, start in enumerate(starts)]
         self.positions = upload(starts[:, None] + np.arange(new_positions), device)
 
     def write(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -98,7 +102,12 @@ class CacheStep:
             if (rule, group) not in self._masks:
                 spans = rule.span(self._starts, self._new_positions)
                 self._masks[rule, group] = self._mask(*spans, slice(0, self._stop), group)
-            return _masked(query, keys, values, self._masks[rule, group], scale, cap)
+            mask = self._masks[rule, group]
+            parts = [
+                _masked(query[own], keys[own, :, :stop], values[own, :, :stop], mask[own, ..., :stop], scale, cap)
+                for own, stop in self._together
+            ]
+            return torch.cat(parts)
         firsts, stops = rule.span(self._starts, self._new_positions)
         parts = []
         for start in range(0, self._new_positions, MASKED_QUERIES):

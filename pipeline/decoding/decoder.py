@@ -16,6 +16,7 @@ from pipeline.decoding.sequence import Sequence
 from pipeline.decoding.target_cache import TargetCache, choose_cache
 from pipeline.drafters.backbone import Drafter
 from pipeline.drafters.proposing import ProposalHead
+from pipeline.target.cpu_products import Product, product_with
 from pipeline.target.model import TargetModel
 
 PREFILL_TOKENS = 2048
@@ -31,6 +32,10 @@ class Decoder:
     @cached_property
     def _grammars(self) -> GrammarCompiler:
         return GrammarCompiler(self._target.spec)
+
+    @cached_property
+    def _head(self) -> Product:
+        return product_with(self._target.vocabulary.head)
 
     def decode(
         self, requests: list[Request], options: DecodeOptions, drafter: Drafter | None = None
@@ -50,7 +55,8 @@ class Decoder:
         """
         proposals = drafter.config.proposals if drafter else 0
         lanes = options.batch_size
-        batch = _Batch(self._target, self.make_cache(lanes, FIRST_POSITIONS), drafter, KVCache(lanes, FIRST_POSITIONS))
+        caches = (self.make_cache(lanes, FIRST_POSITIONS), KVCache(lanes, FIRST_POSITIONS))
+        batch = _Batch(self._target, self._head, drafter, *caches)
         indices: dict[Sequence, int] = {}
         admitted_count = count()
         while waiting or batch.sequences:
@@ -84,19 +90,25 @@ class _Batch:
     """The running sequences. Sequence i uses lane i of both caches."""
 
     def __init__(
-        self, target: TargetModel, target_cache: TargetCache, drafter: Drafter | None, draft_cache: KVCache
+        self,
+        target: TargetModel,
+        head: Product,
+        drafter: Drafter | None,
+        target_cache: TargetCache,
+        draft_cache: KVCache,
     ) -> None:
         self.sequences: list[Sequence] = []
         self._target = target
         self._drafter = drafter
-        self._head = ProposalHead(drafter, target.vocabulary) if drafter else None
+        self._target_head = head
+        self._head = ProposalHead(drafter, target.vocabulary, head) if drafter else None
         self._device = target.device
         self._target_cache = target_cache
         self._draft_cache = draft_cache
 
     def admit(self, sequences: list[Sequence], prompts: list[list[int]]) -> None:
         final_hidden = self._extend(torch.tensor(prompts, device=self._device), len(self.sequences), [0] * len(prompts))
-        for sequence, row in zip(sequences, self._target.vocabulary.teacher_logits(final_hidden[:, -1]), strict=True):
+        for sequence, row in zip(sequences, self._logits(final_hidden[:, -1]), strict=True):
             sequence.begin(row)
         self.sequences += sequences
 
@@ -105,8 +117,7 @@ class _Batch:
         block = torch.tensor([sequence.generation.output_ids[-1:] for sequence in self.sequences], device=self._device)
         if self._drafter is not None and self._head is not None:
             block = self._propose(self._drafter, self._head, block, anchors)
-        final_hidden = self._extend(block, 0, anchors)
-        logits = self._target.vocabulary.teacher_logits(final_hidden.flatten(0, 1)).unflatten(0, block.shape)
+        logits = self._logits(self._extend(block, 0, anchors))
         for sequence, rows in zip(self.sequences, logits, strict=True):
             sequence.verify(rows)
 
@@ -136,6 +147,9 @@ class _Batch:
             ]
             block = torch.cat([block, block.new_tensor(tokens)], 1)
         return block
+
+    def _logits(self, final_hidden: Tensor) -> Tensor:
+        return self._target.vocabulary.scale_and_cap(self._target_head(final_hidden))
 
     def _extend(self, tokens: Tensor, first_lane: int, starts: list[int]) -> Tensor:
         """Run the target on new tokens and give the drafter their features. Returns final hidden states."""

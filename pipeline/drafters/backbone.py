@@ -19,6 +19,7 @@ from pipeline.drafters.config import DrafterConfig
 from pipeline.drafters.layers import Layer, Mix
 from pipeline.drafters.rotary import Rotary, Rotation
 from pipeline.losses.head import HeadInput, HeadOutput
+from pipeline.target.cpu_products import Product, speed_up_products
 from pipeline.target.vocabulary import Vocabulary
 
 AttentionPath = Callable[[AttentionRule, MicroBatch, int, torch.device], Attend]
@@ -81,6 +82,7 @@ class Drafter(nn.Module):
         """Trade time for memory, and compile time for step time. Neither changes what is computed."""
         self.recompute_layers = recompute_layers
         if not compile_modules:
+            speed_up_products(self, frozen=False)
             return
         # With the number of blocks and tokens dynamic, each part compiles once. Attention stays outside these graphs.
         for layer in self.layers:
@@ -97,7 +99,7 @@ class Drafter(nn.Module):
         """Return what the head turns into logits, given each slot's hidden state [..., H] and previous token [...]."""
         return HeadInput(hidden)
 
-    def served_head_input(self, head: Tensor) -> HeadInputs:
+    def served_head_input(self, head: Product) -> HeadInputs:
         """Return a `head_input` that gives the same logits with this head, more cheaply once the weights are fixed."""
         return self.head_input
 

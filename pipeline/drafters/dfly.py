@@ -13,6 +13,7 @@ from pipeline.drafters.dfly_parts import STORED_NAMES, HiddenCorrection, mix_tap
 from pipeline.errors import require
 from pipeline.losses.head import HeadInput
 from pipeline.options import option
+from pipeline.target.cpu_products import Product
 from pipeline.target.vocabulary import Vocabulary
 
 WIDEST_NARROW = 256
@@ -87,11 +88,11 @@ class DFly(Drafter):
             return HeadInput(hidden)
         return HeadInput(hidden + self.hidden_correction.change(hidden, self.embed(previous, vocabulary)))
 
-    def served_head_input(self, head: Tensor) -> HeadInputs:
+    def served_head_input(self, head: Product) -> HeadInputs:
         correction = self.hidden_correction
         if correction is None or not correction.is_narrow:
             return self.head_input
-        folded = head @ correction.down_proj.weight
+        folded = head(correction.down_proj.weight.T.contiguous()).T.contiguous()
 
         def as_bias(hidden: Tensor, previous: Tensor, vocabulary: Vocabulary) -> HeadInput:
             return HeadInput(hidden, correction.latent(hidden, self.embed(previous, vocabulary)), folded)

@@ -7,29 +7,36 @@ import torch
 from torch import Tensor
 
 from pipeline.drafters.backbone import Drafter
-from pipeline.target.cpu_products import frozen_linear
+from pipeline.target.cpu_products import Product, product_with
 from pipeline.target.vocabulary import Vocabulary
 
 
 class ProposalHead:
     """Holds products of the drafter's weights, so make another when those change."""
 
-    def __init__(self, drafter: Drafter, vocabulary: Vocabulary) -> None:
+    def __init__(self, drafter: Drafter, vocabulary: Vocabulary, whole_head: Product | None = None) -> None:
+        """`whole_head` is the product with the target's head, for a caller that has it already."""
         self._drafter = drafter
         self._vocabulary = vocabulary
-        self._head = vocabulary.head if drafter.kept_head is None else drafter.kept_head
+        if drafter.kept_head is None:
+            self._head = whole_head or product_with(vocabulary.head)
+        else:
+            self._head = product_with(drafter.kept_head)
         self._head_input = drafter.served_head_input(self._head)
+        self._bias = cache(product_with)
 
     def for_block(self, hidden: Tensor) -> Callable[[int, Tensor], Tensor]:
         """Take the states [B, K, H], and return a function from a slot and its previous tokens to scores [B, V]."""
-        block_logits = cache(lambda: frozen_linear(hidden, self._head))
+        block_logits = cache(lambda: self._head(hidden))
 
         def scores(slot: int, previous: Tensor) -> Tensor:
             state = hidden[:, slot]
             inputs = self._head_input(state, previous, self._vocabulary)
             # Where the previous token leaves the states alone, the head is read once for the whole block.
-            logits = block_logits()[:, slot] if inputs.hidden is state else frozen_linear(inputs.hidden, self._head)
-            return self._drafter.rerank(self._over_all_tokens(inputs.add_bias(logits)), state, previous)
+            logits = block_logits()[:, slot] if inputs.hidden is state else self._head(inputs.hidden)
+            if inputs.bias_latent is not None:
+                logits = logits + self._bias(inputs.bias_weight)(inputs.bias_latent)
+            return self._drafter.rerank(self._over_all_tokens(logits), state, previous)
 
         return scores
 

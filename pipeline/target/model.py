@@ -89,9 +89,9 @@ class TargetModel:
         with spec.loading() as folder:
             model, report = _load(spec, folder, device, dtype)
         self._model = model.eval().requires_grad_(False)
-        if device.type == "cpu" and not spec.quantisation:
-            speed_up_products(model)
         self.decoder = text_decoder(model)
+        if not spec.quantisation:
+            speed_up_products(self.decoder, frozen=True)
         check_all_loaded(spec, report, model, self.decoder, spec.depth)
         self._layers = decoder_layers(self.decoder, spec.depth)
         self.arguments = set(inspect.signature(self.decoder.forward).parameters)

@@ -14,7 +14,7 @@ from pipeline.files import object_in
 from pipeline.hub import ModelFiles
 from pipeline.target.config import TargetConfig
 from pipeline.target.contents import WEIGHT_INDEX, WEIGHTS
-from pipeline.target.cpu_products import frozen_linear
+from pipeline.target.cpu_products import linear
 from pipeline.target.quantisation import Quantisation
 from pipeline.target.spec import TargetSpec
 from pipeline.target.weights import (
@@ -48,7 +48,7 @@ class Vocabulary:
 
     def teacher_logits(self, final_hidden: Tensor) -> Tensor:
         """Turn [N, H] into the target's own logits [N, V]."""
-        return self.scale_and_cap(frozen_linear(final_hidden, self.head))
+        return self.scale_and_cap(linear(final_hidden, self.head))
 
     def scale_and_cap(self, logits: Tensor) -> Tensor:
         """Work in place, and for the teacher only: draft workers add no bias, and neither scale nor cap."""
