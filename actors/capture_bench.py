@@ -15,8 +15,10 @@ from actors.capturing import Capturing
 from actors.engines.protocol import Engine
 from actors.runtime.actor import Actor
 from actors.runtime.hardware import Hardware
-from actors.runtime.placement import ResourceRequest, check_store, reserve
+from actors.runtime.object_store import check_store
+from actors.runtime.placement import reserve
 from actors.runtime.pool import Call, Pool, Supervision
+from actors.runtime.resources import ResourceRequest
 from actors.stream import submit_capture
 from actors.stream_bench import HIDDEN, TAPS, TIMEOUT, blank_states, time_copies
 from pipeline.blocks import Crop

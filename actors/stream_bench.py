@@ -12,8 +12,10 @@ from actors.capture import Capture, Receipt
 from actors.runtime.actor import Actor
 from actors.runtime.group import Group
 from actors.runtime.hardware import Hardware
-from actors.runtime.placement import ResourceRequest, check_store, reserve
+from actors.runtime.object_store import check_store
+from actors.runtime.placement import reserve
 from actors.runtime.pool import Pool, Supervision
+from actors.runtime.resources import ResourceRequest
 from actors.stream import Stream, Window
 from pipeline.blocks import Crop, MicroBatch
 from pipeline.data.sampling.feeds import Bundle, Feed

@@ -11,7 +11,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
 from actors.capture import Capture, Receipt
@@ -33,12 +32,11 @@ from pipeline.decoding.requests import DecodeOptions, Generation, Request
 from pipeline.drafters.config import DrafterConfig
 from pipeline.errors import UserError, in_one_line, require
 from pipeline.serving.pair import ServingBudget
-from pipeline.target.first_layers import NoReference, first_layer_states
+from pipeline.target.first_layers import NoReference, first_layer_states, room_for_a_layer
 from pipeline.target.probe import check_logits, check_taps, probe_tokens
 from pipeline.target.vocabulary import load_vocabulary
 
 ROUND_SECONDS = 0.25  # `answer` gathers for at least this long, so that the driver is not called for every record
-LAYER_SHARE = 0.25  # of the free memory, for one layer of the reference. Loading it makes copies.
 ROUNDING_OPTIONS = {"quantization", "kv_cache_dtype"}  # with which an engine quantises a plain target
 
 
@@ -143,13 +141,14 @@ class TargetWorker:
     def _compare_taps(self, input_ids: Ints, features: torch.Tensor) -> str | None:
         setup = self._setup
         pulse = self._hardware.pulse
-        largest = LAYER_SHARE * psutil.virtual_memory().available
         reference = None
         reason = "a layer is too large for the free memory"
         try:
             with pulse.loading():
                 layers = setup.taps[-1] + 2
-                reference = first_layer_states(setup.target, input_ids, layers, self._dtype, largest, pulse.beat)
+                reference = first_layer_states(
+                    setup.target, input_ids, layers, self._dtype, room_for_a_layer(), pulse.beat
+                )
         except NoReference as error:
             reason = str(error)
         except UserError:

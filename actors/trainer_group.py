@@ -5,8 +5,9 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from actors.runtime.actor import Actor, Ref
+from actors.runtime.capacity import single_node
 from actors.runtime.group import Group
-from actors.runtime.placement import Placement, single_node
+from actors.runtime.placement import Placement
 from actors.trainer import StepResult, Trainer, TrainerSetup
 from pipeline.data.sampling.feeds import Feed
 from pipeline.errors import require

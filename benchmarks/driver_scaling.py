@@ -16,8 +16,9 @@ from actors.capture import Capture, Receipt
 from actors.runtime.actor import Actor
 from actors.runtime.cluster import connected
 from actors.runtime.hardware import Hardware
-from actors.runtime.placement import Placement, ResourceRequest, reserve
+from actors.runtime.placement import Placement, reserve
 from actors.runtime.pool import Pool, Supervision
+from actors.runtime.resources import ResourceRequest
 from actors.stream import Window
 from actors.trainer import StepResult, Trainer
 from actors.trainer_group import TrainerGroup

@@ -20,7 +20,7 @@ from jobs.config.values import input_paths
 from jobs.evaluation.free_gain import lookup_on_answers
 from jobs.folders.outputs import ANSWERS, has_begun
 from jobs.folders.ownership import check_free, owned
-from jobs.inputs.kept_replies import keeping_as_begun
+from jobs.inputs.answer_settings import keeping_as_begun
 from jobs.inputs.server import meet_server, within
 from jobs.inputs.sources import data_sources, outputs_but_answers
 from jobs.launch.cli import main
@@ -35,11 +35,12 @@ from jobs.reporting.console import counted, say
 from jobs.reporting.outcome import report_loss
 from jobs.reporting.tracking import Tracker
 from jobs.resolving.job import DataSize
-from jobs.training.beginning import leave_run_id, require_inputs, require_unmeasured, run_id_in
+from jobs.training.beginning import leave_run_id, require_inputs, run_id_in
 from jobs.training.checks import LEAST_DATA, check_run
 from jobs.training.driver import Driver
 from jobs.training.finishing import publish
 from jobs.training.run import Run, open_run
+from jobs.training.splitting import require_unmeasured
 from pipeline.errors import UserError, require
 from pipeline.training.checkpoint import Checkpoints
 

@@ -15,8 +15,8 @@ from jobs.planning.account import write_plan
 from jobs.planning.planner import make_plan
 from jobs.planning.pricing import Plan, open_pricer
 from jobs.reporting.console import say, warn
-from jobs.training.beginning import require_unmeasured
 from jobs.training.prompts import given_sets, prompt_sources
+from jobs.training.splitting import require_unmeasured
 from pipeline.target.spec import TargetSpec
 
 

@@ -12,13 +12,11 @@ from typing import Any
 from actors.answering import answer_all, answer_on_server
 from actors.engines.registry import ENGINES
 from jobs.cluster.places import check_split, gpus_at_hand, reserve_places
-from jobs.config.keeping import KeptSettings, as_begun, deciding_values
 from jobs.config.loading import Invocation
 from jobs.config.saving import save_config
-from jobs.config.schema import Settings
-from jobs.config.validation import with_values
 from jobs.folders.outputs import ANSWERS, JOURNAL, has_begun
-from jobs.inputs.kept_replies import CANDIDATES, KEEP_REPLIES, check_author, keeping_as_begun
+from jobs.inputs.answer_settings import KEEP_REPLIES, answering_settings, journal_identity
+from jobs.inputs.kept_replies import CANDIDATES, check_author
 from jobs.inputs.prompts import PromptReader, decode_options
 from jobs.inputs.questions import CHANGED, Questions
 from jobs.inputs.server import meet_server, open_server, within
@@ -33,14 +31,12 @@ from pipeline.data.chat.dialogues import Dialogues, Records
 from pipeline.data.chat.keeping import kept_record
 from pipeline.data.chat.template import ChatFormat
 from pipeline.data.chat.thinking import ThinkingFinder
-from pipeline.data.journal import TARGET, TOKENIZER, Journal, header_of
+from pipeline.data.journal import Journal
 from pipeline.data.reading.sources import Source
 from pipeline.errors import require
-from pipeline.files import digest, replacing
+from pipeline.files import replacing
 from pipeline.target.likeness import MOST_PROMPTS
-from pipeline.target.spec import TargetSpec
 
-SAMPLING = ("seed", "decode.max_new_tokens", "decode.temperature", "decode.top_k", "decode.top_p")
 COPIED_AT_ONCE = 200  # records
 
 
@@ -70,7 +66,7 @@ class Answering:
     ) -> None:
         self._on_progress = on_progress
         folder = self._folder = invocation.folder
-        settings = self._settings = _own_settings(keeping_as_begun(invocation))
+        settings = self._settings = answering_settings(invocation)
         if not settings.target.url:
             self._layout = resolve_layout(settings, gpus)
         self._sources = data_sources(settings.data, "prompts.jsonl", outputs_but_answers(folder))
@@ -82,7 +78,7 @@ class Answering:
             check_split(settings.target, target, None)
         reader = self._reader = PromptReader(settings.data, settings.decode, target, settings.seed)
         upgrade_journal(folder / JOURNAL, target, reader.chat)
-        self._journal = Journal(folder / JOURNAL, _identity(settings, target, reader), reader.chat.date)
+        self._journal = Journal(folder / JOURNAL, journal_identity(settings, target, reader), reader.chat.date)
         self._longest = longest_sample(settings.data, target)
         self._questions = self._questions_in(self._sources)
         for source, tally in zip(self._sources, self._questions.tallies, strict=True):
@@ -126,14 +122,7 @@ class Answering:
             )
         if self._settings.regenerate.keep_replies:
             self._keep()
-        for name, logged in self._questions.sampling.items():
-            ours = getattr(self._settings.decode, name)
-            if others := Counter({value: count for value, count in logged.items() if value != ours}):
-                (usual, _), *_ = others.most_common()
-                say(
-                    f"The answers are written with decode.{name}={ours:g}, and {counted(others.total(), 'request')} "
-                    f"in the logs had another, mostly {usual:g}. Set that to follow them."
-                )
+        self._tell_of_other_sampling()
         if self._unanswered < records:
             say(f"Resuming: {records - self._unanswered} of {records} records are answered already.")
         if self._unanswered:
@@ -159,6 +148,16 @@ class Answering:
         settings = self._settings
         keep_replies = settings.regenerate.keep_replies
         return Questions(sources, settings.data, self._reader, self._journal, self._longest, keep_replies)
+
+    def _tell_of_other_sampling(self) -> None:
+        for name, logged in self._questions.sampling.items():
+            ours = getattr(self._settings.decode, name)
+            if others := Counter({value: count for value, count in logged.items() if value != ours}):
+                (usual, _), *_ = others.most_common()
+                say(
+                    f"The answers are written with decode.{name}={ours:g}, and {counted(others.total(), 'request')} "
+                    f"in the logs had another, mostly {usual:g}. Set that to follow them."
+                )
 
     def _keep(self) -> None:
         """Copy the records that have their replies into the journal, once a sample of them has passed."""
@@ -238,37 +237,6 @@ class Answering:
             wanted |= self._questions_in([replace(source, limit=None) for source in self._sources]).keys
         if self._journal.keys - wanted or self._journal.damaged_lines:
             self._journal.keep_only(wanted)
-
-
-def _own_settings(invocation: Invocation) -> Settings:
-    """Put `regenerate`'s keys in the place of those that they shadow, and keep the sampling of earlier answers."""
-    own = invocation.settings.regenerate
-    shadowing = {
-        "decode.max_new_tokens": own.max_new_tokens,
-        "decode.batch_size": own.batch_size,
-        "cluster.capturers": own.engines,
-        "cluster.share_gpu": False,  # as there is no trainer
-    }
-    settings = with_values(invocation.settings, {key: value for key, value in shadowing.items() if value is not None})
-    stored = header_of(invocation.folder / JOURNAL).get("identity")
-    if not has_begun(invocation.folder) or not isinstance(stored, dict):
-        return settings
-    typed = {key.replace("regenerate.", "decode.") for key in invocation.written.typed}
-    kept = KeptSettings({key: stored[key] for key in SAMPLING if key in stored and key not in typed})
-    settings, warnings = as_begun(replace(invocation, settings=settings), kept)
-    for warning in warnings:
-        warn(warning)
-    return settings
-
-
-def _identity(settings: Settings, target: TargetSpec, reader: PromptReader) -> dict[str, Any]:
-    return {
-        TARGET: target.fingerprint,
-        TOKENIZER: reader.chat.fingerprint(),
-        "the grammar": digest(asdict(reader.grammar)) if reader.grammar else None,
-        **deciding_values(settings, SAMPLING),
-        **({KEEP_REPLIES: True} if settings.regenerate.keep_replies else {}),
-    }
 
 
 if __name__ == "__main__":

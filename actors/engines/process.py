@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from actors.runtime.pulse import kill_trees
+from actors.runtime.killing import kill_trees
 
 # Run a command beside a guard, which kills their process group once our end of its pipe is closed. The kernel closes
 # that however this process ends. The guard is nobody's child, so a killed tree of processes does not take it along.

@@ -19,7 +19,7 @@ from actors.engines.protocol import Draft, Engine, EngineSetup, Purpose
 from actors.engines.watch import Watch
 from actors.runtime.environment import environment
 from actors.runtime.hardware import Hardware
-from actors.runtime.pulse import kill_children
+from actors.runtime.killing import kill_children
 from pipeline.decoding.requests import DecodeOptions, Generation, Request
 from pipeline.drafters.config import DrafterConfig
 from pipeline.errors import StartFailed, UserError, first_line, in_one_line, require

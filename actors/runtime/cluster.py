@@ -21,7 +21,7 @@ from ray._private.node import Node
 from actors.runtime.draining import hearing_notices, hold_vital_nodes
 from actors.runtime.environment import environment
 from actors.runtime.interrupts import scratch_folders
-from actors.runtime.pulse import kill_trees
+from actors.runtime.killing import kill_trees
 from actors.runtime.watchdog import NodeProbe, dead_process, watching
 from pipeline.errors import UserError, first_line
 from pipeline.files import cache_home

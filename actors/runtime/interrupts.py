@@ -14,7 +14,7 @@ from typing import NoReturn
 
 import psutil
 
-from actors.runtime.pulse import kill_children
+from actors.runtime.killing import kill_children
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
 STOPPED = 130

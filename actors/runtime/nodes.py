@@ -11,9 +11,11 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from actors.runtime.actor import import_variables
+from actors.runtime.capacity import autoscaled_nodes, present_nodes
 from actors.runtime.cluster import cluster_address, connected
-from actors.runtime.placement import STORE, ResourceRequest, Resources, autoscaled_nodes, fits, present_nodes
+from actors.runtime.object_store import STORE
 from actors.runtime.processor import cores, has_bf16
+from actors.runtime.resources import ResourceRequest, Resources, fits
 from pipeline.errors import UserError, in_one_line
 
 ANSWER_SECONDS = 300  # a node may first have to fetch the job's environment

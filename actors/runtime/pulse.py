@@ -6,12 +6,14 @@ It goes through Ray's key-value store, which needs neither a free actor nor shar
 import os
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import psutil
+
+from actors.runtime.killing import kill_children
 
 BEAT_SECONDS = 0.5
 LOADED_BYTES = 2**18  # between two looks. Idle processes stay far below it.
@@ -77,22 +79,6 @@ def _store() -> Any:
     from ray.experimental import internal_kv  # late: engines also run where Ray is not installed
 
     return internal_kv
-
-
-def kill_children() -> list[psutil.Process]:
-    return kill_trees(psutil.Process().children())
-
-
-def kill_trees(roots: Iterable[psutil.Process]) -> list[psutil.Process]:
-    """Kill these processes and all under them, and return them."""
-    killed = []
-    for process in roots:
-        with suppress(psutil.NoSuchProcess):
-            process.suspend()  # or it could start another meanwhile
-            killed += kill_trees(process.children())
-            process.kill()
-            killed.append(process)
-    return killed
 
 
 def _bytes_moved() -> dict[int, int]:

@@ -63,9 +63,16 @@ def _lacking(bundles: list[dict[str, float]]) -> dict[str, str]:
     }
 
 
+def submission_id() -> str | None:
+    """Return the id that `ray job submit` has given this job, if it was submitted."""
+    config = json.loads(os.environ.get(RAY_JOB_CONFIG_JSON_ENV_VAR) or "{}")
+    return (config.get("metadata") or {}).get("job_submission_id")
+
+
 def _held_by_entry_point() -> set[str]:
     """Name the resources that `ray job submit` keeps for the driver, for as long as that runs."""
-    job = json.loads(os.environ.get(RAY_JOB_CONFIG_JSON_ENV_VAR, "{}")).get("metadata", {}).get("job_submission_id")
-    stored = json.loads(_internal_kv_get(f"_ray_internal_job_info_{job}", namespace=KV_NAMESPACE_JOB) or "{}")
+    stored = json.loads(
+        _internal_kv_get(f"_ray_internal_job_info_{submission_id()}", namespace=KV_NAMESPACE_JOB) or "{}"
+    )
     held = {"CPU": stored.get("entrypoint_num_cpus"), "GPU": stored.get("entrypoint_num_gpus")}
     return {name for name, amount in (held | (stored.get("entrypoint_resources") or {})).items() if amount}

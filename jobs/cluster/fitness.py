@@ -7,7 +7,8 @@ from pathlib import Path
 from actors.engines.registry import ENGINES
 from actors.runtime.gpus import check_bf16, check_compiler, visible_gpus
 from actors.runtime.nodes import Nodes
-from actors.runtime.placement import STORE, check_fit, check_held, described, held_at_least
+from actors.runtime.object_store import STORE, check_held, held_at_least
+from actors.runtime.resources import check_fit, described
 from jobs.config.schema import ClusterSettings
 from jobs.reporting.console import warn
 from jobs.resolving.job import Job

@@ -4,9 +4,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from actors.runtime.capacity import autoscaled_nodes, present_nodes
 from actors.runtime.draining import NodeDrained
 from actors.runtime.interrupts import stop_requested
-from actors.runtime.placement import ResourceRequest, autoscaled_nodes, bundles_for, fits, present_nodes
+from actors.runtime.resources import ResourceRequest, bundles_for, fits
 from jobs.reporting.console import say, warn
 from jobs.reporting.outcome import RUN_AGAIN, report_failure
 

@@ -12,12 +12,14 @@ import torch
 from actors.engines.protocol import EngineSetup
 from actors.engines.registry import ENGINES
 from actors.runtime.actor import Actor
+from actors.runtime.capacity import cluster_gpus
 from actors.runtime.cluster import cluster_address, connected
 from actors.runtime.gpus import NodeCheck, check_driver
 from actors.runtime.hardware import Hardware
 from actors.runtime.logs import Log
-from actors.runtime.placement import Placement, cluster_gpus, described, gpus_by_host, reserve
+from actors.runtime.placement import Placement, gpus_by_host, reserve
 from actors.runtime.pool import Pool, Supervision
+from actors.runtime.resources import described
 from actors.server_worker import ServerWorker
 from actors.target_worker import CacheSetup, TargetWorker
 from jobs.cluster.fitness import check_allowed, warn_of_emulated_bf16

@@ -12,7 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from jobs.config.schema import INPUTS, LOOKUP, Settings
 from jobs.config.secrets import SHORTEST, masked
-from jobs.config.values import Values, flatten, set_value, values_of
+from jobs.config.values import OPTIONS, Values, flatten, set_value, values_of
 from jobs.folders.paths import anchored, lasting_path
 from pipeline.errors import UserError, first_line, require
 from pipeline.files import replacing
@@ -39,7 +39,7 @@ def save_recipe(settings: Settings, keys: Collection[str], file: Path) -> None:
     for key, value in flatten(values):
         # The schedule and the mappings of options are kept whole, as their parts have no defaults to fall back on.
         is_wanted = key in keys or key.startswith("schedule.")
-        if is_wanted and key != "output_dir" and not key.startswith(("target.options.", "data.template_options.")):
+        if is_wanted and key != "output_dir" and not key.startswith(OPTIONS):
             set_value(recipe, key, value)
     for section, name in (("target", "options"), ("data", "template_options")):
         if values[section][name]:

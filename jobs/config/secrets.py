@@ -31,7 +31,7 @@ def without_text(value: Any) -> Any:
     return f"#{digest(value)[:6]}" if isinstance(value, str | list) else value
 
 
-def refuse_masks(values: Values, typed: Collection[str] = ()) -> None:
+def refuse_masks(values: Values, typed: Collection[str]) -> None:
     """Refuse settings that have come back from a masked view. What is typed is meant as it is.
 
     A job may never need its server, so target.url is refused only where it is used.

@@ -1,18 +1,14 @@
-"""`regenerate.keep_replies`: the value that a job began with, and the check that the replies are the target's."""
+"""Check that the logged replies which `regenerate.keep_replies` keeps are the target's."""
 
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
 
 import numpy as np
 import torch
 
-from jobs.config.keeping import KeptSettings, as_begun
-from jobs.config.loading import Invocation
-from jobs.folders.outputs import JOURNAL, has_begun
+from jobs.inputs.answer_settings import KEEP_REPLIES
 from jobs.reporting.console import say, warn
 from pipeline.data.chat.template import ChatFormat
-from pipeline.data.journal import header_of
 from pipeline.data.reading.content import SkipRecord
 from pipeline.data.reading.examples import Example
 from pipeline.data.sampling.split import prompts_in
@@ -21,19 +17,7 @@ from pipeline.target.authorship import MOST_REPLIES, Excess, Logged, excess_of_e
 from pipeline.target.first_layers import NoReference
 from pipeline.target.spec import TargetSpec
 
-KEEP_REPLIES = "regenerate.keep_replies"
 CANDIDATES = 48  # records from all over the data, of which the fittest are scored
-
-
-def keeping_as_begun(invocation: Invocation) -> Invocation:
-    """A journal that does not name the key began without it."""
-    stored = header_of(invocation.folder / JOURNAL).get("identity")
-    if not has_begun(invocation.folder) or not isinstance(stored, dict):
-        return invocation
-    settings, warnings = as_begun(invocation, KeptSettings({KEEP_REPLIES: bool(stored.get(KEEP_REPLIES))}))
-    for warning in warnings:
-        warn(warning)
-    return replace(invocation, settings=settings)
 
 
 def check_author(target: TargetSpec, chat: ChatFormat, examples: Iterable[Example]) -> None:

@@ -13,7 +13,8 @@ from pipeline.data.chat.template import ChatFormat
 from pipeline.data.conversations.outline import outline_of
 from pipeline.data.reading.columns import Columns
 from pipeline.data.reading.content import SkipRecord
-from pipeline.data.reading.examples import Conversation, Example, has_prompt_columns, recognise
+from pipeline.data.reading.examples import Conversation, Example
+from pipeline.data.reading.recognising import has_prompt_columns, recognise
 from pipeline.data.reading.records import Record
 from pipeline.data.reading.sources import Source
 from pipeline.data.reading.tally import NO_ROOM, Tally

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from jobs.config.schema import DEMO_CORPUS, DataSettings
 from jobs.config.values import CONF
+from jobs.folders.outputs import ANSWERS
 from jobs.folders.ownership import writer_of
 from jobs.folders.paths import lasting_path, real_path
 from jobs.inputs.target import SPARE_POSITIONS
@@ -32,7 +33,7 @@ def outputs_but_answers(own_folder: Path | None = None) -> IsOutput:
         if writer is None:
             return False
         folder, command = writer
-        return (command, file.name) != ("regenerate", "data.jsonl") or folder == own_folder
+        return (command, file.name) != ("regenerate", ANSWERS) or folder == own_folder
 
     return is_output
 

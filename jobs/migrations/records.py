@@ -21,18 +21,10 @@ from jobs.migrations.checkpoints import has_fingerprint
 from jobs.migrations.splits import hold_out_first_prompts, hold_out_records
 from jobs.reporting.console import warn
 from jobs.resolving.job import steps_for
-from jobs.training.beginning import (
-    DATA,
-    HELD_OUT_SAMPLES,
-    TARGET,
-    files_digest,
-    head_tokens,
-    prompts_to_hold_out,
-    split_data,
-    training_sources,
-)
+from jobs.training.beginning import DATA, HELD_OUT_SAMPLES, TARGET, files_digest, head_tokens, training_sources
 from jobs.training.prompts import given_sets, prompt_sources
 from jobs.training.record import RunRecord, TrainingData, tokens_fingerprint
+from jobs.training.splitting import prompts_to_hold_out, split_data
 from pipeline.data.chat.template import today
 from pipeline.data.prepared import MASK_RULES, Prepared, open_prepared
 from pipeline.data.reading.sources import Source, in_natural_order

@@ -8,8 +8,9 @@ import torch
 
 from actors.runtime.gpus import Gpu, check_bf16, visible_gpus
 from actors.runtime.nodes import Nodes, nodes_at_hand
-from actors.runtime.placement import STORE, check_resources
+from actors.runtime.object_store import STORE
 from actors.runtime.processor import timed_processor
+from actors.runtime.resources import check_resources
 from jobs.config.schema import ClusterSettings, PlanSettings
 from jobs.planning.cards import CARDS, Card, card_of, listed_card
 from jobs.resolving.layout import one_of_each

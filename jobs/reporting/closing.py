@@ -7,8 +7,8 @@ from actors.engines.registry import refusals, sizing
 from jobs.reporting import evidence
 from jobs.reporting.card import CARD
 from jobs.reporting.console import say, show_table, warn
-from jobs.reporting.metrics import Measured
 from jobs.reporting.serving import LoggedRequests, Offer, chosen_offer, drafter_offers, refused_options
+from jobs.reporting.summary import Measured
 from pipeline.serving.figures import Measurement
 from pipeline.serving.pair import Pair
 

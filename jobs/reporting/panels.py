@@ -5,7 +5,8 @@ from typing import Any
 
 from jobs.config.schema import LOOKUP
 from jobs.config.secrets import scrubbed
-from jobs.reporting.metrics import Measured, StepMetrics
+from jobs.reporting.metrics import StepMetrics
+from jobs.reporting.summary import Measured
 from pipeline.decoding.statistics import Score
 from pipeline.serving.figures import Measurement
 

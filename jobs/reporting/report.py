@@ -1,16 +1,12 @@
 """report.html: one file with no scripts and nothing to fetch. Every value in it is escaped."""
 
 import json
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import date
-from itertools import islice, pairwise
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import jinja2
-import numpy as np
 
 import blockdraft
 from actors.engines.registry import SERVERS, refusals, sizing
@@ -19,82 +15,17 @@ from jobs.config.secrets import masked, scrubbed
 from jobs.config.values import Values, flatten, values_of
 from jobs.reporting import evidence
 from jobs.reporting.advice import difference_advice, training_advice
+from jobs.reporting.charts import HEIGHT, WIDTH, training_charts
 from jobs.reporting.console import counted
-from jobs.reporting.metrics import RunSummary, StepMetrics
+from jobs.reporting.metrics import StepMetrics
+from jobs.reporting.samples import read_samples
 from jobs.reporting.serving import LoggedRequests, chosen_offer, drafter_offers, refused_options
+from jobs.reporting.summary import RunSummary
 from pipeline.decoding.statistics import Score
 from pipeline.files import replacing
 from pipeline.serving.figures import Measurement
 from pipeline.serving.pair import Pair
 from pipeline.training.checkpoint import RunState
-
-WIDTH = 400  # of a chart's plotting area
-HEIGHT = 150
-POINTS = 120
-SAMPLES = 4
-Points = list[tuple[float, float]]
-
-
-@dataclass(frozen=True)
-class Chart:
-    title: str
-    lines: dict[str, Points]  # by name, in the plotting area
-    ticks: list[tuple[float, str]]
-
-
-def _averaged(log: Sequence[StepMetrics | Score], key: str, only_stage: str | None = None) -> Points:
-    """Return at most about POINTS means of (step, value), none of them across a change of stage."""
-    size = math.ceil(len(log) / POINTS)
-    groups: dict[tuple[int, str | None], Points] = {}
-    for index, entry in enumerate(log):
-        stage = entry.stage if isinstance(entry, StepMetrics) else None
-        if getattr(entry, key) is not None and only_stage in (None, stage):
-            groups.setdefault((index // size, stage), []).append((entry.step, getattr(entry, key)))
-    return [tuple(np.mean(points, 0).tolist()) for points in groups.values()]
-
-
-def _chart(title: str, lines: dict[str, Points], steps: int) -> Chart | None:
-    values = [value for points in lines.values() for _, value in points]
-    if not values:
-        return None
-    low = min(values)
-    span = max(values) - low or abs(low) or 1
-
-    def placed(step: float, value: float) -> tuple[float, float]:
-        return round(WIDTH * step / steps, 1), round(HEIGHT * (1 - (value - low) / span), 1)
-
-    ticks = []
-    for share in (0, 0.5, 1):
-        value = low + share * span
-        ticks.append((HEIGHT * (1 - share), f"{value:,.0f}" if value >= 100 else f"{value:.3g}"))
-    return Chart(title, {name: [placed(*point) for point in points] for name, points in lines.items()}, ticks)
-
-
-def token_roles(generation: dict[str, Any]) -> list[str]:
-    """Label each token: an `accepted` proposal, the target's token that `corrected` one, or the `target`'s own."""
-    roles = ["target"]
-    for one in generation["rounds"]:
-        roles += ["accepted"] * one["accepted"]
-        roles.append("corrected" if one["accepted"] < len(one["proposed"]) else "target")
-    return (roles + ["target"] * len(generation["output_ids"]))[: len(generation["output_ids"])]
-
-
-def _sample(generation: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
-    # A character may span tokens, so each piece is what a token adds to the text before it.
-    ids = generation["output_ids"][:400]
-    shown = ""
-    pieces = []
-    for index, role in enumerate(token_roles(generation)[: len(ids)]):
-        text = tokenizer.decode(ids[: index + 1]).rstrip("\ufffd")
-        pieces.append((role, text[len(shown) :]))
-        shown = max(shown, text, key=len)
-    prompt = tokenizer.decode(generation["input_ids"], skip_special_tokens=True)[-600:]
-    return {"prompt": prompt, "pieces": pieces, "has_rounds": bool(generation["rounds"])}
-
-
-def read_samples(generations: Path, tokenizer: Any) -> list[dict[str, Any]]:
-    with generations.open(encoding="utf-8") as lines:
-        return [_sample(json.loads(line), tokenizer) for line in islice(lines, SAMPLES)]
 
 
 def write_report(
@@ -113,18 +44,6 @@ def write_report(
 ) -> Path:
     """Write the report of a finished run. `settings` is the masked view."""
     steps = state.step
-    expected = "Expected accepted length on training blocks, at temperature 1"
-    lengths = {f"expected, {kind}": _averaged(scores, f"expected_{kind}") for kind in ("greedy", "sampled")}
-    if (decoded := _averaged(scores, "accept_length")) not in lengths.values():  # as with an evaluator
-        lengths["decoded"] = decoded
-    stages = dict.fromkeys(one.stage for one in metrics)  # their losses are different quantities
-    charts = [
-        _chart(f"Accepted length on {scored_on}", lengths, steps),
-        _chart("Loss", {stage: _averaged(metrics, "loss", stage) for stage in stages}, steps),
-        _chart(expected, {"": _averaged(metrics, "expected_accept_length")}, steps),
-        _chart("Learning rate", {"": _averaged(metrics, "learning_rate")}, steps),
-        _chart("Tokens a second", {"": _averaged(metrics, "tokens_per_second")}, steps),
-    ]
     switches = [(WIDTH * one.step / steps, after.stage) for one, after in pairwise(metrics) if one.stage != after.stage]
     epochs = steps * settings["train"]["batch_size"] / spent.train_samples
     run = {
@@ -134,7 +53,7 @@ def write_report(
         "steps_time": duration(spent.seconds),
         "logged_steps": len(metrics),
         "advice": training_advice(scores, epochs, is_unseen=not spent.prompts_trained_on),
-        "charts": [chart for chart in charts if chart],
+        "charts": training_charts(metrics, scores, scored_on, steps),
         "switches": switches,
         "offers": drafter_offers(measured, pair, str(folder / "draft")),
         "planned_engine": SERVERS[settings["plan"]["serve_with"]].title,

@@ -17,7 +17,7 @@ from pydantic import ValidationError
 
 from actors.runtime.environment import environment
 from actors.runtime.interrupts import STOPPED, scratch_folders
-from actors.runtime.pulse import kill_trees
+from actors.runtime.killing import kill_trees
 from jobs.config.schema import WandbSettings
 from jobs.config.values import Values
 from jobs.folders.paths import lasting_path

@@ -3,7 +3,6 @@
 Each job adds a segment to the run, which begins with whatever the folder's logs have and W&B lacks.
 """
 
-import json
 import os
 import re
 from collections.abc import Callable
@@ -15,6 +14,7 @@ import ray
 
 from actors.runtime.cluster import cluster_address
 from actors.runtime.interrupts import STOPPED, stop_requested
+from actors.runtime.turns import submission_id
 from jobs.config.loading import Invocation
 from jobs.config.schema import Settings
 from jobs.config.secrets import masked, without_text
@@ -185,8 +185,7 @@ def _shown(settings: Settings) -> Values:
 def _ray_job(settings: Settings) -> Values:
     """Return the job's ids on the user's cluster. The second is what `ray job logs` and `ray job stop` take."""
     is_joined = cluster_address(settings.cluster.address) is not None and ray.is_initialized()
-    submitted = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR") or "{}").get("metadata") or {}
     return {
         "ray_job_id": ray.get_runtime_context().get_job_id() if is_joined else None,
-        "ray_submission_id": submitted.get("job_submission_id"),
+        "ray_submission_id": submission_id(),
     }

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from actors.runtime.nodes import nodes_at_hand
-from actors.runtime.placement import ResourceRequest
+from actors.runtime.resources import ResourceRequest
 from jobs.config.schema import ClusterSettings, Settings
 from pipeline.errors import require
 

@@ -3,27 +3,21 @@
 import json
 import re
 import secrets
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from jobs.config.keeping import deciding_values
-from jobs.config.schema import DataSettings, Settings
+from jobs.config.schema import Settings
 from jobs.config.values import flatten
 from jobs.folders.outputs import RUN_ID
-from jobs.folders.paths import existing_path
 from jobs.inputs.origin import origin_of
-from jobs.inputs.prompts import Prompt, PromptReader
-from jobs.inputs.sources import data_sources, is_demo, outputs_but_answers
-from jobs.reporting.console import counted, say
+from jobs.inputs.sources import data_sources, outputs_but_answers
 from jobs.resolving.job import Job
 from jobs.training.record import RunRecord, TrainingData
-from pipeline.data.prepared import MASK_RULES, Prepared
-from pipeline.data.reading.content import SkipRecord
-from pipeline.data.reading.examples import recognise
+from pipeline.data.prepared import MASK_RULES
 from pipeline.data.reading.sources import Source
-from pipeline.data.sampling.split import SPLIT_RULES, Measured, Split, hold_out_conversations, leave_out
+from pipeline.data.sampling.split import SPLIT_RULES
 from pipeline.errors import require
 from pipeline.files import digest, file_digest, replacing
 from pipeline.hub import pinned_commits
@@ -37,11 +31,6 @@ TARGET = "target.path"
 DATA = "data.path (its tokens and masks)"
 HELD_OUT_SAMPLES = "eval.prompts (rows held out)"
 INIT_FROM = "train.init_from"
-
-ALL_MEASURED = (
-    "The prompts of eval.path are all the conversations of data.path, and what is measured is not trained on. "
-    "Give other prompts, or unset eval.path to have a few held out."
-)
 
 
 def require_inputs(settings: Settings, command: str) -> None:
@@ -61,42 +50,6 @@ def training_sources(settings: Settings) -> list[Source]:
         f"data.weights has {len(data.weights or ())} entries and data.path has {len(sources)}. Give one weight each.",
     )
     return sources
-
-
-def prompts_to_hold_out(settings: Settings) -> int:
-    """None are needed beside `eval.path`, nor beside the demo's corpus, which has a file of them."""
-    return settings.eval.prompts if not is_demo(settings.data) and not settings.eval.path else 0
-
-
-def split_data(settings: Settings, prepared: list[Prepared], measured: list[Measured]) -> Split:
-    """What is measured is left out of training, with all of its conversation."""
-    if not measured:
-        return hold_out_conversations(prepared, prompts_to_hold_out(settings))
-    split = leave_out(prepared, measured)
-    left_out = sum(map(len, prepared)) - sum(map(len, split.used))
-    require(any(map(len, split.used)), ALL_MEASURED)
-    if left_out:
-        say(f"Left out of training: {counted(left_out, 'sample')} of conversations that eval.path measures.")
-    return split
-
-
-def require_unmeasured(data: DataSettings, folder: Path, reader: PromptReader, sets: dict[str, list[Prompt]]) -> None:
-    """Refuse prompts whose answers `split_data` would all leave out. Read only up to the first that it would keep."""
-    measured = reader.as_measured(sets)
-    if not measured:
-        return
-    prompts = {tuple(one.input_ids) for one in measured}
-    labels = {label for one in measured for label in one.labels}
-    is_any_usable = False
-    for source in data_sources(data, "prompts.jsonl", outputs_but_answers(folder)):
-        for record in source.records(data.columns):
-            with suppress(SkipRecord):
-                prompt = reader.prompt(recognise(record, data.columns, need_response=False), record.where)
-                (own,) = reader.as_measured({source.name: [prompt]})
-                if tuple(own.input_ids) not in prompts and not (own.labels and labels.issuperset(own.labels)):
-                    return
-                is_any_usable = True
-    require(not is_any_usable, ALL_MEASURED)
 
 
 def files_digest(sources: list[Source]) -> str:
@@ -126,7 +79,7 @@ def new_record(job: Job, data: TrainingData, date: str, folder: Path, choices: d
 def _lengths_trained(init_from: str | None, data: TrainingData) -> dict[str, Any]:
     """A warm start has also seen what its first drafter did, which may not be known."""
     own = max(int(replies.stops.max(initial=0)) for replies in data.replies)
-    earlier = origin_of(find_drafter(existing_path(init_from), INIT_FROM)).longest_trained if init_from else 0
+    earlier = origin_of(find_drafter(init_from, INIT_FROM)).longest_trained if init_from else 0
     if earlier is None or earlier > own:
         return {"longest_trained": earlier}
     return {"longest_trained": own, "too_long_records": data.use.too_long}
@@ -156,7 +109,7 @@ def head_tokens(settings: Settings, target: TargetSpec, data: TrainingData) -> l
 def weights_fingerprint(init_from: str | None) -> str | None:
     if init_from is None:
         return None
-    folder = drafter_folder(existing_path(init_from), INIT_FROM)
+    folder = drafter_folder(init_from, INIT_FROM)
     return digest([file_digest(file) for file in sorted([*folder.glob("*.safetensors"), *folder.glob("*.bin")])])[:16]
 
 

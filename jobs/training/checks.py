@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from actors.engines.registry import ENGINES
+from actors.runtime.capacity import free_places, present_gpus
 from actors.runtime.nodes import Nodes, nodes_at_hand
-from actors.runtime.placement import free_places, present_gpus
 from jobs.cluster.fitness import check_allowed, check_nodes, check_room, warn_of_emulated_bf16
 from jobs.cluster.places import check_split
 from jobs.config.loading import Invocation

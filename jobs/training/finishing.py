@@ -15,9 +15,10 @@ from jobs.exporting.writing import pair_of_run, write_export
 from jobs.reporting.card import read_findings, write_model_card
 from jobs.reporting.closing import show_measurement, show_serving, show_verdict
 from jobs.reporting.console import counted, say
-from jobs.reporting.metrics import Measured, RunSummary, time_spent
-from jobs.reporting.report import read_samples, write_report
+from jobs.reporting.report import write_report
+from jobs.reporting.samples import read_samples
 from jobs.reporting.serving import LoggedRequests
+from jobs.reporting.summary import Measured, RunSummary, time_spent
 from jobs.reporting.tracking import RunLog
 from jobs.training.run import Run
 from jobs.training.workers import Workers

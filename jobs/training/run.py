@@ -18,12 +18,12 @@ from jobs.training.beginning import (
     new_record,
     present_state,
     require_inputs,
-    split_data,
     training_sources,
 )
 from jobs.training.checks import check_run
 from jobs.training.prompts import Prompts, given_prompts, own_prompts
 from jobs.training.record import RunRecord, TrainingData, write_record
+from jobs.training.splitting import split_data
 from pipeline.data.sampling.sampler import Part, Sampler, SamplerOptions
 from pipeline.errors import require
 from pipeline.training.checkpoint import Checkpoint, Checkpoints, RunState

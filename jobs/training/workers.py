@@ -11,7 +11,7 @@ import numpy as np
 from actors.engines.registry import ENGINES
 from actors.evaluator import Evaluator
 from actors.runtime.actor import Actor
-from actors.runtime.placement import check_store
+from actors.runtime.object_store import check_store
 from actors.runtime.pool import Pool
 from actors.stream import Window
 from actors.target_worker import CacheSetup, TargetWorker

@@ -19,7 +19,8 @@ from pipeline.data.conversations.outline import Outline, as_context, outline_of
 from pipeline.data.processes import Processes
 from pipeline.data.reading.columns import Columns
 from pipeline.data.reading.content import SkipRecord
-from pipeline.data.reading.examples import Conversation, recognise
+from pipeline.data.reading.examples import Conversation
+from pipeline.data.reading.recognising import recognise
 from pipeline.data.reading.records import Record
 from pipeline.data.reading.tally import NO_REPLY_WITHIN
 from pipeline.target.spec import TargetSpec

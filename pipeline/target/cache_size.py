@@ -2,9 +2,9 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
 
-Values = dict[str, Any]
+from pipeline.target.config import Values, count_in, section_in
+
 LETTERS = {"M": "mamba", "*": "attention", "E": "moe", "-": "mlp"}
 RECURRENT = ("linear_attention", "mamba", "conv", "recurrent", "hybrid")
 WITHOUT_KEYS = ("linear_attention", "mamba", "conv", "recurrent", "moe", "mlp")
@@ -42,19 +42,6 @@ class CacheSize:
     @property
     def window(self) -> int:
         return max((layer.window or 0 for layer in self.attention), default=0)
-
-
-def count_in(values: Values, *names: str) -> int:
-    """Return the first of these sizes that the config has, the largest if each layer has its own, and 0 for none."""
-    for value in map(values.get, names):
-        sizes = [size for size in (value if isinstance(value, list) else [value]) if type(size) is int and size > 0]
-        if sizes:
-            return max(sizes)
-    return 0
-
-
-def section_in(values: Values, name: str) -> Values:
-    return values[name] if isinstance(values.get(name), dict) else {}
 
 
 def cache_size(values: Values, depth: int) -> CacheSize:

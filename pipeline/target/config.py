@@ -9,6 +9,8 @@ from pipeline.errors import first_line
 from pipeline.files import read_json
 from pipeline.target.loading import empty_model
 
+Values = dict[str, Any]
+
 TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
 # A config class may keep these under other names, or work them out.
 DERIVED = ("num_hidden_layers", "hidden_size", "num_attention_heads", "max_position_embeddings", "vocab_size")
@@ -65,3 +67,16 @@ def _quantisation(folder: Path, outer: dict[str, Any], text: dict[str, Any]) -> 
     if isinstance(section, dict):
         return str(section.get("quant_method") or ("bitsandbytes" if "load_in_4bit" in section else "modelopt"))
     return "modelopt" if (folder / QUANTISATION_FILE).exists() else None
+
+
+def count_in(values: Values, *names: str) -> int:
+    """Return the first of these sizes that the config has, the largest if each layer has its own, and 0 for none."""
+    for value in map(values.get, names):
+        sizes = [size for size in (value if isinstance(value, list) else [value]) if type(size) is int and size > 0]
+        if sizes:
+            return max(sizes)
+    return 0
+
+
+def section_in(values: Values, name: str) -> Values:
+    return values[name] if isinstance(values.get(name), dict) else {}

@@ -3,6 +3,7 @@
 from pipeline.errors import require
 from pipeline.files import object_in, read_json
 from pipeline.hub import TEMPLATES, ModelFiles
+from pipeline.target.config import CURE
 
 WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
@@ -29,13 +30,12 @@ def weight_files(files: ModelFiles) -> list[str]:
     present = files.matching("*.safetensors")
     if files.matching(WEIGHT_INDEX):
         index = files.fetch([WEIGHT_INDEX]) / WEIGHT_INDEX
-        cure = "Copy or download the target again."
-        shards = read_json(index, cure).get("weight_map")
+        shards = read_json(index, CURE).get("weight_map")
         named = sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else []
         missing = [name for name in named if name not in present]
         if named and not missing:
             return named
         # Saving a model in one file leaves the index of its former shards behind.
-        require(WEIGHTS in present, f"{files.name} lacks {', '.join(missing[:2]) or 'the shards'} of its index. {cure}")
+        require(WEIGHTS in present, f"{files.name} lacks {', '.join(missing[:2]) or 'the shards'} of its index. {CURE}")
     require(present, f"{files.name} has no safetensors weights. Save it with save_pretrained().")
     return [WEIGHTS] if WEIGHTS in present else present

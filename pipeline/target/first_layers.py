@@ -9,6 +9,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -21,10 +22,15 @@ from pipeline.target.model import check_all_loaded, check_loadable
 from pipeline.target.spec import TargetSpec
 
 LOADED_BYTES = 2**31  # of layers that are loaded together. A larger layer is loaded alone.
+LAYER_SHARE = 0.25  # of the free memory, for one layer. Loading it makes copies.
 
 
 class NoReference(Exception):
     """Transformers cannot run this target here, though a serving engine may. The message says why."""
+
+
+def room_for_a_layer() -> float:
+    return LAYER_SHARE * psutil.virtual_memory().available
 
 
 @torch.no_grad()
@@ -60,10 +66,10 @@ def first_layer_states(
 
 
 @torch.no_grad()
-def final_states(target: TargetSpec, input_ids: Ints, dtype: torch.dtype, largest_layer: float) -> Tensor:
+def final_states(target: TargetSpec, input_ids: Ints, dtype: torch.dtype) -> Tensor:
     """Return [B, T, H], which the head reads, for rows [B, T] that are padded at their ends."""
     with target.loading() as folder, _as_far_as_it_can(target, folder):
-        decoder, kept = _Loader(target, folder, dtype, target.depth, largest_layer).decoder()
+        decoder, kept = _Loader(target, folder, dtype, target.depth, room_for_a_layer()).decoder()
         require(len(kept) == target.depth, "a layer is too large for the free memory")
         with _WideProducts():
             return decoder(input_ids=torch.tensor(input_ids), use_cache=False).last_hidden_state
@@ -165,6 +171,5 @@ def _on_a_cpu(target: TargetSpec) -> dict[str, Any]:
     from transformers import FineGrainedFP8Config, Mxfp4Config
 
     formats = {"fp8": FineGrainedFP8Config, "mxfp4": Mxfp4Config}
-    return (
-        {"quantization_config": formats[target.quantisation](dequantize=True)} if target.quantisation in formats else {}
-    )
+    stored = formats.get(str(target.quantisation))
+    return {"quantization_config": stored(dequantize=True)} if stored else {}

@@ -8,7 +8,6 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 
@@ -21,7 +20,6 @@ MOST_PROMPTS = 8
 PROMPT_ENDS = 48  # tokens that are kept at each end of a prompt
 ANSWER_TOKENS = 48
 ENOUGH_TOKENS = 192
-LAYER_SHARE = 0.25  # of the free memory, for one layer. Loading it makes copies.
 # docs/data.md has the measurements behind these.
 NOTICEABLE_SHORTFALL = 0.03
 FOREIGN_SHORTFALL = 0.5
@@ -64,7 +62,7 @@ def answer_logits(target: TargetSpec, passages: list[Passage]) -> Iterator[Tenso
     disable_progress_bar()  # or the console would get one for every few layers
     rows = [passage.prompt + passage.answer for passage in passages]
     padded = np.array([row + [0] * (max(map(len, rows)) - len(row)) for row in rows])
-    states = final_states(target, padded, torch.bfloat16, LAYER_SHARE * psutil.virtual_memory().available)
+    states = final_states(target, padded, torch.bfloat16)
     vocabulary = load_vocabulary(target, torch.device("cpu"), torch.float32)
     for own, passage in zip(states, passages, strict=True):
         yield vocabulary.teacher_logits(own[len(passage.prompt) - 1 :][: len(passage.answer)].float())

@@ -5,11 +5,10 @@ from typing import Any, Literal
 
 from torch import nn
 
-from pipeline.target.config import TargetConfig
+from pipeline.target.config import TargetConfig, Values, count_in
 from pipeline.target.loading import empty_model, text_decoder
 from pipeline.target.spec import EXPERT_COUNTS, TargetSpec
 
-Values = dict[str, Any]
 # A table is an embedding or a head. The tower is all that lies beside the text model, for images or for sound.
 Role = Literal["table", "matrix", "experts", "other", "tower"]
 
@@ -21,10 +20,6 @@ class Part:
     role: Role
 
 
-def first_count(values: Values, *names: str) -> int:
-    return next((values[name] for name in names if type(values.get(name)) is int and values[name] > 0), 0)
-
-
 def target_parts(target: TargetSpec, config: TargetConfig) -> list[Part]:
     model = empty_model(config.stored)
     return _counted_parts(target, config) if model is None else _built_parts(model, target)
@@ -33,7 +28,7 @@ def target_parts(target: TargetSpec, config: TargetConfig) -> list[Part]:
 def _built_parts(model: Any, target: TargetSpec) -> list[Part]:
     text = set(text_decoder(model).modules())
     head = model.get_output_embeddings()
-    experts = first_count(model.config.get_text_config().to_dict(), *EXPERT_COUNTS)
+    experts = count_in(model.config.get_text_config().to_dict(), *EXPERT_COUNTS)
     parts = []
     for name, parameter in model.named_parameters():
         path = name.rpartition(".")[0]
@@ -59,33 +54,31 @@ def _counted_parts(target: TargetSpec, config: TargetConfig) -> list[Part]:
         for name, count in counts.items():
             parts.append(Part(f"model.layers.{layer}.{name}", count, "experts" if name == "mlp.experts" else "matrix"))
     tower = {name.removeprefix("vt_"): value for name, value in (config.outer.get("vision_config") or {}).items()}
-    depth = first_count(tower, "num_hidden_layers", "depth", "layers")
-    return [*parts, Part("vision_tower", 12 * depth * first_count(tower, "hidden_size", "width") ** 2, "tower")]
+    depth = count_in(tower, "num_hidden_layers", "depth", "layers")
+    return [*parts, Part("vision_tower", 12 * depth * count_in(tower, "hidden_size", "width") ** 2, "tower")]
 
 
 def _usual_layer(target: TargetSpec, values: Values, layer: int) -> dict[str, int]:
     hidden = target.hidden_size
     heads = target.num_attention_heads + target.num_key_value_heads
-    attention = 2 * hidden * (heads * (first_count(values, "v_head_dim") or target.head_dim) or 2 * hidden)
-    if not target.has_experts or layer < first_count(values, "first_k_dense_replace"):
-        width = first_count(values, "dense_intermediate_size") or target.intermediate_size or 4 * hidden
+    attention = 2 * hidden * (heads * (count_in(values, "v_head_dim") or target.head_dim) or 2 * hidden)
+    if not target.has_experts or layer < count_in(values, "first_k_dense_replace"):
+        width = count_in(values, "dense_intermediate_size") or target.intermediate_size or 4 * hidden
         return {"self_attn.q_proj": attention, "mlp.up_proj": 3 * hidden * width}
-    width = first_count(values, "moe_intermediate_size", "expert_intermediate_size") or target.intermediate_size
-    inputs = first_count(values, "moe_latent_size", "routed_expert_hidden_size") or hidden
+    width = count_in(values, "moe_intermediate_size", "expert_intermediate_size") or target.intermediate_size
+    inputs = count_in(values, "moe_latent_size", "routed_expert_hidden_size") or hidden
+    shared = count_in(values, "n_shared_experts", "num_shared_experts")
     return {
         "self_attn.q_proj": attention,
-        "mlp.experts": 3 * inputs * width * first_count(values, *EXPERT_COUNTS),
-        "mlp.shared_experts.up_proj": 3
-        * hidden
-        * width
-        * first_count(values, "n_shared_experts", "num_shared_experts"),
+        "mlp.experts": 3 * inputs * width * count_in(values, *EXPERT_COUNTS),
+        "mlp.shared_experts.up_proj": 3 * hidden * width * shared,
     }
 
 
 def _pruned_layer(target: TargetSpec, block: Values) -> dict[str, int]:
     """Each layer of a Llama Nemotron has sizes of its own. Its MLP is two thirds as wide as `ffn_mult` says."""
     square = target.hidden_size**2
-    group = first_count(block.get("attention") or {}, "n_heads_in_group")
+    group = count_in(block.get("attention") or {}, "n_heads_in_group")
     return {
         "self_attn.q_proj": 2 * square + 2 * square // group if group else 0,
         "mlp.up_proj": round(2 * square * ((block.get("ffn") or {}).get("ffn_mult") or 0)),

@@ -3,13 +3,11 @@
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from pipeline.errors import UserError
 from pipeline.files import object_in
-from pipeline.target.config import QUANTISATION_FILE, TargetConfig
+from pipeline.target.config import QUANTISATION_FILE, TargetConfig, Values
 
-Values = dict[str, Any]
 PLAIN = 16
 LEFT_OUT = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude", "exclude_modules", "llm_int8_skip_modules")
 # Files and Transformers' classes differ in what stands before the layers, and in what they call a layer's experts.

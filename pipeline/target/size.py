@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline.files import object_in
-from pipeline.target.config import TargetConfig
+from pipeline.target.config import TargetConfig, count_in
 from pipeline.target.contents import WEIGHT_INDEX
-from pipeline.target.parameters import first_count, target_parts
+from pipeline.target.parameters import target_parts
 from pipeline.target.quantisation import PLAIN, Quantisation
 from pipeline.target.spec import EXPERT_COUNTS, TargetSpec
 
@@ -26,7 +26,7 @@ class TargetSize:
 def target_size(target: TargetSpec, config: TargetConfig, folder: Path) -> TargetSize:
     parts = target_parts(target, config)
     quantisation = Quantisation(config, folder)
-    chosen = (first_count(config.text, *CHOSEN_COUNTS) or 1) / (first_count(config.text, *EXPERT_COUNTS) or 1)
+    chosen = (count_in(config.text, *CHOSEN_COUNTS) or 1) / (count_in(config.text, *EXPERT_COUNTS) or 1)
     used = {"matrix": 1, "other": 1, "experts": chosen}
     counted = 0.0
     for part in parts:

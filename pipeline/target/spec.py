@@ -14,11 +14,12 @@ from pipeline.files import digest, read_json
 from pipeline.hub import ModelFiles, find_model
 from pipeline.target.adapter import is_adapter, merged
 from pipeline.target.cache_size import CacheSize, cache_size
-from pipeline.target.config import TargetConfig, read_config
+from pipeline.target.config import TargetConfig, count_in, read_config
 from pipeline.target.contents import describing_files, weight_files
 from pipeline.target.families import Family, family_of
 from pipeline.target.fingerprint import digests_of
 from pipeline.target.splitting import SplitPart, split_parts
+from pipeline.target.tokenizer import LoadedTokenizer, load_tokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -116,19 +117,11 @@ class TargetSpec:
         return np.argsort(-priorities, kind="stable")
 
     def tokenizer(self) -> "PreTrainedTokenizerBase":
-        return _load_tokenizer(self.folder(), self.trust_remote_code)
+        """All callers in a process share it, so do not change it."""
+        return self.loaded_tokenizer().tokenizer
 
-
-def _load_tokenizer(folder: Path, trust_remote_code: bool) -> "PreTrainedTokenizerBase":
-    from transformers import AutoTokenizer
-
-    cure = "Save the tokenizer into the model's folder with tokenizer.save_pretrained()."
-    names = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json")
-    require(any((folder / name).exists() for name in names), f"The target in {folder} has no tokenizer. {cure}")
-    try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    except Exception as error:  # tokenizers raises bare Exceptions
-        raise UserError(f"The tokenizer in {folder} cannot be read ({first_line(error)}). {cure}") from error
+    def loaded_tokenizer(self) -> LoadedTokenizer:
+        return load_tokenizer(self.folder(), self.trust_remote_code, digest(self.describing_digests))
 
 
 def inherited_rope(parameters: dict[str, Any] | None, theta: float | None = None) -> dict[str, Any]:
@@ -191,13 +184,13 @@ def describe(config: TargetConfig, path: str, trust_remote_code: bool = False) -
     if values.get("num_attention_heads") is not None:  # a state-space model has none
         _require_count(config, "num_attention_heads", path)
     hidden = values["hidden_size"]
-    heads = _count(values, "num_attention_heads")
-    positions = _count(values, "max_position_embeddings") or 4096
+    heads = count_in(values, "num_attention_heads")
+    positions = count_in(values, "max_position_embeddings") or 4096
     # A target without RoPE leaves the drafter's base open, and the usual one is too low for a long context.
     theta = values.get("rope_theta") or (1e6 if positions > LONG_CONTEXT else None)
     try:
         cache = cache_size(values, values[family.depth_key])
-        has_experts = any(_count(values, name) > 1 for name in EXPERT_COUNTS)
+        has_experts = any(count_in(values, name) > 1 for name in EXPERT_COUNTS)
         return TargetSpec(
             files=ModelFiles(path),
             trust_remote_code=trust_remote_code,
@@ -205,10 +198,10 @@ def describe(config: TargetConfig, path: str, trust_remote_code: bool = False) -
             depth=values[family.depth_key],
             vocab_size=values["vocab_size"],
             hidden_size=hidden,
-            intermediate_size=_count(values, "intermediate_size"),
+            intermediate_size=count_in(values, "intermediate_size"),
             num_attention_heads=heads,
-            num_key_value_heads=_count(values, "num_key_value_heads") or heads,
-            head_dim=_count(values, "head_dim") or (hidden // heads if heads else 0),
+            num_key_value_heads=count_in(values, "num_key_value_heads") or heads,
+            head_dim=count_in(values, "head_dim") or (hidden // heads if heads else 0),
             rms_norm_eps=values.get("rms_norm_eps") or 1e-6,
             max_position_embeddings=positions,
             rope_parameters=inherited_rope(
@@ -230,13 +223,6 @@ def describe(config: TargetConfig, path: str, trust_remote_code: bool = False) -
         )
     except (TypeError, ValueError, LookupError) as error:
         raise UserError(f"target.path: the config of {path} is damaged ({first_line(error)}). Mend it.") from error
-
-
-def _count(values: dict[str, Any], name: str) -> int:
-    """Return a size, the largest if each layer has its own, and 0 if there is none."""
-    value = values.get(name)
-    sizes = value if isinstance(value, list) else [value]
-    return max((size for size in sizes if type(size) is int and size > 0), default=0)
 
 
 def _require_count(config: TargetConfig, name: str, path: str) -> None:

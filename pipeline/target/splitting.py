@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from pipeline.target.cache_size import CacheSize, count_in, section_in
-from pipeline.target.config import TargetConfig
+from pipeline.target.cache_size import CacheSize
+from pipeline.target.config import TargetConfig, count_in, section_in
 
 FINEST_EXPERT_BLOCK = 32  # engines cut the blocks of quantised experts finer, down to this
 HEADS = {

@@ -10,7 +10,8 @@ from actors.runtime.faults import Fault
 from actors.runtime.group import Group
 from actors.runtime.hardware import Hardware
 from actors.runtime.logs import Log
-from actors.runtime.placement import ResourceRequest, reserve
+from actors.runtime.placement import reserve
+from actors.runtime.resources import ResourceRequest
 
 pytestmark = pytest.mark.system
 NCCL_ERROR = """\

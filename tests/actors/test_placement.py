@@ -8,18 +8,13 @@ from ray.experimental.internal_kv import _internal_kv_put
 
 from actors.locality import Router
 from actors.runtime import turns
+from actors.runtime.capacity import present_nodes
 from actors.runtime.hardware import Hardware
 from actors.runtime.interrupts import interruptible, stop_requested
 from actors.runtime.nodes import Nodes
-from actors.runtime.placement import (
-    ResourceRequest,
-    bundles_for,
-    check_store,
-    fits,
-    present_nodes,
-    reserve,
-    side_by_side,
-)
+from actors.runtime.object_store import check_store
+from actors.runtime.placement import reserve
+from actors.runtime.resources import ResourceRequest, bundles_for, fits, side_by_side
 from jobs.planning import timekeeper
 from pipeline.errors import UserError
 

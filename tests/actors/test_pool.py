@@ -6,8 +6,9 @@ import pytest
 
 from actors.runtime.actor import Actor
 from actors.runtime.hardware import Hardware
-from actors.runtime.placement import ResourceRequest, reserve
+from actors.runtime.placement import reserve
 from actors.runtime.pool import Pool, Supervision
+from actors.runtime.resources import ResourceRequest
 
 pytestmark = pytest.mark.system
 

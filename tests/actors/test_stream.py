@@ -9,8 +9,9 @@ from actors.runtime.actor import Actor
 from actors.runtime.faults import Fault
 from actors.runtime.group import Group
 from actors.runtime.hardware import Hardware
-from actors.runtime.placement import ResourceRequest, reserve
+from actors.runtime.placement import reserve
 from actors.runtime.pool import Pool, Supervision
+from actors.runtime.resources import ResourceRequest
 from actors.stream import Stream, Window
 from actors.stream_bench import Receiver, Sender, store_bytes
 from pipeline.data.sampling.feeds import Feed

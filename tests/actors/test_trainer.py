@@ -6,7 +6,8 @@ import pytest
 from actors.runtime.actor import Actor
 from actors.runtime.group import Group
 from actors.runtime.hardware import Hardware
-from actors.runtime.placement import ResourceRequest, reserve
+from actors.runtime.placement import reserve
+from actors.runtime.resources import ResourceRequest
 from actors.trainer import Trainer, TrainerSetup
 from pipeline.training.initialisation import Initialisation
 from tests import tiny

@@ -12,8 +12,9 @@ from safetensors.torch import load_file, save_file
 from actors.capture import Receipt
 from actors.engines.protocol import EngineSetup
 from actors.runtime.hardware import Hardware
-from actors.runtime.placement import ResourceRequest, reserve
+from actors.runtime.placement import reserve
 from actors.runtime.pool import Call
+from actors.runtime.resources import ResourceRequest
 from actors.stream import _Captured, _Underway
 from actors.target_worker import CacheSetup, TargetWorker
 from actors.trainer_group import TrainerGroup

@@ -14,7 +14,7 @@ from jobs import regenerate
 from pipeline.data.chat.answering import content_key, without_replies
 from pipeline.data.journal import line_for
 from pipeline.data.reading.columns import Columns
-from pipeline.data.reading.examples import recognise
+from pipeline.data.reading.recognising import recognise
 from pipeline.data.reading.records import Record
 from pipeline.data.sampling.split import prompts_in
 from pipeline.target.spec import read_target

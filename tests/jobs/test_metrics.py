@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from jobs.reporting.console import counted
-from jobs.reporting.metrics import StepLog, StepMetrics, time_spent
+from jobs.reporting.metrics import StepLog, StepMetrics
+from jobs.reporting.summary import time_spent
 
 FORMATS = Path(__file__).parents[1] / "formats"
 SKIPPED = StepMetrics(

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from actors.runtime.placement import check_held
+from actors.runtime.object_store import check_held
 from jobs.launch import cli
 from jobs.planning import choices, counting
 from jobs.planning.pricing import open_pricer

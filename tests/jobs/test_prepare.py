@@ -18,9 +18,9 @@ import pytest
 
 from pipeline.data import tokenise
 from pipeline.data.reading.columns import Columns
-from pipeline.data.reading.examples import recognise
 from pipeline.data.reading.hub_data import HubData
 from pipeline.data.reading.presets import PRESETS
+from pipeline.data.reading.recognising import recognise
 from pipeline.data.reading.records import MAX_CHARACTERS, Record
 from pipeline.data.reading.remote import shown
 from pipeline.data.reading.sources import find_source

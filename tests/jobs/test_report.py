@@ -17,8 +17,8 @@ from jobs.reporting import clock
 from jobs.reporting.advice import difference_advice, training_advice
 from pipeline.data.chat.answering import content_key
 from pipeline.data.reading.columns import Columns
-from pipeline.data.reading.examples import recognise
 from pipeline.data.reading.options import REFUSABLE
+from pipeline.data.reading.recognising import recognise
 from pipeline.data.reading.records import Record
 from pipeline.decoding.statistics import Score
 from pipeline.serving.figures import Arm, ArmUnderLoad, Comparison, Tried

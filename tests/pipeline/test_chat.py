@@ -12,7 +12,7 @@ from pipeline.data.chat.rendering import Template
 from pipeline.data.chat.template import ChatFormat
 from pipeline.data.reading.columns import Columns
 from pipeline.data.reading.content import SkipRecord
-from pipeline.data.reading.examples import recognise
+from pipeline.data.reading.recognising import recognise
 from pipeline.data.reading.records import Record
 from pipeline.decoding.requests import Generation
 from pipeline.errors import UserError

@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from jobs.reporting.report import token_roles
+from jobs.reporting.samples import token_roles
 from pipeline.attention.cache import KVCache
 from pipeline.decoding.decoder import Decoder
 from pipeline.decoding.estimate import Answer, expected_accepted_counts

@@ -7,7 +7,8 @@ import pytest
 from pipeline.data.reading.batches import side_of
 from pipeline.data.reading.columns import Columns
 from pipeline.data.reading.content import SkipRecord
-from pipeline.data.reading.examples import Tokens, recognise
+from pipeline.data.reading.examples import Tokens
+from pipeline.data.reading.recognising import recognise
 from pipeline.data.reading.records import Record
 from pipeline.data.reading.sources import find_source, with_batches_joined
 from pipeline.data.reading.tally import Tally

@@ -11,7 +11,7 @@ import torch
 from torch.testing import assert_close
 
 from actors.engines.protocol import EngineSetup
-from actors.runtime.placement import Hardware
+from actors.runtime.hardware import Hardware
 from actors.target_worker import TargetWorker
 from pipeline.attention import cache
 from pipeline.decoding.requests import DecodeOptions, Request

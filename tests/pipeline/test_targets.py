@@ -1,5 +1,6 @@
 import json
 import shutil
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 
@@ -206,7 +207,7 @@ def test_default_taps(depth, taps):
 
 
 def test_the_mask_token_is_chosen_in_order_and_never_added():
-    tokenizer = tiny.spec().tokenizer()
+    tokenizer = deepcopy(tiny.spec().tokenizer())
     assert choose_mask_token(replace(tiny.spec(), vocab_size=64), tokenizer) == (47, "the tokenizer's mask token")
     tokenizer.mask_token = None
     assert choose_mask_token(replace(tiny.spec(), vocab_size=64), tokenizer)[0] == 48

@@ -19,8 +19,9 @@ from actors.engines.protocol import EngineSetup
 from actors.engines.sglang import description, switches
 from actors.runtime.actor import Actor
 from actors.runtime.hardware import Hardware
-from actors.runtime.placement import ResourceRequest, reserve
+from actors.runtime.placement import reserve
 from actors.runtime.pool import Pool, Supervision
+from actors.runtime.resources import ResourceRequest
 from actors.stream import submit_capture
 from actors.target_worker import TargetWorker
 from pipeline.errors import UserError

@@ -6,7 +6,8 @@ from typing import Any
 
 from pipeline.data.reading.columns import Columns
 from pipeline.data.reading.content import SkipRecord
-from pipeline.data.reading.examples import Completion, Conversation, Example, Tokens, recognise
+from pipeline.data.reading.examples import Completion, Conversation, Example, Tokens
+from pipeline.data.reading.recognising import recognise
 from pipeline.data.reading.records import Record
 
 

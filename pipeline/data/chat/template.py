@@ -26,7 +26,7 @@ class ChatFormat:
     def __init__(
         self, target: TargetSpec, template_options: dict[str, Any] | None = None, date: str | None = None
     ) -> None:
-        self.tokenizer = target.tokenizer()
+        self.tokenizer, self._rules = target.loaded_tokenizer()
         self.options = template_options or {}
         self.date = date or today()
         self._target = target
@@ -49,7 +49,7 @@ class ChatFormat:
         """Return a digest of the tokenizer, the template and its options. Journals store it."""
         tokenizer = self.tokenizer
         target = self._target
-        rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else self.vocabulary_fingerprint
+        rules = self._rules or self.vocabulary_fingerprint
         special = {name: str(token) for name, token in tokenizer.special_tokens_map.items()}
         return digest(
             [rules, special, template or tokenizer.chat_template, self.options, target.stop_ids, target.vocab_size]

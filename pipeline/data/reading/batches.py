@@ -9,6 +9,8 @@ from typing import Literal
 from pipeline.data.reading.columns import MESSAGE_COLUMNS, PROMPT_COLUMNS
 from pipeline.data.reading.records import Record
 
+# A record with one of these is whole by itself.
+DATA_COLUMNS = {*MESSAGE_COLUMNS, *PROMPT_COLUMNS, "request", "input", "input_ids", "text"}
 NO_REQUEST = (
     "is a batch result whose request is missing; give the file of requests too, as data.path=[REQUESTS,RESULTS]"
 )
@@ -23,14 +25,7 @@ def side_of(record: Record) -> Literal["request", "result"] | None:
     present = {name for name, item in value.items() if item is not None}
     is_request = bool(present & {"body", "params"})
     is_result = bool(present & {"response", "result", "error"})
-    if is_request == is_result or present & {
-        *MESSAGE_COLUMNS,
-        *PROMPT_COLUMNS,
-        "request",
-        "input",
-        "input_ids",
-        "text",
-    }:
+    if is_request == is_result or present & DATA_COLUMNS:
         return None
     return "request" if is_request else "result"
 

@@ -11,6 +11,7 @@ from typing import Any
 from pipeline.data.reading.bodies import holds_body, is_unreadable
 from pipeline.data.reading.columns import CHOSEN_COLUMNS, MESSAGE_COLUMNS, RESPONSE_COLUMNS, Columns
 from pipeline.data.reading.content import Fields, SkipRecord, first_of, structured
+from pipeline.data.reading.marks import is_marked, is_span
 from pipeline.data.reading.messages import is_turn, read_messages, role_of, turn_fields
 from pipeline.data.reading.options import PARAMETERS, SURROUNDINGS, TOOL_KEYS, grammar_in, options_beside
 from pipeline.data.reading.pairs import ColumnTurns
@@ -26,8 +27,6 @@ from pipeline.data.reading.responses import (
 )
 from pipeline.errors import UserError, require
 
-SPAN_MARKS = {"trace_id", "run_type", "span_kind", "attributes", "parent_observation_id"}
-LOG_MARKS = {"call_type", "request_id", "model_parameters", "invocation_params", "extra_body", "sampling_params"}
 MESSAGE_KEYS = {"role", "content", "name", "reasoning", "reasoning_content", "thinking"}
 # Keys that a framework gives a message, and that nobody asks a model for.
 FRAMEWORK_KEYS = {
@@ -249,15 +248,6 @@ def the_one(places: list[Place], part: str) -> list[Place]:
             f"{other.where} has both {places[0].path} and {other.path}. Set data.columns.{part} to one of them.",
         )
     return places[:1]
-
-
-def is_span(record: Place) -> bool:
-    marks = record.fields.keys() & SPAN_MARKS
-    return bool(marks - {"attributes"} or (marks and "name" in record.fields))
-
-
-def is_marked(record: Place) -> bool:
-    return is_span(record) or bool(record.fields.keys() & LOG_MARKS)
 
 
 def _is_a_definition(turn: Any) -> bool:

@@ -27,6 +27,11 @@ class Columns:
     prompt: str | None = option(None, "The column of prompts. Unset: recognised by its name")
     response: str | None = option(None, "The column of replies. Unset: recognised by its name")
 
+    @property
+    def request(self) -> str | None:
+        """The column that the user has named for prompts, or else for chats."""
+        return self.prompt or self.messages
+
     def names(self) -> set[str]:
         """Return the names that a header may have for these columns."""
         paths = [path for path in (self.messages, self.prompt, self.response) if path]

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from pipeline.data.reading.calls import Call, is_marked, the_one, turns_at
+from pipeline.data.reading.calls import Call, the_one, turns_at
 from pipeline.data.reading.columns import CHOSEN_COLUMNS, MESSAGE_COLUMNS, PROMPT_COLUMNS, Columns
+from pipeline.data.reading.marks import is_marked
 from pipeline.data.reading.places import Place
 from pipeline.data.reading.responses import RESPONSE_WORDS, reply_in
 from pipeline.errors import require
@@ -14,13 +15,13 @@ DEEPEST = 7
 
 
 def call_in_columns(record: Place, columns: Columns) -> Call | None:
-    named = columns.prompt or columns.messages
+    named = columns.request
     own = record.at(named) if named else next(record.named(*MESSAGE_COLUMNS, *PROMPT_COLUMNS, "input", "text"), None)
     return Call(own, columns, True) if own else None
 
 
 def find_call(record: Place, columns: Columns) -> Call | None:
-    named = columns.prompt or columns.messages
+    named = columns.request
     call = call_in_columns(record, columns)
     if call is None:
         is_elsewhere = not named and not any(turns_at(place) for place in record.named(*CHOSEN_COLUMNS))

@@ -24,10 +24,14 @@ ITEMS = (*REASONING_PARTS, *CALL_PARTS, *RESULT_PARTS)
 WEIGHTS = ("weight", "loss_weight", "loss", "train")
 
 
+def _has_role(fields: Fields) -> bool:
+    return "role" in fields or "from" in fields
+
+
 def turn_fields(turn: Any) -> Fields:
     """Return a message's own fields. Frameworks put them inside an object, whose class may be the role."""
     fields = fields_of(turn, "a message")
-    if "role" in fields or "from" in fields:
+    if _has_role(fields):
         return fields
     inner = next((fields[name] for name in ("message", "kwargs", "data") if isinstance(fields.get(name), dict)), None)
     kind = fields["id"][-1] if "lc" in fields and isinstance(fields.get("id"), list) and fields["id"] else None
@@ -41,12 +45,12 @@ def turn_fields(turn: Any) -> Fields:
 
 def is_turn(value: Any) -> bool:
     fields = turn_fields(value) if isinstance(value, dict) else {}
-    return "role" in fields or "from" in fields or fields.get("type") in ITEMS
+    return _has_role(fields) or fields.get("type") in ITEMS
 
 
 def role_of(turn: Any) -> str | None:
     fields = turn_fields(turn) if isinstance(turn, dict) else {}
-    if "role" in fields or "from" in fields:
+    if _has_role(fields):
         return ROLES.get(column_name(str(first_of(fields, "role", "from"))))
     is_part = fields.get("type") in (*REASONING_PARTS, *CALL_PARTS)
     return "assistant" if is_part else "tool" if fields.get("type") in RESULT_PARTS else None
@@ -91,7 +95,7 @@ def _with_roles(turns: list[Any]) -> list[Fields]:
     reply: Fields | None = None  # the one that further items belong to
     for turn in turns:
         fields = turn_fields(turn)
-        has_role = "role" in fields or "from" in fields
+        has_role = _has_role(fields)
         kind = fields.get("type")
         is_reply_part = not has_role and kind in (*REASONING_PARTS, *CALL_PARTS)
         if is_reply_part or (kind == "message" and fields.get("role") == "assistant"):

@@ -137,9 +137,8 @@ def _chosen(
     named = {name: file for name, file in named.items() if not (isinstance(file, Path) and is_output(file))}
     require(named, f"{key}: {path} holds no data files. Give files that end in {', '.join(SUFFIXES)}.")
     chosen = files_of_split(path, list(named), split, key) if folder else named
-    return in_natural_order([named[name] for name in chosen]), tuple(
-        map(named.__getitem__, sorted(named.keys() - chosen))
-    )
+    left_out = tuple(named[name] for name in sorted(named.keys() - chosen))
+    return in_natural_order([named[name] for name in chosen]), left_out
 
 
 def _is_data(name: PurePath) -> bool:

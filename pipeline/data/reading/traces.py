@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from pipeline.data.reading.calls import is_span
 from pipeline.data.reading.columns import MESSAGE_COLUMNS, PROMPT_COLUMNS, Columns, column_name
 from pipeline.data.reading.content import Fields
 from pipeline.data.reading.logs import call_in_columns, find_call
+from pipeline.data.reading.marks import is_span
 from pipeline.data.reading.places import Place
 from pipeline.data.reading.records import Record, measured_record
 
