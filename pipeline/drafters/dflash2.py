@@ -20,10 +20,10 @@ class DFlash2Config(DrafterConfig):
     kind = "dflash2"
     architecture = "DFlash2DraftModel"
 
-    conv_kernel_size: int = option(2, "Positions that the convolution spans")
-    conv_group_size: int = option(16, "Channels that share a coefficient of the convolution")
-    selector_rank: int = option(256, "Rank of the selector")
-    selector_top_k: int = option(16, "Tokens that the selector re-ranks")
+    conv_kernel_size: int = option(2, "How many neighbouring proposals the drafter's convolution mixes")
+    conv_group_size: int = option(16, "How many channels share one coefficient of the drafter's convolution")
+    selector_rank: int = option(256, "The rank of the selector, which re-ranks a position's likeliest tokens")
+    selector_top_k: int = option(16, "How many of a position's likeliest tokens the selector re-ranks")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -28,9 +28,9 @@ class DFlyConfig(DrafterConfig):
     can_keep_tokens = True
     stored_names: ClassVar = STORED_NAMES
 
-    enable_hidden_correction: bool = option(True, "Correct the hidden state by the previous token")
+    enable_hidden_correction: bool = option(True, "Add a layer that corrects each proposal by the token before it")
     hidden_correction_intermediate_size: int | None = option(
-        None, "Width of that correction. Unset: see `train.narrow_correction`, or else the hidden size"
+        None, "The width of the correction layer. Unset: by `train.narrow_correction`, or else the hidden size"
     )
 
     def __post_init__(self) -> None:

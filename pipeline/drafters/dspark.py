@@ -23,10 +23,12 @@ class DSparkConfig(DrafterConfig):
     stores_proposals = True
     can_keep_tokens = True
 
-    markov_rank: int = option(256, "Rank of the bias from the previous token")
-    sample_from_anchor: bool = option(True, "Whether the anchor's own position makes the first proposal")
-    enable_confidence_head: bool = option(True, "Train a head that predicts acceptance")
-    confidence_head_with_markov: bool = option(True, "Whether that head reads the previous token")
+    markov_rank: int = option(256, "The rank of the bias that the previous token adds to a proposal's logits")
+    sample_from_anchor: bool = option(
+        True, "Whether the first proposal comes from the position of the last verified token"
+    )
+    enable_confidence_head: bool = option(True, "Train a head that predicts whether a proposal will be accepted")
+    confidence_head_with_markov: bool = option(True, "Whether the confidence head also reads the previous token")
 
     def __post_init__(self) -> None:
         super().__post_init__()

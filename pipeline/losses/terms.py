@@ -64,15 +64,25 @@ class Denominators:
 
 @dataclass(frozen=True)
 class Objective:
-    terms: dict[str, float] = option(MISSING, "The weight of each loss term, as `terms.TERM`")
-    weighting: str = option("dpace", "How slots are weighted: `dpace` or `decay`")
-    own_terms: dict[str, float] = option(
-        dict, "Weights of a drafter's own losses, `confidence` and `selector`. Unset: 1"
+    terms: dict[str, float] = option(MISSING, "The weight of each term in this stage's loss, as `terms.TERM`")
+    weighting: str = option(
+        "dpace",
+        "How the loss weights a block's positions: `dpace` by their effect on the accepted length, or `decay` by "
+        "their distance",
     )
-    eta: float = option(3.0, "How fast `lk_hybrid` turns from KL to TV as the overlap grows")
-    dpace_smoothing: float = option(0.5, "D-PACE's smoothing")
-    decay_gamma: float | None = option(None, "The length of the decay. Unset: by the number of proposals")
-    top_k: int = option(10, "The teacher's tokens that `kl_topk` sums over")
+    own_terms: dict[str, float] = option(
+        dict, "The weights of DSpark's `confidence` loss and DFlash2's `selector` loss. Unset: 1"
+    )
+    eta: float = option(
+        3.0, "How fast the `lk_hybrid` loss turns from KL divergence to total variation as the drafter improves"
+    )
+    dpace_smoothing: float = option(0.5, "For `weighting=dpace`: the least confidence that a position is counted with")
+    decay_gamma: float | None = option(
+        None,
+        "For `weighting=decay`: the positions over which the weight falls by a factor of e. Unset: by the number of "
+        "proposals",
+    )
+    top_k: int = option(10, "How many of the target's likeliest tokens the `kl_topk` loss sums over")
 
     def __post_init__(self) -> None:
         for name, weight in self.terms.items():

@@ -10,9 +10,11 @@ from pipeline.options import option
 
 @dataclass(frozen=True, kw_only=True)
 class Stage(Objective):
-    share: float = option(MISSING, "The stage's part of the steps, relative to the other stages")
+    share: float = option(MISSING, "This stage's share of the steps, relative to the other stages")
     rate: float = option(1.0, "The stage's learning rate, as a multiple of `train.learning_rate`")
-    cooldown: float = option(0.35, "The part of the stage in which its rate falls to the next stage's, or to 0")
+    cooldown: float = option(
+        0.35, "The share of this stage in which its learning rate falls to the next stage's, or to 0"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -149,7 +149,7 @@ def test_help_shows_this_commands_keys_with_their_values_and_meanings(capsys):
         cli.run(command, ["--help", "--all", "data.max_length=77"])
         shown[command] = capsys.readouterr().out
     assert "data.max_length=77" in shown["prepare"]
-    assert "Longer samples are truncated" in shown["prepare"]
+    assert "The most tokens in a sample" in shown["prepare"]
     assert not any(key in shown["prepare"] for key in ("train.", "bench.", "decode."))
     assert "drafter.layers" not in shown["eval"]
     assert [entry.key for entry in entries() if entry.meaning.replace("`", "") not in "".join(shown.values())] == []

@@ -22,10 +22,10 @@ class Columns:
     """The user's choice, for files where the names are unusual or ambiguous."""
 
     messages: str | None = option(
-        None, "The column of chats, or a path such as `log.request.messages`. Unset: recognised by its name"
+        None, "The data's column of chats, or a path such as `log.request.messages`. Unset: found by its name"
     )
-    prompt: str | None = option(None, "The column of prompts. Unset: recognised by its name")
-    response: str | None = option(None, "The column of replies. Unset: recognised by its name")
+    prompt: str | None = option(None, "The data's column of prompts. Unset: found by its name")
+    response: str | None = option(None, "The data's column of replies. Unset: found by its name")
 
     @property
     def request(self) -> str | None:
