@@ -67,7 +67,7 @@ class Capturing:
             self._begun.append((buffer, self._thread.submit(self._fill, buffer, bundle)))
 
     def _with_room(self, buffer: CaptureBuffer, rows: int) -> CaptureBuffer:
-        """Grow at once, and give back what an outlier took once it is some way behind."""
+        """Return a buffer with room for these rows. One that grew for an outlier shrinks again some captures later."""
         self._recent_rows.append(rows)
         if rows <= buffer.address.tokens <= 2 * max(self._recent_rows) + MOST_SPARE_ROWS:
             return buffer

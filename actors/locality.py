@@ -5,7 +5,10 @@ from fractions import Fraction
 
 
 class Router:
-    """A node captures for its own trainers as far as its share of the capturers goes. Others take the rest in turn."""
+    """Sends a trainer's captures to its own node, as far as that node's share of the capturers allows.
+
+    The nodes with capturers to spare take the rest in turn.
+    """
 
     def __init__(self, capturer_nodes: list[str], trainer_nodes: list[str]) -> None:
         self._trainer_nodes = trainer_nodes

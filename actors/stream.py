@@ -32,7 +32,7 @@ def submit_capture(capturers: Pool[Capturer], bundle: Bundle, node: str | None =
 
 @dataclass(frozen=True)
 class Window:
-    """What may be being captured, waiting or being trained on."""
+    """The limits on all that is being captured, waiting or being trained on at one time."""
 
     captures: int
     rows: float = math.inf  # all of one size, so this bounds the bytes
@@ -158,7 +158,7 @@ class Stream:
             self._waits.capturer_wait += seconds * capturers_idle
 
     def _fill_window(self) -> bool:
-        """Return whether it is full, as it is until the micro-batches run out."""
+        """Start captures until the window is full. Return False if the micro-batches ran out first."""
         self._in_training = [(call, underway) for call, underway in self._in_training if not call.done()]
         while dealt := self._next or next(self._feeds, None):
             feed, rank = self._next = dealt
@@ -174,7 +174,7 @@ class Stream:
         return False
 
     def _captures_of(self, lot: Lot | None) -> dict[int, _Captured]:
-        """A new lot lets go of its source's last, which leaves the store once its micro-batches are trained on."""
+        """Return the lot's captures so far. Its source's previous lot is dropped, and is freed once trained on."""
         if lot is None:
             return {}
         if lot not in self._lots:
@@ -182,7 +182,10 @@ class Stream:
         return self._lots[lot]
 
     def _has_room(self, rows: int) -> bool:
-        """A lot that is captured takes up rows, and no place among the captures: the next one is made meanwhile."""
+        """Tell whether the window has room for these rows.
+
+        A lot's finished captures count towards its rows but not its captures, so that the next lot can be captured.
+        """
         if not (self._ahead or self._in_training):
             return True
         in_store = self._in_store()

@@ -135,7 +135,9 @@ class TargetWorker:
         scores, ids = engine.own_scores(input_ids)
         vocabulary = load_vocabulary(target, torch.device("cpu"), torch.float32)
         rebuilt = vocabulary.teacher_logits(buffer.final_hidden.float())
-        check_logits(rebuilt[: len(ids)].gather(1, ids), scores, self._dtype, "The teacher rebuilt from a capture")
+        check_logits(
+            rebuilt[: len(ids)].gather(1, ids), scores, self._dtype, "The head, applied to the engine's states,"
+        )
         return warning
 
     def _compare_taps(self, input_ids: Ints, features: torch.Tensor) -> str | None:
@@ -192,7 +194,7 @@ class TargetWorker:
         return Visit({one.load: run_trial(engine, one.mapped(self._thinking.marked), options) for one in trials}, {})
 
     def usable_version(self, name: str) -> str:
-        """Empty where that engine is absent or too old."""
+        """Return the engine's installed version, or an empty text if it is absent or too old."""
         try:
             ENGINES[name].check_installation(for_capture=False)
         except UserError:

@@ -27,11 +27,12 @@ STREAM_FIGURES = (
     "The store held at most {peak_rows_in_store:.1f} micro-batches, with a window of {window}."
 )
 ROUND_FIGURES = (
-    "Round: DFly's costs {dfly_ratio:.2f} times DSpark's with a narrow correction, "
-    "and {dfly_wide_ratio:.2f} times with a wide one."
+    "Round: proposing with DFly costs {dfly_ratio:.2f} times as much as with DSpark if its correction is narrow, "
+    "and {dfly_wide_ratio:.2f} times if it is wide."
 )
 CAPTURE_FIGURES = (
-    "Capture: from engine to store, a micro-batch takes the processor time of {copies_worth:.1f} plain copies, "
+    "Capture: moving a micro-batch from the engine to the object store takes as much processor time as "
+    "{copies_worth:.1f} plain copies, "
     "which allows {tokens_per_second:,.0f} tokens a second."
 )
 

@@ -59,7 +59,7 @@ def run(invocation: Invocation) -> dict[str, Any]:
 
 
 class Answering:
-    """Opening it reads and checks the prompts, and changes no answer."""
+    """Has the target answer the prompts. Creating it reads and checks them, and changes no stored answer."""
 
     def __init__(
         self, invocation: Invocation, gpus: int, on_progress: Callable[[int, int], None] = lambda done, records: None
@@ -106,7 +106,10 @@ class Answering:
         return self._unanswered / self._asked if self._asked else 1.0
 
     def answer(self, will_train: bool = False, is_enough: Callable[[int], bool] = lambda asked: False) -> int | None:
-        """Ask until `is_enough` says so of the questions asked. Then return the data.limit that is answered whole."""
+        """Answer until all is done, or until `is_enough` is true of the number of questions asked.
+
+        If some are left, return the largest data.limit within which every record is answered.
+        """
         journal = self._journal
         records = self._asked
         save_config(self._settings, self._folder, "regenerate")
@@ -137,7 +140,7 @@ class Answering:
         self._forget_deleted_records()
         say(f"{records} records are in {result}")
         if truncated:
-            logged = " So is a logged reply that was cut off." * self._settings.regenerate.keep_replies
+            logged = " Logged replies that were cut off count too." * self._settings.regenerate.keep_replies
             say(
                 f"{truncated} of them are marked as truncated: an answer reached regenerate.max_new_tokens or "
                 f"data.max_length, or the conversation could not go on, as after a tool call.{logged}"
@@ -156,7 +159,7 @@ class Answering:
                 (usual, _), *_ = others.most_common()
                 say(
                     f"The answers are written with decode.{name}={ours:g}, and {counted(others.total(), 'request')} "
-                    f"in the logs had another, mostly {usual:g}. Set that to follow them."
+                    f"in the logs had another value, mostly {usual:g}. Set decode.{name} to that to match your traffic."
                 )
 
     def _keep(self) -> None:
@@ -229,7 +232,10 @@ class Answering:
         return truncated
 
     def _forget_deleted_records(self) -> None:
-        """Records past `data.limit` are not deleted. On the Hub, only fetching them all would tell."""
+        """Drop the journal's answers to records that are no longer in the data.
+
+        Records past `data.limit` are still in it. A Hub data set would have to be fetched whole to tell, so all stay.
+        """
         wanted = self._questions.keys
         if self._journal.keys - wanted and self._settings.data.limit is not None:
             if any(source.hub for source in self._sources):

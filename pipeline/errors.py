@@ -45,7 +45,7 @@ def lost_connection(error: BaseException | None) -> BaseException | None:
 
 
 def in_one_line(error: BaseException) -> str:
-    """Keep an error's later lines too, where torch puts NCCL's cause, but not the C++ stack behind them."""
+    """Join an error's lines, since torch puts NCCL's cause on later ones, and leave out the C++ stack."""
     return joined_lines(f"{type(error).__name__}: {error}")
 
 

@@ -23,7 +23,7 @@ def looks_like_hub_id(name: str) -> bool:
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """Every node that is given this reads the same commit."""
+    """A folder, or a Hub model at one commit, so that every node reads the same files."""
 
     name: str  # a folder's absolute path, or a Hub id
     key: str = "target.path"  # the setting that it came from
@@ -72,7 +72,7 @@ def find_model(name: str, key: str, revision: str | None = None) -> ModelFiles:
 
 
 def data_set_commit(name: str, revision: str | None) -> str | None:
-    """Return the revision as it is if the Hub cannot say. `datasets` has a cache of its own, and tells the cause."""
+    """Return the revision's commit. If the Hub cannot say, return the revision and leave the error to `datasets`."""
     with suppress(Exception):
         return _current().resolve(name, "dataset", revision).commit
     return revision

@@ -43,7 +43,7 @@ def is_secret(name: object) -> bool:
 
 
 def is_value(text: str) -> bool:
-    """A switch or an interpolation is no secret, whatever its name."""
+    """Tell whether the text could be a secret. A switch or an interpolation cannot, whatever its name."""
     return text not in ("null", "true", "false") and not text.startswith("${")
 
 
@@ -100,7 +100,7 @@ def _places(text: str, is_prose: bool) -> Iterator[tuple[int, int]]:
 
 
 def _in_queries(text: str, is_prose: bool) -> Iterator[tuple[int, int]]:
-    """Any value in a URL's query may be its key. A link in a sentence is for all to read, unless one is that long."""
+    """Yield the places in URLs' queries that may hold a key. In a link within a sentence, only long values count."""
     for query in URL_QUERY.finditer(text):
         for field in QUERY_FIELD.finditer(text, *query.span(1)):
             name, value = field.groups()

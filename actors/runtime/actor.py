@@ -38,11 +38,11 @@ class Actor(Generic[A]):
         self._storing_methods: dict[str, Any] = {}
 
     def call(self, method: Callable[Concatenate[A, P], R], *arguments: P.args, **named: P.kwargs) -> Future[R]:
-        """Ray completes the future by itself, which costs far less than asking about every call at every turn."""
+        """Return a future, which Ray completes by itself. Polling every call would cost far more."""
         return self.send(method.__name__, arguments, named).future()
 
     def send(self, method: str, arguments: tuple[Any, ...], named: dict[str, Any]) -> Ref:
-        """Make a call that was checked where it was written down, as a pool's are."""
+        """Call a method by name, without type checks. A pool checks its calls when they are submitted."""
         return getattr(self._handle, method).remote(*arguments, **named)
 
     def send_storing(self, method: str) -> tuple[Ref, Ref]:

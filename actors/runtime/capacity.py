@@ -9,7 +9,7 @@ MOST_NODES = 4096  # of a kind that an autoscaler may add without limit
 
 
 def present_nodes() -> dict[str, Resources]:
-    """Leave out those that are draining, where Ray starts nothing new."""
+    """Return each living node's resources by its id. Draining nodes are left out, as Ray starts nothing there."""
     draining = cluster_state.get_draining_nodes()
     alive = {node["NodeID"]: dict(node["Resources"]) for node in ray.nodes() if node["Alive"]}
     return {name: resources for name, resources in alive.items() if name not in draining}
@@ -26,7 +26,7 @@ def autoscaled_nodes() -> list[Resources]:
 
 
 def cluster_gpus() -> int:
-    """Count those that the cluster has, or can get."""
+    """Count the GPUs that the cluster has, or that its autoscaler can get."""
     return max(present_gpus(), int(sum(node.get("GPU", 0) for node in autoscaled_nodes())))
 
 

@@ -152,9 +152,9 @@ def _without_monitors() -> Iterator[None]:
 
 @contextmanager
 def _deaf_to_sigterm() -> Iterator[None]:
-    """Slurm and systemd signal every process of a job, and Ray's must last until the driver has saved.
+    """Block SIGTERM in the processes that start meanwhile, and so in the actors that the raylet starts later.
 
-    A process inherits the blocked signals of the thread that starts it, and so actors inherit the raylet's.
+    Slurm and systemd signal every process of a job, and Ray's must last until the driver has saved.
     """
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     try:
@@ -164,14 +164,14 @@ def _deaf_to_sigterm() -> Iterator[None]:
 
 
 def _init(address: str, **options: Any) -> None:
-    """Keep SIGTERM, which Ray would take twice: in Python, to exit without a word, and natively, to dump its stack."""
+    """Connect without Ray's two SIGTERM handlers: Python's exits without a message, and the native one dumps stacks."""
     ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
     with patch.object(utils, "set_sigterm_handler", lambda sigterm_handler: None):
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
 
 
 def _end_head(folder: Path) -> None:
-    """Ray's own shutdown knows nothing of a head that is half started, and may leave its raylet's agents behind."""
+    """Stop every process of the cluster. Ray's own shutdown misses a half-started head and the raylet's agents."""
     processes = []
     for child in psutil.Process().children():
         with suppress(psutil.NoSuchProcess):

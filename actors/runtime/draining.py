@@ -36,11 +36,11 @@ def check_places(placements: Collection[Placement]) -> None:
         if node := _leaving.get((place.group.id.hex(), place.bundle)):
             raise NodeDrained(f"Ray is draining the node {node[:8]}, on which this job runs")
     if _stranded and any(place.group.id.hex() in _stranded for place in placements):
-        raise NodeDrained("Several jobs have lost a node, and each may hold what another now waits for")
+        raise NodeDrained("Several jobs have lost a node, and could wait for each other's GPUs or cores for ever")
 
 
 def hold_vital_nodes() -> None:
-    """Reserve a byte on each until this driver leaves. One without actors would end the moment that it is drained."""
+    """Reserve a byte on the head and the driver's node. Ray ends a draining node at once if nothing is reserved."""
     for node in _vital_nodes():
         placement_group([{"memory": 1}], bundle_label_selector=[{"ray.io/node-id": node}])
 

@@ -44,7 +44,7 @@ class Attempts:
         self._faults.append(fault)
         if len(self._faults) > self._restarts:
             raise UserError(
-                f"Gave up after {len(self._faults)} faults in a row (cluster.max_restarts={self._restarts}). "
+                f"Gave up after {len(self._faults)} failures in a row (cluster.max_restarts={self._restarts}). "
                 f"The first: {self._faults[0]}. Remove that cause and run the same command again."
             ) from self._faults[0]
 

@@ -24,7 +24,7 @@ class Gpu:
 
 
 def visible_gpus() -> list[Gpu]:
-    """Take none of their memory."""
+    """List the GPUs without taking any of their memory."""
     check_driver()
     found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     return [Gpu(one.name, one.total_memory, (one.major, one.minor), one.multi_processor_count) for one in found]
@@ -40,7 +40,7 @@ def check_bf16(gpus: list[Gpu], dtype: str) -> None:
 
 
 def check_driver() -> None:
-    """Do nothing on a machine without NVIDIA's driver, or with a torch that has no CUDA."""
+    """Refuse an NVIDIA driver that is too old for torch. No driver at all, or a torch without CUDA, passes."""
     offered = _drivers_cuda()
     if offered is None or torch.version.cuda is None:
         return
@@ -65,7 +65,7 @@ def _drivers_cuda() -> int | None:
 
 
 def check_compiler() -> None:
-    """Look where Triton does."""
+    """Refuse a machine without a C compiler in the places where Triton looks for one."""
     names = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
     require(
         any(map(shutil.which, names)),
@@ -75,10 +75,10 @@ def check_compiler() -> None:
 
 
 class NodeCheck:
-    """An actor that tries the place of those that come after it."""
+    """An actor that checks a node's GPU before the job's real actors start there."""
 
     def __init__(self, hardware: Hardware) -> None:
-        """Take nothing over: this one keeps no log."""
+        """Unlike other actors, it does not call `hardware.claim`, and so keeps no log."""
         self._dtype = hardware.dtype
 
     def run(self, uses_triton: bool) -> None:

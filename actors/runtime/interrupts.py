@@ -95,7 +95,7 @@ def interruptible() -> Iterator[None]:
 
 
 def _is_importing(frame: FrameType | None) -> bool:
-    """An exception in the middle of a native module's import can abort the process."""
+    """Tell whether an import is under way. An exception in a native module's import can abort the process."""
     return frame is not None and any(
         "<frozen importlib" in one.f_code.co_filename for one, _ in traceback.walk_stack(frame)
     )

@@ -69,7 +69,7 @@ class Log:
         return joined_lines(causes[0]) if causes else None
 
     def hide_secrets(self) -> None:
-        """Overwrite them in place: engines print their arguments. A filter in between would lose a crash's words."""
+        """Overwrite secrets in the file, since engines print their arguments. A pipe could lose a crash's output."""
         if self.file is None or not self.size():
             return
         with self.file.open("r+b") as opened:

@@ -29,7 +29,7 @@ class Nodes:
     is_private: bool = True
 
     def open_to(self, *requests: ResourceRequest) -> "Nodes":
-        """Keep those on which Ray may place an actor of any of these roles."""
+        """Keep the nodes on which Ray may place an actor of any of these roles."""
 
         def is_open(node: Resources) -> bool:
             return any(fits([request.bundle()], [node]) for request in requests if request.count)
@@ -64,13 +64,13 @@ class Nodes:
         return answers
 
     def have_bf16(self) -> bool:
-        """Say whether all their processors do. Those that are yet to come may not."""
+        """Say whether every node's processor has bf16. Without a node to ask, the answer is no."""
         return bool(self.present) and all(self.ask(has_bf16))
 
 
 @contextmanager
 def nodes_at_hand(configured_address: str | None, local_gpus: int) -> Iterator[Nodes]:
-    """Join the user's cluster. A private one is not started for this: its one node would be this machine."""
+    """Yield the nodes of the user's cluster, or else this machine, for which no private cluster is started."""
     if cluster_address(configured_address) is None:
         store = resolve_object_store_memory(estimate_available_memory())
         yield Nodes({"this machine": {"CPU": cores(), "GPU": local_gpus, STORE: store}})

@@ -12,7 +12,7 @@ STORE = "object_store_memory"
 
 
 def check_store(batch_bytes: int, window: int, *roles: list[Placement]) -> float:
-    """A node's store holds what its own actors capture or train on. Return the bytes that the fullest has to spare."""
+    """Refuse a store too small for what its node's actors capture or train on. Return the fewest spare bytes."""
     nodes = present_nodes()
     spare = math.inf
     for name in {place.node for role in roles for place in role}:
@@ -33,7 +33,8 @@ def held_at_least(window: int, requests: list[ResourceRequest], nodes: list[Reso
 def check_held(held: int, batch_bytes: int, store_bytes: float) -> None:
     require(
         held * batch_bytes <= SPILL_THRESHOLD * store_bytes,
-        f"The stream holds up to {held} micro-batches of {batch_bytes / 1e9:.2f} GB, "
+        f"The target's states on their way to the trainers take up to {held} micro-batches of "
+        f"{batch_bytes / 1e9:.2f} GB, "
         f"{held * batch_bytes / 1e9:.2f} GB in all, but a node's object store has {store_bytes / 1e9:.2f} GB and "
         f"spills to disk past {SPILL_THRESHOLD:.0%} of that. Lower cluster.window or train.row_tokens, or enlarge the "
         "store (cluster.store_gb, or ray start --object-store-memory, and /dev/shm).",

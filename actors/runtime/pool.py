@@ -77,7 +77,7 @@ class _Worker:
 
 
 class Pool(Generic[A]):
-    """Its actors have a method `close`, which is called before they end."""
+    """Runs calls on a set of actors. Each must have a method `close`, which is called before it ends."""
 
     def __init__(
         self, placements: list[Placement], supervision: Supervision, start: Callable[[Placement], Actor[A]]
@@ -216,7 +216,7 @@ class Pool(Generic[A]):
         return call
 
     def _begin(self, worker: _Worker, calls: Iterable[Call[Any]]) -> None:
-        """Send beginnings, but none past a plain call, which would then run beside its work."""
+        """Let the actor start on the calls that can work ahead, up to the first plain call, which must run alone."""
         for call in calls:
             if call.beginning is None:
                 return

@@ -27,7 +27,7 @@ class Processor:
 
 
 def has_bf16() -> bool:
-    """Without instructions for it, torch emulates bf16, which is many times slower than fp32."""
+    """Tell whether the processor has bf16 instructions. Emulated, bf16 is many times slower than fp32."""
     return any(map(torch.cpu.get_capabilities().get, BF16_INSTRUCTIONS))
 
 

@@ -21,7 +21,7 @@ LOADED_BYTES = 2**18  # between two looks. Idle processes stay far below it.
 
 @dataclass
 class Pulse:
-    """One actor's. Without a key, as outside a cluster, it tells nobody."""
+    """One actor's reports of progress. Without a key, as outside a cluster, they go nowhere."""
 
     key: str | None = None
     _last_beat: float = 0.0

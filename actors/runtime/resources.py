@@ -53,7 +53,8 @@ def check_fit(requests: list[ResourceRequest], present: list[Resources], possibl
     require(
         fits(bundles, possible),
         f"The job needs {described(requests)}, and that does not fit the cluster's nodes, which have "
-        f"{[int(node.get('GPU', 0)) for node in present]} GPUs. Add nodes, or ask for less under cluster.*.",
+        f"{[int(node.get('GPU', 0)) for node in present]} GPUs. Add nodes, or lower cluster.trainers, "
+        "cluster.capturers or target.tensor_parallel.",
     )
     return possible
 
@@ -95,7 +96,7 @@ def bundles_for(requests: list[ResourceRequest]) -> tuple[list[Resources], list[
 
 
 def side_by_side(requests: list[ResourceRequest]) -> tuple[list[Resources], list[tuple[ResourceRequest, int]]]:
-    """Likewise, with the first two roles dealt over as many bundles as the smaller has actors."""
+    """Like `bundles_for`, but each bundle holds actors of both of the first two roles, so they share a node."""
     first, second, *others = requests
     bundles: list[Resources] = [{} for _ in range(min(first.count, second.count))]
     actors = []
@@ -111,7 +112,10 @@ def side_by_side(requests: list[ResourceRequest]) -> tuple[list[Resources], list
 def choose_bundles(
     requests: list[ResourceRequest], nodes: list[Resources]
 ) -> tuple[list[Resources], list[tuple[ResourceRequest, int]], str]:
-    """Return Ray's strategy too. GPUs fill a node, and so spill over by themselves. Cores have to be spread."""
+    """Return the bundles, each actor's bundle, and Ray's strategy for placing them.
+
+    Actors with GPUs are packed, since they move on to the next node once one is full. Others have to be spread.
+    """
     pair = requests[:2]
     can_pair = len(pair) == 2 and all(one.count and one.gpus % 1 == 0 for one in pair)
     if len(nodes) > 1 and can_pair and pair[0].resource == pair[1].resource:

@@ -29,7 +29,7 @@ def seconds_waited() -> float:
 
 
 def wait_for_turn(group: Any, needs: str, most_seconds: float | None, say: Callable[[str], None]) -> None:
-    """`needs` says what the group is for."""
+    """Wait until Ray grants the placement group. `needs` opens each message, and says what the group is for."""
     global _waited
     began = time.monotonic()
     said_at = None
@@ -43,7 +43,8 @@ def wait_for_turn(group: Any, needs: str, most_seconds: float | None, say: Calla
         require(not is_over, f"{state} Run it later, or set cluster.wait_seconds=null to wait without limit.")
         require(
             said_at is None or not _held_by_entry_point() & lacking.keys(),
-            f"{state} It holds some itself, by an --entrypoint option of ray job submit, and so might wait for ever. "
+            f"{state} The job itself holds some, through an --entrypoint option of ray job submit, and so might wait "
+            "for ever. "
             "Submit it without that option: its actors reserve what they need.",
         )
         say(f"{state} Waiting for its turn, {timedelta(seconds=round(seconds))} so far.")

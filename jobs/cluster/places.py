@@ -83,7 +83,7 @@ class Places:
     def server_pool(
         self, engine: str, target: TargetSpec, longest: int, template_options: dict[str, Any] | None
     ) -> Pool[ServerWorker]:
-        """Start one actor in the first capturer's place, which that must have left."""
+        """Start one actor in the first capturer's place. That capturer must have ended."""
         options = self.engine.options if engine == self.engine.engine else {}
         setup = EngineSetup(
             target, engine, tensor_parallel=self.engine.tensor_parallel, options=options, longest=longest

@@ -62,7 +62,7 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _for_hydra(override: str, flags: Namespace) -> str:
-    """Hydra composes no defaults, so to it every setting is a new key."""
+    """Rewrite an override in Hydra's grammar. Hydra composes no defaults, so each setting is added with `++`."""
     _, equals, value = override.partition("=")
     key = key_of(override)
     check_text(key, value)

@@ -81,7 +81,8 @@ def refuse_changes(folder: Path, then: Values, now: Values) -> None:
     if changes := _described(then, now):
         raise UserError(
             f"{folder} holds a run with other settings: {changes}. Give the settings that it began with to resume. "
-            "To start afresh, choose another output_dir; to start warm, also set train.init_from to this run's export."
+            "To start afresh, choose another output_dir. To start from this run's weights, also set train.init_from "
+            "to its draft folder."
         )
 
 

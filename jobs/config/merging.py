@@ -88,7 +88,10 @@ def _delete(values: Any, key: str) -> bool:
 def _unused(name: str, value: object, keys: list[str]) -> str:
     """Return a warning about a key at the top that nothing refers to, or refuse one that looks like a mistake."""
     holds_settings = isinstance(value, dict) and (name in GROUPS or value.keys() & set(keys))
-    require(not holds_settings, f"The settings of {name} land under '{name}'. Start its file with: # @package _global_")
+    require(
+        not holds_settings,
+        f"The settings in the file of {name} were read as '{name}.KEY'. Start that file with: # @package _global_",
+    )
     close = close_key(name, keys)
     is_misspelt = close is not None and (close.endswith(f".{name}") or abs(len(close) - len(name)) < 2)
     require(not is_misspelt, no_such_setting(name, keys))

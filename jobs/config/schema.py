@@ -309,9 +309,7 @@ class TrainSettings:
     )
     checkpoint_every: Count = option(500, "Steps between checkpoints. A run also saves every few minutes")
     keep_checkpoints: Count = option(2, "How many of the latest checkpoints to keep. The best one is kept too")
-    max_skipped_in_a_row: Count = option(
-        5, "How many steps in a row may be skipped for NaN or infinity before the run stops"
-    )
+    max_skipped_in_a_row: Count = option(5, "Stop once this many steps in a row are skipped for NaN or infinity")
     activation_checkpointing: bool = option(
         False, "Save memory by computing the drafter's layers again in the backward pass"
     )

@@ -87,7 +87,7 @@ def is_among(key: str, names: Collection[str]) -> bool:
 
 
 def is_setting(key: str) -> bool:
-    """Sections count too. What goes into an open one is checked later."""
+    """Tell whether the key is a setting or a section. Any key passes in an open section, and is checked later."""
     return is_among(key, OPEN) or any(is_among(known, [key]) for known, _ in flatten(default_values()))
 
 

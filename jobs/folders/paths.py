@@ -24,7 +24,7 @@ def is_rays_copy(path: Path) -> bool:
 
 
 def is_submitted() -> bool:
-    """Such a job's working directory is not the user's: it is Ray's copy, or wherever the head was started."""
+    """Tell whether `ray job submit` started this job, whose working directory is then not the user's."""
     return SUBMITTED in os.environ or is_rays_copy(Path.cwd())
 
 

@@ -41,7 +41,7 @@ class Audience:
         return cls(folder, USUAL_FILE & ~umask, status.st_gid if status.st_mode & stat.S_ISGID else os.getegid())
 
     def can_read(self, file: Path) -> bool:
-        """A folder that lies above the outputs too guards them just as well."""
+        """Tell whether they can read this file. A closed folder that also lies above the outputs does not count."""
         file = real_path(file)
         own_folders = [above for above in file.parents if not self.folder.is_relative_to(above)]
         can_enter = all(self._has(above, stat.S_IXGRP, stat.S_IXOTH) for above in own_folders)
@@ -67,7 +67,7 @@ def as_private_as(inputs: dict[str, list[str]], folder: Path) -> Iterator[None]:
 
 
 def _is_open(source: str, audience: Audience) -> bool:
-    """Who else may read a URL or a Hub data set is not known, nor who could read what Ray has uploaded."""
+    """Tell whether the audience can read all of a source. URLs, Hub data sets and Ray's uploads count as private."""
     if is_url(source.removeprefix("file://")):
         return False
     path = local_path(source)
@@ -83,7 +83,7 @@ def _files_at(path: Path) -> list[Path]:
 
 
 def _close_earlier_outputs(holders: list[Path], audience: Audience) -> None:
-    """They were written from other sources. One that the user has opened to a group alone stays so."""
+    """Make the outputs of earlier jobs private, unless the user has opened one to a group alone."""
     for file in (file for holder in holders for file in _files_at(holder)):
         mode = stat.S_IMODE(file.stat().st_mode)
         if (mode & stat.S_IROTH or mode == audience.mode) and _is_ours(file, audience.folder):

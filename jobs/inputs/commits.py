@@ -11,7 +11,7 @@ RESUMING = ("build", "regenerate", "train")
 
 
 def commits_for(command: str, folder: Path) -> Commits:
-    """A job that has neither an answer nor a checkpoint to go on from asks the Hub afresh."""
+    """Return the commits that the folder's work began with. Without an answer or a checkpoint there are none."""
     commits = Commits()
     if command not in RESUMING:
         return commits

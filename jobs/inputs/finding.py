@@ -56,7 +56,7 @@ def found_inputs(settings: Settings, folder: Path, is_handed_out: bool = False) 
 
 
 def _note_on(name: str, key: str, error: str, folder: Path) -> str | None:
-    """Add to an error about this input."""
+    """If the error is about this input, return a sentence on where it was looked for."""
     if name not in error or is_url(name):
         return None
     if Path(name).is_relative_to(folder / UPLOADS):

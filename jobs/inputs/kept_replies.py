@@ -23,7 +23,7 @@ CANDIDATES = 48  # records from all over the data, of which the fittest are scor
 def check_author(target: TargetSpec, chat: ChatFormat, examples: Iterable[Example]) -> None:
     replies = _fittest(chat, examples)
     if not replies:
-        warn("The logged replies are not checked, as none of those that were drawn can be trained on.")
+        warn("The logged replies are not checked, as none of those picked for the check can be trained on.")
         return
     say("Checking that the target could have written the logged replies. It runs once on this machine's processor.")
     try:
@@ -33,15 +33,15 @@ def check_author(target: TargetSpec, chat: ChatFormat, examples: Iterable[Exampl
         return
     require(
         not excess.is_foreign,
-        f"The logged replies do not look like those of {target.source.name}: over {excess.tokens} of their tokens, "
-        f"it is {excess.mean:.2f} nats a token more surprised than it would be by its own. Unset {KEEP_REPLIES} to "
-        "have it answer anew, or give the target.path and data.template_options that served them. "
-        "`blockdraft train` takes them unchecked.",
+        f"The logged replies do not look like those of {target.source.name}: the target finds them too unlikely "
+        f"(by {excess.mean:.2f} nats a token, over {excess.tokens} tokens). Unset {KEEP_REPLIES} to "
+        "have it write new replies, or give the target.path and data.template_options that wrote them. "
+        "`blockdraft train` trains on them without this check.",
     )
 
 
 def _fittest(chat: ChatFormat, examples: Iterable[Example]) -> list[Logged]:
-    """A grammar forces tokens, and a prompt that is cut hides reasons for them, so such replies come last."""
+    """Pick the replies to score. Those with a grammar or a very long prompt come last, as they score unfairly."""
     found = []
     for example in examples:
         with suppress(SkipRecord):

@@ -70,7 +70,7 @@ def with_options(origin: Origin, options: Values) -> Origin:
 
 
 def with_stored_options(origin: Origin, options: Values) -> Origin:
-    """Stored settings have a mask, or the name of a variable, in a secret's place."""
+    """Add template options from saved settings, where a mask or a variable's name stands for each secret."""
     hidden = [name for name, value in options.items() if re.search(r"\*\*\*|\$\{", str(value))]
     plain = {name: value for name, value in options.items() if name not in hidden}
     return with_options(replace(origin, withheld_options=hidden), plain)
@@ -79,9 +79,9 @@ def with_stored_options(origin: Origin, options: Values) -> Origin:
 def trained_options(origin: Origin, given: Values) -> Values:
     """Return the template options that the drafter was trained with, under those that are given."""
     if taken := sorted(origin.template_options.keys() - given.keys()):
-        say(f"As in the drafter's training, data.template_options has {', '.join(taken)}.")
+        say(f"From the drafter's training, data.template_options takes {', '.join(taken)}.")
     for name in sorted(set(origin.withheld_options) - given.keys()):
-        warn(f"The drafter does not hold the data.template_options.{name} of its training. Set it as you serve it.")
+        warn(f"The drafter was trained with data.template_options.{name}, and does not store its value. Set it again.")
     return origin.template_options | given
 
 

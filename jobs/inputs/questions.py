@@ -109,7 +109,7 @@ class Questions:
         return min(places, default=None)
 
     def unanswered(self) -> Iterator[Question]:
-        """The sources take turns, so that answering which is cut short has the first records of each."""
+        """Yield the questions from each source in turn, so that a job which is cut short has the start of each."""
         for place, record in heapq.merge(*self._records(), key=lambda placed: placed[0][1]):
             entry = self.entries.get(place)
             if entry is not None and not entry.is_kept and entry.key not in self._journal.keys:
@@ -156,7 +156,10 @@ class Questions:
         return replace(entry, refusable=example.refusable)
 
     def _entry_of_chat(self, example: Conversation, member: Membership) -> Entry:
-        """Which turns are a record's own changes as others come and go. An answer from before then still does."""
+        """Return a chat's entry, under the key of an earlier answer if there is one that still serves.
+
+        Which turns are a record's own changes as other records are added or removed, and its key changes with that.
+        """
         places = reply_places(example)
         history = [turn for turn, place in enumerate(places[:-1]) if example.messages[place]["content"] is not None]
         kept = [turn for turn in history if self._data.last_turn_only or turn in member.others_turns]

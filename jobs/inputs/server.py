@@ -53,7 +53,7 @@ def open_server(settings: Settings, target: TargetSpec, is_first_contact: bool =
 
 
 def _quoted(reason: object) -> str:
-    """Hide secrets first, as one that is cut in two would no longer be found."""
+    """Shorten a server's error to one line. Secrets are hidden first, as one cut in two would not be found."""
     return joined_lines(scrubbed(str(reason or "no reason given")))
 
 

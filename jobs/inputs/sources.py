@@ -114,7 +114,7 @@ def prepare_sources(
         if summary["reasoning_left_out"]:
             say(
                 f"  The reasoning of {counted(summary['reasoning_left_out'], 'record')} is left out, as the target's "
-                "prompt leaves no place for it. If you serve with reasoning on, say so in data.template_options."
+                "prompt leaves no place for it. If you serve with reasoning, switch it on in data.template_options."
             )
     return results
 

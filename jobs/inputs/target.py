@@ -46,7 +46,7 @@ def open_target(chosen: TargetSettings, with_weights: bool = True) -> TargetSpec
 
 
 def as_served(target: TargetSpec, settings: Settings) -> TargetSpec:
-    """Where no other is planned for, the engine that runs the target is the one that will serve it."""
+    """Give the target the serving engine's way to join text parts: plan.serve_with's, or else target.engine's."""
     is_unplanned = settings.plan.serve_with == PlanSettings().serve_with and settings.target.engine in SERVERS
     server = SERVERS[settings.target.engine if is_unplanned else settings.plan.serve_with]
     return replace(target, part_separator=server.part_separator)
@@ -84,7 +84,7 @@ def is_retargeted(origin: Origin, target: TargetSpec) -> bool:
 
 
 def revision_for(chosen: TargetSettings, origin: Origin) -> str | None:
-    """The name of a drafter's own target means the drafter's commit, unless another is chosen."""
+    """Return the chosen revision, or else the drafter's commit if the target is the one that the drafter names."""
     return chosen.revision or (origin.target_revision if chosen.path in (None, origin.target) else None)
 
 
@@ -97,7 +97,7 @@ def kept_merge(chosen: TargetSettings, origin: Origin, drafter: Path) -> TargetS
         if is_adapter(files := find_target(named, origin.target_revision)):
             base_of(files)
     except UserError:
-        say(f"The adapter {named} or its base cannot be found, so the merged model in {merged} stands for it.")
+        say(f"The adapter {named} or its base cannot be found, so the merged model in {merged} is used instead.")
         target = open_target(replace(chosen, path=str(merged), revision=None))
         return replace(target, adapter=ModelFiles(named, commit=origin.target_revision))
     return None

@@ -18,7 +18,7 @@ BASE = "base_model_name_or_path"
 
 
 def forget_earlier_uploads(data: list[str], folder: Path) -> None:
-    """A record that the user has deleted must not live on in the copy of an earlier upload."""
+    """Delete the earlier copies of this data, so that a record which the user has deleted does not live on."""
     homes = list((folder / UPLOADS).glob("*-*"))
     used = [home for home in homes if any(f"/{home.name}/" in name for name in data)]
     inputs = {home.name.partition("-")[0] for home in used}
@@ -28,6 +28,7 @@ def forget_earlier_uploads(data: list[str], folder: Path) -> None:
 
 
 def lasting_input(name: str, key: str, folder: Path, data: list[Path]) -> str:
+    """Return a path to this input that outlasts the job: its own, or that of a copy in `folder`."""
     path = local_path(name)
     if is_url(name.removeprefix("file://")) or not (is_rays_copy(path) and is_here(str(path))):
         return existing_path(name)

@@ -26,7 +26,7 @@ from pipeline.hub import resolving_with
 
 
 def invocations_of(command: str, arguments: Arguments) -> list[Invocation]:
-    """Return them all, so that a mistake in a sweep's last job is found before its first one runs."""
+    """Read every job of a sweep, so that a mistake in the last is found before the first one runs."""
     found: list[Invocation] = []
     compose(arguments, lambda written: found.append(invocation_of(command, written)))
     return found
@@ -55,7 +55,7 @@ def carry_out(command: str, arguments: Arguments) -> None:
 
 
 def _run(command: str, invocation: Invocation) -> Any:
-    """Every command resumes, so one whose node is drained moves by beginning again."""
+    """Run the command, and start it again if one of its nodes is drained. Every command resumes."""
     while True:
         try:
             return _run_once(command, invocation)

@@ -23,13 +23,13 @@ def checkpoints_in(root: Path) -> Checkpoints:
 
 
 def reads_prompts_as_today(run: Path) -> bool:
-    """An earlier release's build may have read and joined the same prompts otherwise."""
+    """Tell whether the run's prompts were read and joined by today's rules, and not an earlier release's."""
     checkpoint = checkpoints_in(run / "checkpoints").latest(lambda warning: None)
     return checkpoint is not None and checkpoint.state.data_rules == SPLIT_RULES
 
 
 def upgrade_checkpoint(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """One that has been edited gets no digest, and so counts as damaged."""
+    """Return the stored state in today's format. One that was edited gets no digest, and so counts as damaged."""
     if stored["format"] == FORMAT_VERSION:
         return stored
     values = {**NOT_YET_STORED, **stored["state"]}
@@ -42,7 +42,10 @@ def upgrade_checkpoint(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def has_fingerprint(target: TargetSpec, stored: str) -> bool:
-    """Checkpoints store 16 digits of it. Before format 3, it covered all safetensors files and no code."""
+    """Tell whether a stored fingerprint, whole or its first 16 digits, is this target's.
+
+    Before format 3, it covered all safetensors files and no code.
+    """
     if stored in (target.fingerprint, target.fingerprint[:16]):
         return True
     earlier = digest(list(digests_of(target.files, ["config.json", *target.files.matching("*.safetensors")]).values()))

@@ -39,7 +39,7 @@ def upgrade_journal(path: Path, target: TargetSpec, chat: ChatFormat) -> None:
 
 
 def as_released(example: Conversation, chat: ChatFormat) -> Conversation:
-    """The releases keyed a message by its text parts run together. That stands where it gives the same prompt."""
+    """Return the chat with each message's text parts joined, as the releases keyed it, if the prompt is the same."""
     messages = [{name: value for name, value in one.items() if name != "parts"} for one in example.messages]
     joined = replace(example, messages=messages)
     return joined if joined != example and chat.prompt(joined) == chat.prompt(example) else example

@@ -70,7 +70,7 @@ def rebuilt_record(invocation: Invocation, target: TargetSpec, state: RunState) 
 
 
 def sources_of_run(settings: Settings, state: RunState) -> list[Source]:
-    """The first release read all of a folder, whatever its files were called."""
+    """Find the data as the run did. The first release read all of a folder, whatever its files were called."""
     if state.data_rules > 1:
         return training_sources(settings)
     sources = data_sources(settings.data, "answers.jsonl", lambda file: False)
@@ -78,7 +78,7 @@ def sources_of_run(settings: Settings, state: RunState) -> list[Source]:
 
 
 def prepared_for_run(data: DataSettings, target: TargetSpec, sources: list[Source], state: RunState) -> list[Prepared]:
-    """What a run has begun on is not refused, though more of its records may be known to be unusable by now."""
+    """Tokenise the data as the run did. It is not refused, even if today's rules skip more of its records."""
     joined = state.data_rules >= FIRST_TO_JOIN
     return prepare_sources(replace(data, max_skipped=1), target, sources, str(state.date), joined)
 
@@ -133,8 +133,8 @@ def _find_data(
     require(
         cached or settings.train.accept_changed_data,
         f"{folder} began with an earlier blockdraft, and data.path now gives other tokens or masks than it trained on. "
-        "If the data or its settings have changed, change them back. If not, this version reads the data more "
-        "rightly: set train.accept_changed_data=true to go on with that.",
+        "If the data or its settings have changed, change them back. If not, this version has corrected how the "
+        "data is read: set train.accept_changed_data=true to go on with the new tokens.",
     )
     which = "its own, from the cache" if cached else "the new ones, and keeps its length"
     warn(f"data.path now gives other tokens or masks than this run began on. It goes on with {which}.")
@@ -142,7 +142,7 @@ def _find_data(
 
 
 def _data_settings(settings: Settings, folder: Path, state: RunState) -> Iterator[DataSettings]:
-    """Yield today's, and then those that a recipe may have had when the run began."""
+    """Yield today's data settings, and then those that a recipe may have had when the run began."""
     yield settings.data
     if file := saved_file(folder, "train"):
         saved = {f"data.{name}": value for name, value in read_saved(file).get("data", {}).items()}

@@ -13,7 +13,7 @@ from pipeline.data.sampling.split import HELD_OUT_SHARE, Split, prompt_key, prom
 
 
 def hold_out_records(sources: Sequence[Prepared], count: int) -> Split:
-    """The first held a file's records out by their number."""
+    """Split as the first release did, which held a file's records out by their number."""
     used = []
     prompts = []
     for source in sources:
@@ -25,7 +25,7 @@ def hold_out_records(sources: Sequence[Prepared], count: int) -> Split:
 
 
 def hold_out_first_prompts(sources: Sequence[Prepared], count: int) -> Split:
-    """The second held a prompt out with every record whose first trained reply follows it."""
+    """Split as the second release did: a prompt goes with every record whose first trained reply follows it."""
     keys = [[prompt_key(_first_prompt(source, record)) for record in range(source.tally.kept)] for source in sources]
     sizes = [Counter(own) for own in keys]
     room = [int(len(own) * HELD_OUT_SHARE) for own in keys]

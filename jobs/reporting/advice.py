@@ -29,7 +29,7 @@ def training_advice(scores: list[Score], epochs: float, is_unseen: bool) -> str:
     passes = f"{count} pass{'' if count == '1' else 'es'} over the data"
     if max(lengths) < 1 + NOTICEABLE:
         return (
-            f"The score stayed at {lengths[-1]:.2f} through {passes}: next to no proposal is accepted on unseen "
+            f"The score stayed at {lengths[-1]:.2f} through {passes}: almost no proposal is accepted on unseen "
             "prompts. The run gives no sign that more steps would help. Check that the answers are the target's own, "
             "and that the prompts are like those it is scored on, and add data."
         )

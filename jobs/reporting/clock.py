@@ -24,7 +24,7 @@ class WholeTime:
 
 
 class Clock:
-    """It runs from when it is made, and leaves the folder alone until `keep`."""
+    """Counts from when it is created, and writes nothing to the folder until `keep` is called."""
 
     def __init__(self, folder: Path) -> None:
         self._began = time.monotonic()

@@ -47,7 +47,7 @@ def accepted_length(figures: Acceptance) -> str:
 
 
 def accepted_on(figures: Acceptance) -> str:
-    """Earlier releases stored an interval for any two prompts."""
+    """Say how many prompts were measured, with the interval if they are enough. Releases stored one for any two."""
     interval = figures.accept_length_interval if figures.prompts >= FEWEST_PROMPTS else None
     return f"{counted(figures.prompts, 'prompt')} (95% interval: {span(interval)})"
 
@@ -58,7 +58,7 @@ def trained_on(measured: Measurement) -> str:
 
 
 def loads_table(measured: Measurement) -> Table:
-    """It is empty for an earlier release's figures, which have no intervals and no rival."""
+    """Tabulate the speed at each load. An earlier release's figures have no rival, and so give no rows."""
     heads = [
         Cell("Requests at once"),
         Cell("Speed-up", "95% interval"),

@@ -38,7 +38,7 @@ class Unreachable(Exception):
 
 
 def mode_of(chosen: WandbSettings) -> str:
-    """Only the key or the variable chooses to upload. An API key may be there for other programs."""
+    """Return the mode from wandb.mode or WANDB_MODE. An API key alone uploads nothing: it may be for other programs."""
     mode = chosen.mode or os.environ.get("WANDB_MODE") or "offline"
     require(mode in MODES, f"WANDB_MODE is {mode!r}. Set it to online, offline or disabled.")
     return MODES[mode]
@@ -108,7 +108,7 @@ class Segment:
         self._run.config.update(config, allow_val_change=True)
 
     def log(self, row: Row) -> None:
-        """W&B drops a row whose number it has had. Offline, it does not know where the earlier segments ended."""
+        """Log the next row. Offline it is numbered here, as W&B would count from 0 again and drop repeated numbers."""
         self.latest |= {**row, "_step": self.latest.get("_step", -1) + 1}
         self._run.log(row, step=None if self.is_online else self.latest["_step"], commit=True)
 
@@ -122,7 +122,7 @@ class Segment:
         self.log(row)
 
     def finish(self, status: int) -> None:
-        """W&B takes 0 for finished, and any other for failed, unless it was told of a pre-emption."""
+        """End the run. W&B shows status 0 as finished and any other as failed, so a stop is marked as a pre-emption."""
         if status == STOPPED:
             self._run.mark_preempting()
         folder = shlex.quote(self._run.settings.sync_dir)
@@ -200,7 +200,7 @@ def _asking(patience: float = float("inf")) -> Iterator[None]:
 
 @contextmanager
 def _without_arguments() -> Iterator[None]:
-    """W&B records the command line, which may hold secrets."""
+    """Hide the command line from W&B, which would record it with any secrets in it."""
     arguments = sys.argv
     sys.argv = arguments[:1]
     try:

@@ -60,13 +60,13 @@ def time_spent(steps: list[StepMetrics], on_gpus: bool) -> TimeSpent:
     capturers = math.fsum(metrics.capturer_wait for metrics in steps) / (seconds or 1)
     if abs(trainers - capturers) < BALANCED:
         side = "neither"
-        advice = "The two sides are in balance."
+        advice = "The target and the trainers keep pace with each other."
     elif trainers > capturers:
         side = "capture"
-        advice = "Capture needs more GPUs: raise cluster.capturers." if on_gpus else "Capture is the slower side."
-        advice += " If samples repeat, cache.budget_gb spares it work."
+        advice = "The target needs more GPUs: raise cluster.capturers." if on_gpus else "The target is the slower side."
+        advice += " If samples repeat, cache.budget_gb keeps its states for the next epoch."
     else:
         side = "training"
         advice = "Training needs more GPUs: raise cluster.trainers." if on_gpus else "Training is the slower side."
-    waits = f"Trainers waited for features {trainers:.0%} of the time, and capturers for room {capturers:.0%}."
+    waits = f"The trainers waited for the target {trainers:.0%} of the time, and the target for them {capturers:.0%}."
     return TimeSpent(seconds, trainers, capturers, side, f"{waits} {advice}")

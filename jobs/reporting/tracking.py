@@ -36,7 +36,7 @@ KEPT = {"id": "WANDB_RUN_ID", "entity": "WANDB_ENTITY", "project": "WANDB_PROJEC
 
 
 class Tracker:
-    """Enter it first, so that it finishes last. It is started once a job has passed its checks."""
+    """Logs a job to W&B. Enter it first, so that it finishes last, and start it once the job has passed its checks."""
 
     def __init__(self, invocation: Invocation) -> None:
         self.clock = Clock(invocation.folder)
@@ -151,7 +151,7 @@ class Tracker:
             self._send(lambda segment: segment.log_report(*report))
 
     def _log_once(self, axis: str, row: Row) -> None:
-        """A step that is done again has the same figures."""
+        """Log the row unless W&B has its step already. A step that is done again has the same figures."""
         if self._segment is not None and row[axis] > self._segment.latest.get(axis, 0):
             self._send(lambda segment: segment.log(row))
 

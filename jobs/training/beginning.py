@@ -34,7 +34,7 @@ INIT_FROM = "train.init_from"
 
 
 def require_inputs(settings: Settings, command: str) -> None:
-    """For work that has not begun."""
+    """Refuse to begin a new run without a target and data."""
     require(
         settings.target.path and settings.data.path,
         f"{command} needs your model and your data, as target.path=MODEL data.path=DATA. "
@@ -77,7 +77,7 @@ def new_record(job: Job, data: TrainingData, date: str, folder: Path, choices: d
 
 
 def _lengths_trained(init_from: str | None, data: TrainingData) -> dict[str, Any]:
-    """A warm start has also seen what its first drafter did, which may not be known."""
+    """Return the longest sample that the drafter has seen. That includes train.init_from's, which may be unknown."""
     own = max(int(replies.stops.max(initial=0)) for replies in data.replies)
     earlier = origin_of(find_drafter(init_from, INIT_FROM)).longest_trained if init_from else 0
     if earlier is None or earlier > own:

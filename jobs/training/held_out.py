@@ -26,7 +26,7 @@ class Scores:
         return self.scorer is not None and step % self.every == 0
 
     def catch_up(self, step: int) -> None:
-        """Take what a stopped job saved for scoring, up to `step`, and did not get to."""
+        """Score the checkpoints up to `step` that a stopped job saved and did not score."""
         self._mark_best()  # a job may have been killed between a checkpoint and its link
         for saved in self.checkpoints.steps():
             if saved <= step and self.is_due(saved) and not self._is_scored(saved):

@@ -46,7 +46,7 @@ class Prompts:
 
 
 def prompt_sources(settings: Settings) -> list[Source]:
-    """Return none where the prompts are held out of the data."""
+    """Return the sources of the prompts to measure on, or none if those are held out of the data."""
     path = settings.eval.path or (str(CORPUS / "held-out.jsonl") if is_demo(settings.data) else None)
     return eval_sources(path, settings.data.encoding) if path else []
 
@@ -56,7 +56,7 @@ def given_sets(settings: Settings, sources: list[Source], reader: PromptReader) 
 
 
 def given_prompts(sets: dict[str, list[Prompt]], reader: PromptReader, data: TrainingData) -> Prompts:
-    """Some may be trained on, if they were given only once the run had begun."""
+    """Make requests of eval.path's prompts. Some may be in the training data, if they were given after the start."""
     return Prompts(reader.request_sets(sets), data.are_trained_on(reader.as_measured(sets)))
 
 

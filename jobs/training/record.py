@@ -98,7 +98,7 @@ class RunRecord:
 
 
 def write_record(record: RunRecord, run: Path) -> None:
-    """The data is copied, since the cache that it lies in may be emptied, and does not move with the run."""
+    """Write the record with a copy of the data, since the cache may be emptied and does not move with the run."""
     folder = run / RECORD
     shutil.rmtree(folder, ignore_errors=True)
     data = record.data

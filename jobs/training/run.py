@@ -110,7 +110,7 @@ def _sampler(job: Job, record: RunRecord) -> Sampler:
     parts = [Part(*part) for part in zip(record.data.prepared, replies, weights, strict=True)]
     require(
         settings.data.weights is None or all(map(len, replies)),
-        "A source in data.path has only replies that another has too, or that eval.path measures, so it cannot have "
-        "a share of data.weights. Take it out of both lists.",
+        "A source in data.path has nothing left to train on, as its replies are all in another source or in eval.path. "
+        "Take it out of data.path and data.weights.",
     )
     return Sampler([part for part in parts if len(part.replies)], options)

@@ -20,12 +20,12 @@ ALL_MEASURED = (
 
 
 def prompts_to_hold_out(settings: Settings) -> int:
-    """None are needed beside `eval.path`, nor beside the demo's corpus, which has a file of them."""
+    """Return how many to hold out: none if eval.path gives prompts, or for the demo, which has a file of them."""
     return settings.eval.prompts if not is_demo(settings.data) and not settings.eval.path else 0
 
 
 def split_data(settings: Settings, prepared: list[Prepared], measured: list[Measured]) -> Split:
-    """What is measured is left out of training, with all of its conversation."""
+    """Leave the measured prompts' conversations out of training, or hold some out if none are given."""
     if not measured:
         return hold_out_conversations(prepared, prompts_to_hold_out(settings))
     split = leave_out(prepared, measured)

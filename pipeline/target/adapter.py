@@ -74,7 +74,7 @@ def merged(adapter: ModelFiles, trust_remote_code: bool, with_weights: bool = Tr
 
 
 def _is_whole(folder: Path, names: list[str], with_weights: bool) -> bool:
-    """Whoever clears a cache may take only its large files."""
+    """Tell whether the merged model has all its files. Whoever clears a cache may delete only the large ones."""
     try:
         for name in weight_files(ModelFiles(str(folder))) if with_weights else ():
             safe_open(folder / name, "pt")  # which checks the file's length
@@ -115,7 +115,7 @@ def _check_can_merge(adapter: ModelFiles, base: ModelFiles, trust_remote_code: b
 
 
 def _untie_if_changed(model: Any, adapter: Path) -> None:
-    """A change to a tied head or embedding would be merged into both."""
+    """Untie the head from the embedding if the adapter changes either, or the change would go into both."""
     head = model.get_output_embeddings()
     embedding = model.get_input_embeddings()
     names = [name for name, module in model.named_modules() if module in (head, embedding)]

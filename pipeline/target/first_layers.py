@@ -167,7 +167,7 @@ class _Loader:
 
 
 def _on_a_cpu(target: TargetSpec) -> dict[str, Any]:
-    """Where it sees a GPU, Transformers would keep these formats for kernels that need one."""
+    """Return the options that dequantise FP8 and MXFP4, which Transformers would keep if it saw a GPU."""
     from transformers import FineGrainedFP8Config, Mxfp4Config
 
     formats = {"fp8": FineGrainedFP8Config, "mxfp4": Mxfp4Config}

@@ -48,7 +48,7 @@ def empty_model(stored: dict[str, Any]) -> Any:
 
 
 def can_dequantise(method: str | None) -> bool:
-    """Transformers would load the weights of a method that it does not know as if they were plain, without scales."""
+    """Tell whether Transformers knows the method. If not, it would load the weights as plain, without scales."""
     if method is None:
         return True
     from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING

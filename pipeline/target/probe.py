@@ -86,7 +86,7 @@ def check_taps(
     for tap, states in by_tap.items():
         require(
             states.isfinite().all() and states.any(-1).all(),
-            f"The {engine} engine's tap of layer {tap} is empty or not finite. {cure}",
+            f"What the {engine} engine gives for layer {tap} is empty or not finite. {cure}",
         )
     for first, second in combinations(taps, 2):
         require(
@@ -102,7 +102,7 @@ def check_taps(
         hint = "" if other is None else f", and it is nearer to layer {other}'s"
         require(
             error < tap_tolerance(tap, features.dtype, quantised) and other is None,
-            f"The {engine} engine's tap of layer {tap} is not that layer's output in Transformers: "
+            f"What the {engine} engine gives for layer {tap} is not that layer's output in Transformers: "
             f"they differ by {error:.1%}{hint}. {cure}",
         )
     return list(taps[len(reached) :])

@@ -28,7 +28,7 @@ class Quantisation:
             raise UserError(f"target.path: the quantisation in {folder} is damaged ({error}). Mend it.") from error
 
     def bits(self, module: str) -> float:
-        """For a matrix in a layer, or for its experts."""
+        """Return the bits of each weight in a layer's matrix, or in its experts."""
         if self._has_fp4_experts and EXPERTS.search(module):
             return 4
         names = {module, EXPERTS.sub("experts", module)}
@@ -41,7 +41,7 @@ class Quantisation:
         return self._section.get("lm_head") is True or (is_integer and self.bits("lm_head") < 8)
 
     def _names_and_bits(self) -> list[tuple[list[str], int]]:
-        """The first that names a module counts."""
+        """Return lists of modules' names, each with its bits. The first list that names a module counts."""
         section = self._section
         left_out = [name for key in LEFT_OUT for name in section.get(key) or ()]
         left_out += [f"re:{name[2:]}" for name in section.get("dynamic") or () if name.startswith("-:")]  # GPTQ's

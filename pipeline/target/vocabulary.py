@@ -121,7 +121,7 @@ def foresee_vocabulary(target: TargetSpec, config: TargetConfig, folder: Path) -
 
 
 def _outer(modules: Iterable[str]) -> list[str]:
-    """What lies in a numbered layer or a prediction module belongs to something else. The shortest name comes first."""
+    """Return the modules outside numbered layers and prediction modules, the shortest name first."""
     return sorted((name for name in modules if not re.search(r"(^|\.)(\d+|mtp\w*)\.", name)), key=len)
 
 

@@ -64,7 +64,7 @@ def test_a_job_that_waits_can_be_stopped_or_give_up_and_leaves_the_queue(other_j
 def test_a_job_does_not_wait_for_what_its_own_driver_holds(other_job, monkeypatch):
     _internal_kv_put("_ray_internal_job_info_mine", json.dumps({"entrypoint_num_cpus": 1}), namespace="job")
     monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", json.dumps({"metadata": {"job_submission_id": "mine"}}))
-    with pytest.raises(UserError, match="by an --entrypoint option"), reserve(ONE, CPU, 10):
+    with pytest.raises(UserError, match="an --entrypoint option"), reserve(ONE, CPU, 10):
         pass
 
 

@@ -159,7 +159,7 @@ def test_an_adapters_run_outlives_the_cache_and_keeps_its_template_options(
     shutil.rmtree(adapter)
     for number, source in enumerate(sources):
         kept = export(tmp_path / str(number), source)
-        assert f"merged model in {served} stands for it" in capsys.readouterr().out
+        assert f"merged model in {served} is used instead" in capsys.readouterr().out
         assert f"--model-path {kept / served.name} " in card(kept)
         assert read_target(str(kept / served.name)).fingerprint == fingerprint
 

@@ -47,13 +47,13 @@ def with_tap(features, index, states):
 
 
 FAULTS = {
-    "a layer early": (lambda model, ids, taps, final: (model.capture(ids, (0, 1, 3))[0], final), "tap of layer 1"),
-    "a layer late": (lambda model, ids, taps, final: (model.capture(ids, (2, 3, 4))[0], final), "tap of layer 1"),
+    "a layer early": (lambda model, ids, taps, final: (model.capture(ids, (0, 1, 3))[0], final), "gives for layer 1"),
+    "a layer late": (lambda model, ids, taps, final: (model.capture(ids, (2, 3, 4))[0], final), "gives for layer 1"),
     "the last a layer early": (lambda model, ids, taps, final: (model.capture(ids, (1, 2, 3))[0], final), "layer 4 is"),
     "the last a layer late": (lambda model, ids, taps, final: (model.capture(ids, (1, 2, 5))[0], final), "layer 5's"),
-    "another order": (lambda model, ids, taps, final: (taps[:, [0, 2, 1]], final), "tap of layer 2 .* layer 4's"),
-    "a token late": (lambda model, ids, taps, final: (taps.roll(1, 0), final), "tap of layer 1"),
-    "garbage": (lambda model, ids, taps, final: (torch.randn_like(taps), final), "tap of layer 1"),
+    "another order": (lambda model, ids, taps, final: (taps[:, [0, 2, 1]], final), "gives for layer 2 .* layer 4's"),
+    "a token late": (lambda model, ids, taps, final: (taps.roll(1, 0), final), "gives for layer 1"),
+    "garbage": (lambda model, ids, taps, final: (torch.randn_like(taps), final), "gives for layer 1"),
     "an empty tap": (lambda model, ids, taps, final: (with_tap(taps, 2, 0), final), "layer 4 is empty"),
     "one tap twice": (lambda model, ids, taps, final: (with_tap(taps, 1, taps[:, 2]), final), "layers 2 and 4"),
     "a norm too many": (lambda model, ids, taps, final: (taps, model.decoder.norm(final)), "teacher"),

@@ -146,7 +146,7 @@ def test_gemma_3s_taps_survive_norms_that_work_in_place_and_are_refused_if_they_
     target = read_target(str(save_family(tmp_path, "gemma3_text", layer_types=["full_attention"] * 6)))
     with engine(target) as pool:
         assert_equals_transformers(pool, target, mixed_batch())
-    with engine(target, UnfixedWorker) as pool, pytest.raises(UserError, match="tap of layer 0 is not that layer's"):
+    with engine(target, UnfixedWorker) as pool, pytest.raises(UserError, match="gives for layer 0 is not that layer's"):
         pool.result(submit_capture(pool, mixed_batch()))
 
 

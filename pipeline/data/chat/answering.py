@@ -34,7 +34,10 @@ def content_key(example: Example) -> str:
 
 
 def _is_for_the_target(messages: list[Message], index: int) -> bool:
-    """Context of weight 0 is kept. So is a call whose result follows, since a new call would not match that result."""
+    """Tell whether the target should write this message anew.
+
+    A reply of weight 0 is kept. So is a tool call whose result follows, since a new call would not match that result.
+    """
     message = messages[index]
     if message["role"] != "assistant":
         return False

@@ -29,7 +29,7 @@ MARK_LENGTH = 5  # characters at either end of an opening that do not change wit
 
 @dataclass(frozen=True)
 class Conventions:
-    """The texts are what follows the user's own words."""
+    """What a template writes around messages. Except for `opening`, each text is what follows the user's words."""
 
     opening: str = ""  # but for this one, which is all that comes before them
     takes_parts: bool = False  # the template loops over a message's text parts
@@ -142,7 +142,7 @@ class _Probe:
 
 
 def _takes_parts(probe: _Probe) -> bool:
-    """Servers look for a loop over the content. It has to write the parts' texts, and not the list as it is."""
+    """Tell whether the template loops over a message's text parts, as servers do, and writes each part's text."""
     written = probe.whole(ANSWER, {"role": "user", "content": as_parts([PASSED, NEXT])}, for_reply=True)
     has_loop = re.search(r"%-? *for [^%]*content", str(probe.template.tokenizer.chat_template))
     return bool(has_loop) and PASSED in written and not re.search(f"{PASSED}['\"]", written)

@@ -26,7 +26,7 @@ class Dialogues:
         return len(self._open)
 
     def begin(self, writer: Writer, question: Question, options: DecodeOptions, seed: int, longest: int) -> None:
-        """A question that is under way is not asked again."""
+        """Ask the question, unless it is already under way."""
         if question.key not in self._open:
             self._open[question.key] = Dialogue(question, self._chat, seed, longest)
             self._ask(writer, question.key, options)

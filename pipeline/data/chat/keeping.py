@@ -12,7 +12,7 @@ from pipeline.data.reading.records import Record
 
 
 def example_to_answer(record: Record, columns: Columns, keep_replies: bool) -> Example:
-    """A reply that is kept is read as `train` reads it. Where that finds none to use, the prompt may still do."""
+    """Read a record for `regenerate`. A reply to keep is read as `train` would, or else the prompt alone is used."""
     if not keep_replies:
         return recognise(record, columns, need_response=False)
     try:
@@ -33,7 +33,7 @@ def is_answered(example: Example) -> bool:
 
 
 def kept_record(example: Example) -> dict[str, Any]:
-    """Nothing else of the log is copied, as its headers may hold keys."""
+    """Return the example as a record. Nothing else of the log is copied, as its headers may hold keys."""
     grammar: dict[str, Any] = {example.grammar.kind: example.grammar.text} if example.grammar else {}
     if isinstance(example, Tokens):
         return {"input_ids": example.input_ids, "loss_mask": example.loss_mask, "truncated": False, **grammar}

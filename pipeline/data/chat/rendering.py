@@ -54,7 +54,7 @@ class Template:
         return self.tokenizer.encode(text_of(text), add_special_tokens=opening and not self.tokenizer.chat_template)
 
     def encode_after(self, lead: str, lead_ids: list[int], text: str) -> list[int]:
-        """Some tokenizers spell a text's first word differently from the same word further on."""
+        """Encode text that follows `lead`. Some tokenizers spell a word differently at the start of a text."""
         joined = self.encode(lead + text)
         return joined[len(lead_ids) :] if joined[: len(lead_ids)] == lead_ids else self.encode(text, opening=False)
 

@@ -181,7 +181,7 @@ class Replies:
 
 
 def _holds(text: str, part: str) -> bool:
-    """Templates trim what they are given, so white space does not count."""
+    """Tell whether the text contains the part. White space does not count, since templates trim it."""
     return part in text or "".join(part.split()) in "".join(text.split())
 
 

@@ -126,7 +126,7 @@ class ChatFormat:
         return bool(chat.tools and opener and opener in generated_content)
 
     def _given(self, prompt: str) -> list[int]:
-        """A server adds its opening tokens to a prompt, but one that has been through the template has them."""
+        """Encode a raw prompt. A server adds the opening tokens, unless the prompt has them already."""
         has_them = self.conventions.is_templated(prompt) or prompt.startswith(self.tokenizer.bos_token or ())
         return self.tokenizer.encode(prompt, add_special_tokens=not has_them)
 

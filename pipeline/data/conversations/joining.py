@@ -109,7 +109,7 @@ class _Chats:
         return server
 
     def _with_the_reply_before(self, keys: Digests, ends: Ints) -> list[tuple[Digests, Ints]]:
-        """Short words recur by chance, so the reply before must agree too, where a chat has kept one."""
+        """Return ways to know a turn by `keys` and the reply before it, if any. Short texts alone recur by chance."""
         is_first = np.roll(self.is_last, 1)
         in_pairs = _paired(np.roll(self.reply, 1), keys)
         return [(in_pairs, ends[~is_first[ends]]), (np.where(is_first | self.is_last, keys, in_pairs), ends)]

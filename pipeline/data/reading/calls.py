@@ -111,7 +111,7 @@ class Call:
         return next((one for one in found if one[1].is_in_body), found[0] if found else None)
 
     def _after_the_request(self, response: Place) -> Reply | None:
-        """An agent's output is the whole chat again, with its own turns added."""
+        """Return the turns that a response adds to the request's. An agent's output repeats the whole chat."""
         whole = turns_at(response.children.get("messages", response)) or []
         asked = self.turns or whole
         if len(whole) <= len(asked) or list(map(turn_fields, whole[: len(asked)])) != list(map(turn_fields, asked)):
@@ -137,7 +137,7 @@ class Call:
         return options_beside(self.request, wrappers)
 
     def check_succeeded(self) -> None:
-        """A data set may have a column `error` or `status` of its own, beside a whole chat or a pair."""
+        """Skip a logged request that failed. A data set's own column `error` or `status` is no sign of that."""
         if self._wrapped and self._wrapped[1].is_in_body:
             accounts = self._wrapped[1].place.line[1:] + self.request.line[1:]
         elif not self._ends_with_a_reply if self.turns else self._may_be_a_log:
@@ -196,12 +196,12 @@ class Call:
 
     @property
     def tools(self) -> Any:
-        """Some tracers list a request's tools among its messages."""
+        """The request's tools. Some tracers list them among its messages."""
         given = first_of(self.options, *(TOOL_KEYS if self.is_log else ("tools", "functions")))
         return given or [turn["content"] for turn in self.turns or [] if _is_a_definition(turn)]
 
     def _opened(self, turn: Any) -> Any:
-        """An attribute of a span cannot hold a list of parts, so that it is written as JSON text."""
+        """Parse a turn's content where it is a list of parts in JSON text, as a span's attributes hold it."""
         if not isinstance(turn, dict) or not self.request.path.endswith("gen_ai.prompt"):
             return turn
         content = turn.get("content")
@@ -209,7 +209,7 @@ class Call:
         return {**turn, "content": structured(content, self.request.where)} if is_parts else turn
 
     def _unquoted(self, place: Place) -> str:
-        """A logger that writes the chat as JSON text, as MLflow does, writes a plain reply so too."""
+        """Return a plain reply without the quotes of a logger that writes everything as JSON text, as MLflow does."""
         is_json = (self.request.is_in_text or "\\" in place.raw) and not self.columns.response
         is_quoted = (is_json or place.name == "span_outputs") and place.raw.startswith('"')
         return structured(place.raw, place.where) if is_quoted else place.raw

@@ -14,7 +14,7 @@ class SkipRecord(Exception):
 
 
 def structured(value: Any, where: str) -> Any:
-    """Tables and many JSON files hold lists and objects as JSON text."""
+    """Parse the value if it is JSON text, which is how tables and many JSON files hold lists and objects."""
     try:
         return parse_json(value, where) if isinstance(value, str) else value
     except ValueError:

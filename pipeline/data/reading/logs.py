@@ -42,7 +42,7 @@ def find_call(record: Place, columns: Columns) -> Call | None:
 
 
 def _is_a_request(chat: Place, pair: Call) -> bool:
-    """JSON text with a chat in it, beside a reply, is a logged request or else a prompt about that chat."""
+    """Tell whether JSON text with a chat in it is a logged request, or a prompt that quotes a chat."""
     keys = chat.line[1].fields.keys()
     if keys & REQUEST_KEYS or is_marked(pair.record) or any(map(reply_in, pair.responses)):
         return True

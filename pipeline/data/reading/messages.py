@@ -152,7 +152,7 @@ def _parts(content: Any) -> list[Any]:
 
 
 def _typed(part: Fields) -> Fields:
-    """Some APIs give a part no type, and put it under a key that says what it is."""
+    """Give a part its type. Some APIs have none, and put the part under a key that says what it is."""
     if "type" in part:
         return part
     if part.get("thought") is True:

@@ -23,7 +23,7 @@ REASONING_COLUMNS = ("reasoning", "reasoning_content", "thinking")
 
 
 def without_notes(record: Fields, columns: Columns) -> Fields:
-    """Beside a column that holds the prompt or the reply, `prompt.version` or `output.score` is not a second one."""
+    """Drop columns such as `prompt.version` or `output.score`, which only describe the prompt or the reply."""
     names = {column_name(key) for key, item in record.items() if item not in (None, "")}
     if not names & {*ASKING_COLUMNS, column_name(columns.prompt or "prompt")}:
         return record

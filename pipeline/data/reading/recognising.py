@@ -93,7 +93,7 @@ def _reply_to(call: Call, need_response: bool) -> Reply | None:
 
 
 def _completion(call: Call, reply: Reply | None, need_response: bool) -> Example | None:
-    """A request to an endpoint that applies no template is known by its response, or else by its own keys."""
+    """Return the example if this is a request without a chat template, as its response or its own keys show."""
     request = call.request
     options = call.options
     is_raw = "sampling_params" in options or str(options.get("url")).endswith("v1/completions")

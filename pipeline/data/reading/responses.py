@@ -49,7 +49,7 @@ def reply_in(place: Place) -> Reply | None:
 
 
 def _in_list(place: Place) -> Reply | None:
-    """A list holds one reply's messages or items, or else several replies to choose from."""
+    """Find the reply in a list, which holds one reply's messages or items, or else several replies to choose from."""
     first = place.item(0)
     reply = reply_in(first) if first else None
     if reply is None or not is_turn(place.value[0]) or any(outer.name in ALTERNATIVES for outer in place.line):
@@ -132,7 +132,7 @@ def is_cut_off(place: Place, may_stop_at_text: bool) -> bool:
 
 
 def is_stop_string(text: Any) -> bool:
-    """Clients also list the model's own terminator, which cuts nothing off."""
+    """Tell a stop string that can cut a reply off. Clients also list the model's own terminator, which cannot."""
     return isinstance(text, str) and bool(text) and not TERMINATOR.fullmatch(text)
 
 

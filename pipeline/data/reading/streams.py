@@ -86,7 +86,7 @@ def _is_chunk(chunk: Fields) -> bool:
 
 
 def generated_message(fields: Fields) -> Fields:
-    """Ollama's answer to a prompt has no message, though the prompt was given a template."""
+    """Make a message of Ollama's answer to a prompt, which has none though the prompt was given a template."""
     return {"role": "assistant", "content": fields["response"], "thinking": fields.get("thinking")}
 
 
@@ -107,7 +107,7 @@ def _as_addition(chunk: Fields) -> Fields:
 
 
 def _add(whole: Fields, addition: Fields) -> None:
-    """Texts grow, and a list's items are matched by their index. Of anything else, the first that is given stays."""
+    """Merge a chunk in. Texts grow, a list's items are matched by index, and otherwise the first value stays."""
     for name, new in addition.items():
         old = whole.get(name)
         if isinstance(new, dict) and name != "logprobs":

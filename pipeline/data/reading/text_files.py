@@ -48,7 +48,7 @@ class _Beginning(io.RawIOBase):
 
 
 class DataFile:
-    """A log may grow while a job reads it. Its digest and its records are always of the same bytes."""
+    """A file up to the size that it had at first, so that a growing log's digest and records are of the same bytes."""
 
     def __init__(self, path: Path, name: str, default_encoding: str) -> None:
         self.name = name  # for messages

@@ -29,7 +29,7 @@ def _definitions(place: Place) -> list[Any]:
 
 
 def _wrapped(tool: dict[str, Any], where: str) -> dict[str, Any]:
-    """A null in a schema is kept, as in a server. One in place of a description or a flag leaves that unset."""
+    """Put a tool in OpenAI's form. A null description or flag is dropped, and a null in its schema is kept."""
     tool = {key: value for key, value in tool.items() if value is not None and key not in CREDENTIALS}
     if isinstance(tool.get("function"), dict):
         return {**tool, "function": {key: value for key, value in tool["function"].items() if value is not None}}

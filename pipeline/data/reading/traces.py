@@ -46,7 +46,7 @@ def spans_of(record: Record, columns: Columns) -> Iterator[Record]:
 
 
 def _stands_alone(record: Place, spans: list[Place], columns: Columns) -> bool:
-    """A record's own chat or pair goes before its spans. But a trace's `input` and `output` sum up its calls."""
+    """Tell whether a record's own chat or pair is read instead of its spans. A trace's `input` is only a summary."""
     own = call_in_columns(record, columns)
     if own is None or (own.is_answered and own.request.name != "input"):
         return own is not None
