@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
+from pipeline.data.chat.template import ChatFormat
 from pipeline.decoding.decoder import Decoder
 from pipeline.decoding.requests import DecodeOptions, Request
 from pipeline.decoding.target_cache import NoCache, OwnCache
@@ -24,6 +25,7 @@ from tests import tiny
 from tests.families import FAMILIES, SHAPE, WRAPPERS, edit_config, save_family, save_fp8, save_lora
 from tests.gpu_dry.trace import Trace
 from tests.targets import TAPS, assert_same_as_the_models_own, capturer
+from tests.templates import save_text_target
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, *WRAPPERS])
@@ -204,6 +206,20 @@ def test_a_moved_target_keeps_its_fingerprint(tmp_path):
 @pytest.mark.parametrize(("depth", "taps"), [(36, (1, 9, 17, 25, 33)), (6, (1, 2, 3)), (4, (1,)), (2, (0,))])
 def test_default_taps(depth, taps):
     assert default_taps(depth) == taps
+
+
+def test_a_tokenizer_is_loaded_once_for_its_files_and_using_it_changes_no_fingerprint(tmp_path):
+    file = save_text_target(tmp_path, "llama3") / "tokenizer.json"
+    before = read_target(str(tmp_path)).tokenizer()
+    assert read_target(str(tmp_path)).tokenizer() is before
+    truncation = {"direction": "Right", "max_length": 9, "strategy": "LongestFirst", "stride": 0}
+    file.write_text(json.dumps({**json.loads(file.read_text()), "truncation": truncation}))
+    target = read_target(str(tmp_path))
+    assert target.tokenizer().backend_tokenizer.truncation
+    fingerprint = ChatFormat(target).fingerprint()
+    target.tokenizer().encode("This switches the truncation off.")
+    assert not target.tokenizer().backend_tokenizer.truncation
+    assert ChatFormat(target).fingerprint() == fingerprint
 
 
 def test_the_mask_token_is_chosen_in_order_and_never_added():
