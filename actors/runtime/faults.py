@@ -43,8 +43,9 @@ class Attempts:
     def failed(self, fault: Fault) -> None:
         self._faults.append(fault)
         if len(self._faults) > self._restarts:
+            count = len(self._faults)
             raise UserError(
-                f"Gave up after {len(self._faults)} failures in a row (cluster.max_restarts={self._restarts}). "
+                f"Gave up after {count} failure{'s in a row' * (count > 1)} (cluster.max_restarts={self._restarts}). "
                 f"The first: {self._faults[0]}. Remove that cause and run the same command again."
             ) from self._faults[0]
 

@@ -151,7 +151,7 @@ def test_fifty_batches_stay_within_the_window_and_a_hung_actor_is_replaced(clust
 @pytest.mark.parametrize(
     ("troubles", "message"),
     [
-        (["1.error", "2.error"], "Gave up after 2 faults .* OSError: trouble 1"),
+        (["1.error", "2.error"], "Gave up after 2 failures .* OSError: trouble 1"),
         (["1.memory"], "Lower train.row_tokens"),
     ],
 )

@@ -237,7 +237,7 @@ def test_a_log_that_changes_or_was_answered_turn_by_turn_is_not_asked_again(clus
     for count in (3, 4):
         runs.job("regenerate", folder, tiny.write_lines(tmp_path / "logs.jsonl", records[:count]))
     assert asked == [1, 1]
-    assert "decode.temperature=0, and 4 requests in the logs had another, mostly 0.7" in capsys.readouterr().out
+    assert "decode.temperature=0, and 4 requests in the logs had another value, mostly 0.7" in capsys.readouterr().out
     answers = tiny.read_lines(folder / "data.jsonl")
     assert answers[1]["messages"] == [messages[0], {**messages[1], "weight": 0}, *messages[2:]]
 

@@ -133,7 +133,7 @@ def test_a_server_that_takes_its_actor_along_costs_only_its_own_arm(cluster, tmp
     with reserve_places(resolve_layout(settings, gpus=0), settings, tmp_path) as places:
         start_pool = partial(places.server_pool, "vllm", tiny.spec(), 16, None)
         with server_visitor(start_pool, commands, DecodeOptions(4)) as visit:
-            assert "Gave up after 1 fault" in visit(LOOKUP, [])
+            assert "Gave up after 1 failure" in visit(LOOKUP, [])
             assert "ended with status 3" in visit(PLAIN, [])
 
 

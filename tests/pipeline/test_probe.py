@@ -56,8 +56,8 @@ FAULTS = {
     "garbage": (lambda model, ids, taps, final: (torch.randn_like(taps), final), "gives for layer 1"),
     "an empty tap": (lambda model, ids, taps, final: (with_tap(taps, 2, 0), final), "layer 4 is empty"),
     "one tap twice": (lambda model, ids, taps, final: (with_tap(taps, 1, taps[:, 2]), final), "layers 2 and 4"),
-    "a norm too many": (lambda model, ids, taps, final: (taps, model.decoder.norm(final)), "teacher"),
-    "a norm too few": (lambda model, ids, taps, final: (taps, model.capture(ids, (5,))[0][:, 0]), "teacher"),
+    "a norm too many": (lambda model, ids, taps, final: (taps, model.decoder.norm(final)), "The head, applied"),
+    "a norm too few": (lambda model, ids, taps, final: (taps, model.capture(ids, (5,))[0][:, 0]), "The head, applied"),
 }
 
 

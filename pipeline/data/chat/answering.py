@@ -1,6 +1,5 @@
 """Have the target write the replies of a conversation, turn by turn."""
 
-import json
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -101,14 +100,9 @@ class Dialogue:
             return
         index = self._example.next_reply
         answered = self._example = self._chat.answered(self._example, generation)
-        as_text = {
-            "tools": answered.tools,
-            "template_options": storable(self._chat.options),
-            "chat_template_kwargs": answered.request_options,
-        }
         self.record = {
             "messages": answered.messages[: index + 1],
-            **{name: json.dumps(value, ensure_ascii=False) for name, value in as_text.items() if value},
+            **replace(answered, template_options=storable(self._chat.options)).json_columns(),
             "tokenizer": self._chat.vocabulary_fingerprint,
             "truncated": is_cut or index + 1 < len(answered.messages),
         }

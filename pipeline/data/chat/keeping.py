@@ -42,14 +42,9 @@ def kept_record(example: Example) -> dict[str, Any]:
         response = {"object": "text_completion", "choices": [choice]}
         return {"request": {"prompt": example.text}, "response": response, "truncated": example.truncated, **grammar}
     assert isinstance(example, Conversation)
-    as_text = {
-        "tools": example.tools,
-        "template_options": example.template_options,
-        "chat_template_kwargs": example.request_options,
-    }
     record = {
         "messages": example.messages,
-        **{name: json.dumps(value, ensure_ascii=False, default=str) for name, value in as_text.items() if value},
+        **example.json_columns(),
         "tokenizer": example.tokenizer or "unknown",
         "truncated": bool(example.messages[-1].get("truncated")),
         **grammar,

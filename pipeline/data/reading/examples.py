@@ -1,5 +1,6 @@
 """An example is a record in one of the three forms that can be tokenised: a conversation, tokens or text."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,6 +31,15 @@ class Conversation(_Logged):
         """The place of the first unanswered reply, or else of the last one."""
         unanswered = (index for index, message in enumerate(self.messages) if message["content"] is None)
         return next(unanswered, len(self.messages) - 1)
+
+    def json_columns(self) -> dict[str, str]:
+        """Return the tools and the template's options as `regenerate` stores them, which is as JSON text."""
+        columns = {
+            "tools": self.tools,
+            "template_options": self.template_options,
+            "chat_template_kwargs": self.request_options,
+        }
+        return {name: json.dumps(value, ensure_ascii=False, default=str) for name, value in columns.items() if value}
 
 
 @dataclass(frozen=True)
