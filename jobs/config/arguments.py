@@ -15,9 +15,10 @@ from hydra.errors import HydraException
 
 from jobs.config.schema import INPUTS, TEXT
 from jobs.config.secrets import remember_secrets
-from jobs.config.values import GROUPS, OPTIONS, Values, check_text, flatten, is_setting
+from jobs.config.values import GROUPS, Values, check_text, flatten, is_setting
 from pipeline.errors import UserError, require
 
+OPTIONS = ("target.options.", "data.template_options.")  # which we pass on as they are
 MAY_BE_LISTS = ("data.path", "eval.path", "eval.against")
 ITEMS = re.compile(r"""\s*('[^']*'|"[^"]*"|\[[^\]]*\](?=,|$)|(?:\$\{[^}]*\}|[^,])+)""")
 

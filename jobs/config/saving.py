@@ -10,9 +10,10 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from jobs.config.arguments import OPTIONS
 from jobs.config.schema import INPUTS, LOOKUP, Settings
 from jobs.config.secrets import SHORTEST, masked
-from jobs.config.values import OPTIONS, Values, flatten, set_value, values_of
+from jobs.config.values import Values, flatten, set_value, values_of
 from jobs.folders.paths import anchored, lasting_path
 from pipeline.errors import UserError, first_line, require
 from pipeline.files import replacing

@@ -17,7 +17,6 @@ from pipeline.errors import require
 Values = dict[str, Any]
 CONF = Path(__file__).parents[2] / "conf"
 GROUPS = ("drafter", "target", "data", "schedule", "cluster", "experiment")
-OPTIONS = ("target.options.", "data.template_options.")  # which we pass on as they are
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 

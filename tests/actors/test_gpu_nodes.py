@@ -18,7 +18,8 @@ from actors.runtime.actor import Actor
 from actors.runtime.cluster import connected
 from actors.runtime.gpus import Gpu
 from actors.runtime.hardware import Hardware
-from actors.runtime.placement import ResourceRequest, reserve
+from actors.runtime.placement import reserve
+from actors.runtime.resources import ResourceRequest
 from jobs.cluster import places as jobs_places
 from jobs.cluster.places import gpus_at_hand, reserve_places
 from jobs.planning import machine

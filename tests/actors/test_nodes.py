@@ -13,10 +13,12 @@ pytestmark = pytest.mark.system
 AUTOSCALED = """
 import contextlib, json, time, ray
 from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION, ClusterConfig, NodeGroupConfig
+from actors.runtime.capacity import cluster_gpus, free_places
 from actors.runtime.cluster import connected
 from actors.runtime.draining import NodeDrained, check_places
 from actors.runtime.hardware import Hardware
-from actors.runtime.placement import ResourceRequest, cluster_gpus, free_places, reserve
+from actors.runtime.placement import reserve
+from actors.runtime.resources import ResourceRequest
 from benchmarks.locality import extra_node
 from jobs.cluster.moving import room_after_a_drain
 
