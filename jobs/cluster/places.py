@@ -12,12 +12,14 @@ import torch
 from actors.engines.protocol import EngineSetup
 from actors.engines.registry import ENGINES
 from actors.runtime.actor import Actor
+from actors.runtime.capacity import cluster_gpus
 from actors.runtime.cluster import cluster_address, connected
 from actors.runtime.gpus import NodeCheck, check_driver
 from actors.runtime.hardware import Hardware
 from actors.runtime.logs import Log
-from actors.runtime.placement import Placement, cluster_gpus, described, gpus_by_host, reserve
+from actors.runtime.placement import Placement, gpus_by_host, reserve
 from actors.runtime.pool import Pool, Supervision
+from actors.runtime.resources import described
 from actors.server_worker import ServerWorker
 from actors.target_worker import CacheSetup, TargetWorker
 from jobs.cluster.fitness import check_allowed, warn_of_emulated_bf16
@@ -81,7 +83,7 @@ class Places:
     def server_pool(
         self, engine: str, target: TargetSpec, longest: int, template_options: dict[str, Any] | None
     ) -> Pool[ServerWorker]:
-        """Start one actor in the first capturer's place, which that must have left."""
+        """Start one actor in the first capturer's place. That capturer must have ended."""
         options = self.engine.options if engine == self.engine.engine else {}
         setup = EngineSetup(
             target, engine, tensor_parallel=self.engine.tensor_parallel, options=options, longest=longest

@@ -11,6 +11,7 @@ from typing import Any
 from pipeline.data.reading.bodies import holds_body, is_unreadable
 from pipeline.data.reading.columns import CHOSEN_COLUMNS, MESSAGE_COLUMNS, RESPONSE_COLUMNS, Columns
 from pipeline.data.reading.content import Fields, SkipRecord, first_of, structured
+from pipeline.data.reading.marks import is_marked, is_span
 from pipeline.data.reading.messages import is_turn, read_messages, role_of, turn_fields
 from pipeline.data.reading.options import PARAMETERS, SURROUNDINGS, TOOL_KEYS, grammar_in, options_beside
 from pipeline.data.reading.pairs import ColumnTurns
@@ -26,8 +27,6 @@ from pipeline.data.reading.responses import (
 )
 from pipeline.errors import UserError, require
 
-SPAN_MARKS = {"trace_id", "run_type", "span_kind", "attributes", "parent_observation_id"}
-LOG_MARKS = {"call_type", "request_id", "model_parameters", "invocation_params", "extra_body", "sampling_params"}
 MESSAGE_KEYS = {"role", "content", "name", "reasoning", "reasoning_content", "thinking"}
 # Keys that a framework gives a message, and that nobody asks a model for.
 FRAMEWORK_KEYS = {
@@ -112,7 +111,7 @@ class Call:
         return next((one for one in found if one[1].is_in_body), found[0] if found else None)
 
     def _after_the_request(self, response: Place) -> Reply | None:
-        """An agent's output is the whole chat again, with its own turns added."""
+        """Return the turns that a response adds to the request's. An agent's output repeats the whole chat."""
         whole = turns_at(response.children.get("messages", response)) or []
         asked = self.turns or whole
         if len(whole) <= len(asked) or list(map(turn_fields, whole[: len(asked)])) != list(map(turn_fields, asked)):
@@ -138,7 +137,7 @@ class Call:
         return options_beside(self.request, wrappers)
 
     def check_succeeded(self) -> None:
-        """A data set may have a column `error` or `status` of its own, beside a whole chat or a pair."""
+        """Skip a logged request that failed. A data set's own column `error` or `status` is no sign of that."""
         if self._wrapped and self._wrapped[1].is_in_body:
             accounts = self._wrapped[1].place.line[1:] + self.request.line[1:]
         elif not self._ends_with_a_reply if self.turns else self._may_be_a_log:
@@ -197,12 +196,12 @@ class Call:
 
     @property
     def tools(self) -> Any:
-        """Some tracers list a request's tools among its messages."""
+        """The request's tools. Some tracers list them among its messages."""
         given = first_of(self.options, *(TOOL_KEYS if self.is_log else ("tools", "functions")))
         return given or [turn["content"] for turn in self.turns or [] if _is_a_definition(turn)]
 
     def _opened(self, turn: Any) -> Any:
-        """An attribute of a span cannot hold a list of parts, so that it is written as JSON text."""
+        """Parse a turn's content where it is a list of parts in JSON text, as a span's attributes hold it."""
         if not isinstance(turn, dict) or not self.request.path.endswith("gen_ai.prompt"):
             return turn
         content = turn.get("content")
@@ -210,7 +209,7 @@ class Call:
         return {**turn, "content": structured(content, self.request.where)} if is_parts else turn
 
     def _unquoted(self, place: Place) -> str:
-        """A logger that writes the chat as JSON text, as MLflow does, writes a plain reply so too."""
+        """Return a plain reply without the quotes of a logger that writes everything as JSON text, as MLflow does."""
         is_json = (self.request.is_in_text or "\\" in place.raw) and not self.columns.response
         is_quoted = (is_json or place.name == "span_outputs") and place.raw.startswith('"')
         return structured(place.raw, place.where) if is_quoted else place.raw
@@ -249,15 +248,6 @@ def the_one(places: list[Place], part: str) -> list[Place]:
             f"{other.where} has both {places[0].path} and {other.path}. Set data.columns.{part} to one of them.",
         )
     return places[:1]
-
-
-def is_span(record: Place) -> bool:
-    marks = record.fields.keys() & SPAN_MARKS
-    return bool(marks - {"attributes"} or (marks and "name" in record.fields))
-
-
-def is_marked(record: Place) -> bool:
-    return is_span(record) or bool(record.fields.keys() & LOG_MARKS)
 
 
 def _is_a_definition(turn: Any) -> bool:
