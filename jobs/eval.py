@@ -20,7 +20,6 @@ from jobs.evaluation.setup import (
     open_others,
 )
 from jobs.exporting.writing import served_with
-from jobs.folders.paths import existing_path
 from jobs.inputs.origin import origin_of, trained_options
 from jobs.inputs.prompts import PromptReader
 from jobs.inputs.sources import data_sources, outputs_but_answers
@@ -44,7 +43,7 @@ def run(invocation: Invocation) -> dict[str, Any]:
     folder = invocation.folder
     if settings.draft is None:
         raise UserError("eval needs a drafter. Set draft to its folder, such as outputs/train/draft, or its Hub id.")
-    files = find_drafter(existing_path(settings.draft), "draft")
+    files = find_drafter(settings.draft, "draft")
     origin = origin_of(files)
     options = trained_options(origin, settings.data.template_options)
     settings = replace(settings, data=replace(settings.data, template_options=options))

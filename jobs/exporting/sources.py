@@ -6,7 +6,6 @@ from pathlib import Path
 
 from jobs.config.schema import Settings, TargetSettings
 from jobs.exporting.writing import served_with
-from jobs.folders.paths import existing_path
 from jobs.inputs.origin import origin_of, run_id, saved_values
 from jobs.inputs.target import is_gone, is_retargeted, kept_merge, revision_for, target_of_drafter
 from jobs.migrations.cards import is_users_card
@@ -38,13 +37,13 @@ def open_original(settings: Settings, folder: Path) -> Original:
         settings.checkpoint is None or settings.draft is None, "checkpoint and draft are both set. Keep one of them."
     )
     if settings.draft is not None:
-        return _from_folder(existing_path(settings.draft), settings, folder)
+        return _from_folder(settings.draft, settings, folder)
     if settings.checkpoint is None:
         raise UserError(
             "export needs a checkpoint or a drafter. Set checkpoint to a run's output_dir or a folder in its "
             "checkpoints/, or draft to a drafter's folder."
         )
-    found = _find(followed(Path(existing_path(settings.checkpoint)).expanduser()))
+    found = _find(followed(Path(settings.checkpoint).expanduser()))
     state = found.state
     pair = Pair.of_run(state)
     run = _run_of(pair.origin, found.folder.resolve().parent.parent)

@@ -7,7 +7,6 @@ from pydantic import TypeAdapter, ValidationError
 from jobs.config.schema import DEFAULT_KIND, DEFAULT_LAYERS, DEFAULT_PROPOSALS, DrafterSettings, Settings
 from jobs.config.validation import explain
 from jobs.config.values import close_key
-from jobs.folders.paths import existing_path
 from pipeline.drafters.config import DrafterConfig
 from pipeline.drafters.derive import choose_mask_token, derive_config, option_names
 from pipeline.drafters.dfly import with_narrow_correction
@@ -23,7 +22,7 @@ def choose_drafter(settings: Settings, target: TargetSpec) -> DrafterConfig:
     chosen = settings.drafter
     train = settings.train
     if train.init_from is not None:
-        folder = find_drafter(existing_path(train.init_from), "train.init_from").fetch(["config.json"])
+        folder = find_drafter(train.init_from, "train.init_from").fetch(["config.json"])
         stored = read_drafter_config(folder, target, "train.init_from", chosen.proposals)
         kind = chosen.kind or stored.kind
         return warm_config(stored, kind, target, _checked_options(chosen, kind))
