@@ -21,6 +21,7 @@ from pipeline.blocks import Ints, MicroBatch, upload
 from pipeline.losses.head import HeadInput, HeadOutput, best_with_label
 from pipeline.losses.passes import RowPasses, TorchPasses
 from pipeline.losses.terms import Denominators, Objective, SlotStatistics
+from pipeline.target.cpu_products import linear, suits_onednn
 from pipeline.target.vocabulary import Vocabulary
 
 # Rows of logits, the drafter's and the teacher's together, held at once. Fewer make the matrix products inefficient.
@@ -124,7 +125,8 @@ def fused_head(
         with torch.no_grad():
             states = torch.cat([hidden[slots], final_hidden[upload(chunk.positions, device)]])
             # One product for both, so that the head is read once.
-            logits, teacher = torch.mm(states, head.T, out=buffer[: len(states)]).tensor_split([len(slots)])
+            both = linear(states, head) if suits_onednn(head) else torch.mm(states, head.T, out=buffer[: len(states)])
+            logits, teacher = both.tensor_split([len(slots)])
             vocabulary.scale_and_cap(teacher)
             if bias:
                 logits.addmm_(bias.latent[slots], bias.weight.T)
@@ -137,7 +139,7 @@ def fused_head(
             (slopes,) = torch.autograd.grad(share, statistics)
         with torch.no_grad():
             gradient = rows.gradient(slopes.flatten(1)[:, local])
-            hidden_gradient[slots] = gradient @ head
+            hidden_gradient[slots] = linear(gradient, head.T)
             if bias:
                 bias.latent_gradient[slots] = gradient @ bias.weight
                 bias.weight_gradient += gradient.T @ bias.latent[slots]

@@ -6,6 +6,7 @@ beforehand, verifying a few tokens costs little more than one.
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,45 +16,60 @@ FEWEST_WEIGHTS = 100_000  # below this, preparing the product costs more than it
 Product = Callable[[Tensor], Tensor]
 
 
-def _gains(weight: Tensor) -> bool:
+def suits_onednn(weight: Tensor) -> bool:
     is_large = weight.numel() >= FEWEST_WEIGHTS
     return weight.is_cpu and weight.dtype == torch.float32 and is_large and torch.backends.mkldnn.is_available()
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Return what `F.linear` does, with the same gradients."""
-    if _gains(weight) and x.numel() > 0 and x.dim() > 1:
-        return F.linear(x.to_mkldnn(), weight, bias).to_dense()
-    return F.linear(x, weight, bias)
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    """Return x @ weight.T, with gradients."""
+    return _Differentiable.apply(x, weight) if suits_onednn(weight) else F.linear(x, weight)
 
 
 def product_with(weight: Tensor) -> Product:
     """Return x -> x @ weight.T for a weight that stays as it is. On a CPU, this may keep a copy of the weight."""
-    if _gains(weight):
-        return partial(_with_laid_out, weight=torch.ops.mkldnn._reorder_linear_weight(weight.detach(), None))
-    return partial(F.linear, weight=weight)
+    return partial(_product, weight=_laid_out(weight)) if suits_onednn(weight) else partial(F.linear, weight=weight)
 
 
-def _with_laid_out(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if x.numel() == 0:  # an expert that no token chose
-        return x.new_empty(*x.shape[:-1], len(weight))
+def _laid_out(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), None)
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if x.numel() == 0:  # as for an expert that no token chose
+        return x.new_zeros(*x.shape[:-1], len(weight))
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _product(x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        for_x, for_weight = ctx.needs_input_grad
+        by_row = (tensor.reshape(-1, tensor.shape[-1]).T for tensor in (gradient, x))
+        return _product(gradient, weight.T) if for_x else None, _product(*by_row) if for_weight else None
 
 
 class _Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
+        product = linear(x, self.weight)
+        return product if self.bias is None else product + self.bias
 
 
 class _FrozenLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         if not self.weight.is_mkldnn:  # only now, as some models read a weight themselves, and never call its module
-            self.weight = nn.Parameter(torch.ops.mkldnn._reorder_linear_weight(self.weight, None), requires_grad=False)
-        return _with_laid_out(x, self.weight, self.bias)
+            self.weight = nn.Parameter(_laid_out(self.weight), requires_grad=False)
+        return _product(x, self.weight, self.bias)
 
 
 def speed_up_products(model: nn.Module, frozen: bool) -> None:
     """A `frozen` model's weights are replaced by laid-out ones, which take no more memory and cannot be read."""
     for module in model.modules():
-        if type(module) is nn.Linear and type(module.weight) is nn.Parameter and _gains(module.weight):
+        if type(module) is nn.Linear and type(module.weight) is nn.Parameter and suits_onednn(module.weight):
             module.__class__ = _FrozenLinear if frozen else _Linear
