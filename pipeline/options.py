@@ -1,4 +1,4 @@
-"""Dataclass fields that users set. Each one's meaning goes into `--help` and docs/configuration.md."""
+"""Dataclass fields that users set. Each one's meaning goes into `--help`."""
 
 from dataclasses import MISSING, field
 from typing import Any

@@ -1,12 +1,10 @@
-"""The schema as text: `--help`, and the tables of docs/configuration.md, which running this module rewrites."""
+"""The schema as text, for `--help`."""
 
 import json
 import re
-import sys
 import textwrap
 from collections.abc import Iterator
 from dataclasses import MISSING, Field, dataclass, fields, is_dataclass
-from pathlib import Path
 from typing import Any
 
 from jobs.config.schema import COMMON, Settings
@@ -14,7 +12,6 @@ from jobs.config.secrets import masked
 from jobs.config.values import CONF, GROUPS, Values, flatten, is_among
 
 STAGE = "schedule.stages.NAME"
-GENERATED = re.compile(r"(?<=<!-- made by python -m jobs.config.reference -->\n).*(?=<!-- end -->)", re.DOTALL)
 MEANING_COLUMN = 44
 
 
@@ -77,24 +74,7 @@ def help_text(merged: Values, sections: tuple[str, ...], every_key: bool) -> str
     return "\n".join(lines)
 
 
-def reference_tables() -> str:
-    tables: dict[str, list[str]] = {}
-    for entry in entries():
-        section, dot, _ = entry.key.partition(".")
-        default = "" if entry.default in (None, MISSING, {}) else f"`{_shown(entry.default)}`"
-        tables.setdefault(f"`{section}`" if dot else "General", []).append(
-            f"| `{entry.key}` | {default} | {entry.meaning} |"
-        )
-    head = "| Key | Default | Meaning |\n|---|---|---|\n"
-    return "".join(f"\n### {title}\n\n{head}" + "\n".join(rows) + "\n" for title, rows in tables.items()) + "\n"
-
-
 def _shown(value: Any) -> str:
     if isinstance(value, str):
         return value
     return json.dumps(value, separators=(",", ":"), ensure_ascii=False).replace('"', "")
-
-
-if __name__ == "__main__":
-    page = Path(sys.argv[1]) if sys.argv[1:] else CONF.parent / "docs" / "configuration.md"
-    page.write_text(GENERATED.sub(lambda match: reference_tables(), page.read_text(encoding="utf-8")), encoding="utf-8")

@@ -1,4 +1,4 @@
-"""Every setting, with its type, default and meaning. `--help` and docs/configuration.md are made from this."""
+"""Every setting, with its type, default and meaning. `--help` is made from this."""
 
 import re
 from collections.abc import Collection

@@ -37,7 +37,7 @@ ROLES = {
 
 @dataclass(frozen=True, kw_only=True)
 class Account:
-    """docs/building.md explains each figure."""
+    """docs/files.md explains each figure."""
 
     format: int = FORMAT_VERSION
     fits: bool

@@ -1,4 +1,4 @@
-"""What a drafter was measured to do. The fields are the keys that docs/evaluation.md explains.
+"""What a drafter was measured to do. The fields are the keys that docs/files.md explains.
 
 A field that an earlier release's summary lacks has a default, so that the summary still opens.
 """

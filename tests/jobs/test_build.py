@@ -7,6 +7,7 @@ import signal
 import pytest
 from huggingface_hub import ModelCard
 from safetensors.torch import load_file
+from torch.testing import assert_close
 
 from jobs.launch import cli
 from pipeline.errors import UserError
@@ -91,6 +92,23 @@ def test_eval_says_how_many_prompts_the_run_trained_on_and_how_many_are_longer(b
     assert longest == 3 + 7 + 12  # the template's tokens, the longest question and an answer
     for text in (said, (measured / "report.html").read_text()):
         assert f"nothing longer than {longest} tokens. Longer than that: 1 of the measured prompts (up to 63)" in text
+
+
+def test_a_build_on_new_traffic_starts_from_the_deployed_drafter_and_is_measured_against_it(built, target, tmp_path):
+    deployed = built / "draft"
+    before = {file: file.read_bytes() for file in deployed.iterdir()}
+    logs = tiny.write_lines(tmp_path / "logs.jsonl", tiny.chat_records(44, seed=1))
+    refresh = (f"target.path={target}", f"train.init_from={deployed}", f"eval.against=[lookup,{deployed}]")
+    barely = ("train.steps=2", "train.learning_rate=1e-9", "eval.every=0", "wandb.mode=disabled")
+    folder = runs.job("build", tmp_path / "next", logs, *refresh, *barely)
+
+    weights = [load_file(draft / "model.safetensors") for draft in (folder / "draft", deployed)]
+    assert_close(*weights, atol=1e-6, rtol=0)  # of a DSpark, where the plan would have chosen DFly
+    summary = runs.summary(folder)
+    lookup, theirs = summary["against"]
+    assert (lookup["name"], theirs["name"], theirs["difference"]) == ("lookup", str(deployed), 0)
+    assert [one["arm"]["kind"] for one in summary["tried"]] == ["drafter", "other", "plain"]
+    assert {file: file.read_bytes() for file in deployed.iterdir()} == before
 
 
 def test_the_folder_alone_goes_on_with_the_same_plan(built, tmp_path, capsys):

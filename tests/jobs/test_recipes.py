@@ -5,7 +5,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from actors.engines.registry import ENGINES
-from jobs.config.reference import GENERATED, entries, group_choices, reference_tables
+from jobs.config.reference import group_choices
 from jobs.config.values import flatten, values_of
 from pipeline.drafters.derive import derive_config
 from tests import runs, tiny
@@ -37,13 +37,6 @@ def test_every_shipped_config_takes_effect_and_describes_a_drafter(group, name, 
         assert (settings.data.max_length, config.taps) == (4096, (1, 9, 17, 25, 33))
     else:
         assert expected
-
-
-def test_the_reference_page_is_the_schemas():
-    page = (tiny.ROOT / "docs" / "configuration.md").read_text()
-    assert GENERATED.search(page)[0] == reference_tables(), "Run python -m jobs.config.reference"
-    assert [entry.key for entry in entries() if not entry.meaning] == []
-    assert [name for _, name in CHOICES if f"`{name}`" not in page and not name.startswith("qwen3")] == []
 
 
 def test_every_key_of_the_first_release_is_still_there_with_its_default():
