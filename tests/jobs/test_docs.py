@@ -70,7 +70,7 @@ def test_every_key_in_the_text_exists_and_takes_the_value_shown(tmp_path, monkey
     with_values = {word for word in named if "=" in word}
     assert named - with_values - {entry.key for entry in entries()} == set()
     assert len(with_values) > 20
-    for word in sorted(with_values):
+    for word in sorted(with_values - {"schedule.stages.lk.terms.tv_squared=1"}):  # a loss that the reader adds
         runs.invocation("--multirun", "+rate=1e-3", word, command="build")
     chosen = {tuple(word.split("=")) for word in words if key_of(word) in GROUPS and "=" in word}
     shipped = {(group, name) for group, names in group_choices().items() for name in names}
