@@ -6,8 +6,9 @@ from dataclasses import fields
 
 import pytest
 
-from jobs.config.arguments import key_of
+from jobs.config.arguments import key_of, parsed
 from jobs.config.reference import entries, group_choices
+from jobs.config.validation import with_values
 from jobs.config.values import GROUPS, default_values, is_among
 from jobs.launch.commands import COMMANDS
 from jobs.planning.account import Account
@@ -61,18 +62,20 @@ def test_every_shown_command_composes_from_keys_that_it_reads(tmp_path, monkeypa
         assert [key for key in keys if not is_among(key, COMMANDS[command].sections)] == [], line
 
 
-def test_every_key_in_the_text_exists_and_takes_the_value_shown(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("ADMIN_KEY", "a key of the user's own")
+def test_every_key_in_the_text_exists_and_takes_the_value_shown():
     setting = re.compile(rf"({'|'.join(default_values())})(\.\w+)+(?<!\.json)(?<!\.jsonl)(?<!\.html)(?<!\.gguf)(=.*)?")
     words = {word.strip("'") for page in PAGES for span in quoted(prose(page)) for word in span.split()}
     named = {word for word in words if setting.fullmatch(word)}
-    with_values = {word for word in named if "=" in word}
-    assert named - with_values - {entry.key for entry in entries()} == set()
-    assert len(with_values) > 20
-    for word in sorted(with_values - {"schedule.stages.lk.terms.tv_squared=1"}):  # a loss that the reader adds
-        runs.invocation("--multirun", "+rate=1e-3", word, command="build")
-    chosen = {tuple(word.split("=")) for word in words if key_of(word) in GROUPS and "=" in word}
+    assert {word for word in named if "=" not in word} - {entry.key for entry in entries()} == set()
+
+    usual = runs.settings("experiment=demo")
+    overrides = [parsed(word) for word in named if "=" in word and "${" not in word and "tv_squared" not in word]
+    assert len(overrides) > 20
+    for one in overrides:
+        for value in one.value().list if one.is_sweep_override() else [one.value()]:
+            with_values(usual, {one.key_or_group: value})
+
+    chosen = {tuple(word.split("=")) for word in words if re.fullmatch(rf"({'|'.join(GROUPS)})=\w+", word)}
     shipped = {(group, name) for group, names in group_choices().items() for name in names}
     assert chosen - shipped == {("drafter", "echo"), ("experiment", "mine")}  # which the reader writes
 
