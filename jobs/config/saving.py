@@ -10,6 +10,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from jobs.config.arguments import OPTIONS
 from jobs.config.schema import INPUTS, LOOKUP, Settings
 from jobs.config.secrets import SHORTEST, masked
 from jobs.config.values import Values, flatten, set_value, values_of
@@ -39,7 +40,7 @@ def save_recipe(settings: Settings, keys: Collection[str], file: Path) -> None:
     for key, value in flatten(values):
         # The schedule and the mappings of options are kept whole, as their parts have no defaults to fall back on.
         is_wanted = key in keys or key.startswith("schedule.")
-        if is_wanted and key != "output_dir" and not key.startswith(("target.options.", "data.template_options.")):
+        if is_wanted and key != "output_dir" and not key.startswith(OPTIONS):
             set_value(recipe, key, value)
     for section, name in (("target", "options"), ("data", "template_options")):
         if values[section][name]:

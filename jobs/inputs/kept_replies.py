@@ -1,18 +1,14 @@
-"""`regenerate.keep_replies`: the value that a job began with, and the check that the replies are the target's."""
+"""Check that the logged replies which `regenerate.keep_replies` keeps are the target's."""
 
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
 
 import numpy as np
 import torch
 
-from jobs.config.keeping import KeptSettings, as_begun
-from jobs.config.loading import Invocation
-from jobs.folders.outputs import JOURNAL, has_begun
+from jobs.inputs.answer_settings import KEEP_REPLIES
 from jobs.reporting.console import say, warn
 from pipeline.data.chat.template import ChatFormat
-from pipeline.data.journal import header_of
 from pipeline.data.reading.content import SkipRecord
 from pipeline.data.reading.examples import Example
 from pipeline.data.sampling.split import prompts_in
@@ -21,25 +17,13 @@ from pipeline.target.authorship import MOST_REPLIES, Excess, Logged, excess_of_e
 from pipeline.target.first_layers import NoReference
 from pipeline.target.spec import TargetSpec
 
-KEEP_REPLIES = "regenerate.keep_replies"
 CANDIDATES = 48  # records from all over the data, of which the fittest are scored
-
-
-def keeping_as_begun(invocation: Invocation) -> Invocation:
-    """A journal that does not name the key began without it."""
-    stored = header_of(invocation.folder / JOURNAL).get("identity")
-    if not has_begun(invocation.folder) or not isinstance(stored, dict):
-        return invocation
-    settings, warnings = as_begun(invocation, KeptSettings({KEEP_REPLIES: bool(stored.get(KEEP_REPLIES))}))
-    for warning in warnings:
-        warn(warning)
-    return replace(invocation, settings=settings)
 
 
 def check_author(target: TargetSpec, chat: ChatFormat, examples: Iterable[Example]) -> None:
     replies = _fittest(chat, examples)
     if not replies:
-        warn("The logged replies are not checked, as none of those that were drawn can be trained on.")
+        warn("The logged replies are not checked, as none of those picked for the check can be trained on.")
         return
     say("Checking that the target could have written the logged replies. It runs once on this machine's processor.")
     try:
@@ -49,15 +33,15 @@ def check_author(target: TargetSpec, chat: ChatFormat, examples: Iterable[Exampl
         return
     require(
         not excess.is_foreign,
-        f"The logged replies do not look like those of {target.source.name}: over {excess.tokens} of their tokens, "
-        f"it is {excess.mean:.2f} nats a token more surprised than it would be by its own. Unset {KEEP_REPLIES} to "
-        "have it answer anew, or give the target.path and data.template_options that served them. "
-        "`blockdraft train` takes them unchecked.",
+        f"The logged replies do not look like those of {target.source.name}: the target finds them too unlikely "
+        f"(by {excess.mean:.2f} nats a token, over {excess.tokens} tokens). Unset {KEEP_REPLIES} to "
+        "have it write new replies, or give the target.path and data.template_options that wrote them. "
+        "`blockdraft train` trains on them without this check.",
     )
 
 
 def _fittest(chat: ChatFormat, examples: Iterable[Example]) -> list[Logged]:
-    """A grammar forces tokens, and a prompt that is cut hides reasons for them, so such replies come last."""
+    """Pick the replies to score. Those with a grammar or a very long prompt come last, as they score unfairly."""
     found = []
     for example in examples:
         with suppress(SkipRecord):

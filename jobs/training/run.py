@@ -18,12 +18,12 @@ from jobs.training.beginning import (
     new_record,
     present_state,
     require_inputs,
-    split_data,
     training_sources,
 )
 from jobs.training.checks import check_run
 from jobs.training.prompts import Prompts, given_prompts, own_prompts
 from jobs.training.record import RunRecord, TrainingData, write_record
+from jobs.training.splitting import split_data
 from pipeline.data.sampling.sampler import Part, Sampler, SamplerOptions
 from pipeline.errors import require
 from pipeline.training.checkpoint import Checkpoint, Checkpoints, RunState
@@ -110,7 +110,7 @@ def _sampler(job: Job, record: RunRecord) -> Sampler:
     parts = [Part(*part) for part in zip(record.data.prepared, replies, weights, strict=True)]
     require(
         settings.data.weights is None or all(map(len, replies)),
-        "A source in data.path has only replies that another has too, or that eval.path measures, so it cannot have "
-        "a share of data.weights. Take it out of both lists.",
+        "A source in data.path has nothing left to train on, as its replies are all in another source or in eval.path. "
+        "Take it out of data.path and data.weights.",
     )
     return Sampler([part for part in parts if len(part.replies)], options)

@@ -11,7 +11,7 @@ import torch
 from torch.testing import assert_close
 
 from actors.engines.protocol import EngineSetup
-from actors.runtime.placement import Hardware
+from actors.runtime.hardware import Hardware
 from actors.target_worker import TargetWorker
 from pipeline.attention import cache
 from pipeline.decoding.requests import DecodeOptions, Request
@@ -47,17 +47,17 @@ def with_tap(features, index, states):
 
 
 FAULTS = {
-    "a layer early": (lambda model, ids, taps, final: (model.capture(ids, (0, 1, 3))[0], final), "tap of layer 1"),
-    "a layer late": (lambda model, ids, taps, final: (model.capture(ids, (2, 3, 4))[0], final), "tap of layer 1"),
+    "a layer early": (lambda model, ids, taps, final: (model.capture(ids, (0, 1, 3))[0], final), "gives for layer 1"),
+    "a layer late": (lambda model, ids, taps, final: (model.capture(ids, (2, 3, 4))[0], final), "gives for layer 1"),
     "the last a layer early": (lambda model, ids, taps, final: (model.capture(ids, (1, 2, 3))[0], final), "layer 4 is"),
     "the last a layer late": (lambda model, ids, taps, final: (model.capture(ids, (1, 2, 5))[0], final), "layer 5's"),
-    "another order": (lambda model, ids, taps, final: (taps[:, [0, 2, 1]], final), "tap of layer 2 .* layer 4's"),
-    "a token late": (lambda model, ids, taps, final: (taps.roll(1, 0), final), "tap of layer 1"),
-    "garbage": (lambda model, ids, taps, final: (torch.randn_like(taps), final), "tap of layer 1"),
+    "another order": (lambda model, ids, taps, final: (taps[:, [0, 2, 1]], final), "gives for layer 2 .* layer 4's"),
+    "a token late": (lambda model, ids, taps, final: (taps.roll(1, 0), final), "gives for layer 1"),
+    "garbage": (lambda model, ids, taps, final: (torch.randn_like(taps), final), "gives for layer 1"),
     "an empty tap": (lambda model, ids, taps, final: (with_tap(taps, 2, 0), final), "layer 4 is empty"),
     "one tap twice": (lambda model, ids, taps, final: (with_tap(taps, 1, taps[:, 2]), final), "layers 2 and 4"),
-    "a norm too many": (lambda model, ids, taps, final: (taps, model.decoder.norm(final)), "teacher"),
-    "a norm too few": (lambda model, ids, taps, final: (taps, model.capture(ids, (5,))[0][:, 0]), "teacher"),
+    "a norm too many": (lambda model, ids, taps, final: (taps, model.decoder.norm(final)), "The head, applied"),
+    "a norm too few": (lambda model, ids, taps, final: (taps, model.capture(ids, (5,))[0][:, 0]), "The head, applied"),
 }
 
 

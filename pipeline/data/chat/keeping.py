@@ -6,12 +6,13 @@ from typing import Any
 
 from pipeline.data.reading.columns import Columns
 from pipeline.data.reading.content import SkipRecord
-from pipeline.data.reading.examples import Completion, Conversation, Example, Tokens, recognise
+from pipeline.data.reading.examples import Completion, Conversation, Example, Tokens
+from pipeline.data.reading.recognising import recognise
 from pipeline.data.reading.records import Record
 
 
 def example_to_answer(record: Record, columns: Columns, keep_replies: bool) -> Example:
-    """A reply that is kept is read as `train` reads it. Where that finds none to use, the prompt may still do."""
+    """Read a record for `regenerate`. A reply to keep is read as `train` would, or else the prompt alone is used."""
     if not keep_replies:
         return recognise(record, columns, need_response=False)
     try:
@@ -32,7 +33,7 @@ def is_answered(example: Example) -> bool:
 
 
 def kept_record(example: Example) -> dict[str, Any]:
-    """Nothing else of the log is copied, as its headers may hold keys."""
+    """Return the example as a record. Nothing else of the log is copied, as its headers may hold keys."""
     grammar: dict[str, Any] = {example.grammar.kind: example.grammar.text} if example.grammar else {}
     if isinstance(example, Tokens):
         return {"input_ids": example.input_ids, "loss_mask": example.loss_mask, "truncated": False, **grammar}
@@ -41,14 +42,9 @@ def kept_record(example: Example) -> dict[str, Any]:
         response = {"object": "text_completion", "choices": [choice]}
         return {"request": {"prompt": example.text}, "response": response, "truncated": example.truncated, **grammar}
     assert isinstance(example, Conversation)
-    as_text = {
-        "tools": example.tools,
-        "template_options": example.template_options,
-        "chat_template_kwargs": example.request_options,
-    }
     record = {
         "messages": example.messages,
-        **{name: json.dumps(value, ensure_ascii=False, default=str) for name, value in as_text.items() if value},
+        **example.json_columns(),
         "tokenizer": example.tokenizer or "unknown",
         "truncated": bool(example.messages[-1].get("truncated")),
         **grammar,
