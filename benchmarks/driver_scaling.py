@@ -1,4 +1,8 @@
-"""The real loop and stream, with actors that sleep in place of GPUs: `python -m benchmarks.driver_scaling [N]`."""
+"""The real loop and stream, with actors that sleep in place of GPUs: `python -m benchmarks.driver_scaling [N]`.
+
+Most of the driver's time goes into Ray's three calls for each micro-batch. With 16 actors a side, on the driver's own
+two cores, it kept the capturers 93% busy on samples of 3,000 to 4,096 tokens, and the trainers 78% on 600 to 2,000.
+"""
 
 import json
 import sys

@@ -3,6 +3,18 @@
 A token's excess is its surprise, the negative log-probability, less the entropy, which is the surprise that the target
 expects of its own sample. The mean is 0 for its own text at the temperature that it is scored at, and lower for
 colder text.
+
+The limits below rest on these mean excesses in SmolLM2-135M-Instruct, each over 5 to 12 maths problems:
+
+    Replies by                               Logged temperature   Excess         Result
+    itself, greedy                           0                    -0.06 ± 0.02   kept
+    itself, greedy                           none                 -0.50 ± 0.02   kept
+    itself, at temperature 1                 none                 -0.04 ± 0.05   kept
+    the same, after prompts of 800 tokens    none                  0.11 ± 0.11   kept, by the allowance
+    people, in GSM8K                         none                  0.34 ± 0.06   refused
+    SmolLM2-360M-Instruct, at temperature 1  none                  0.24 ± 0.06   refused, narrowly
+    SmolLM2-360M-Instruct, greedy            0                     0.45 ± 0.06   refused
+    SmolLM2-360M-Instruct, greedy            none                 -0.20 ± 0.03   kept, wrongly
 """
 
 from dataclasses import dataclass
@@ -18,7 +30,6 @@ PROMPT_START = 64  # tokens that are kept of a long prompt
 PROMPT_END = 320
 REPLY_TOKENS = 64
 MOST_EXCESS = 5.0  # nats. A few tokens are far off in any log: a call was written anew, or text tokenised otherwise.
-# docs/data.md has the measurements behind these.
 FOREIGN_EXCESS = 0.05
 COLDEST = 0.3  # below it, the near ties that rounding turns would count
 STANDARD_ERRORS = 2.5

@@ -2,6 +2,16 @@
 
 A token's shortfall is how far its logit in the target lies below the highest. Rounding and quantisation turn near ties,
 which fall short by little. Other weights also write tokens that the target would not.
+
+The limits below rest on these figures for SmolLM2-135M-Instruct, on four maths prompts and on four others:
+
+    Served in its place                 Mean shortfall   Other tokens   Result
+    its weights rounded to FP8          0.01 and 0.01    5% and 4%      accepted
+    rounded to 4 bits, in groups of 32  0.21 and 0.29    19% and 23%    a warning
+    fine-tuned on 12 maths problems     0.58 and 0.07    22% and 11%    refused on maths, a warning on the others
+    its base model                      0.99 and 1.23    19% and 21%    refused
+
+It cannot see a model that differs only on other prompts, or only in long ones.
 """
 
 from collections.abc import Awaitable, Callable, Iterator
@@ -20,7 +30,6 @@ MOST_PROMPTS = 8
 PROMPT_ENDS = 48  # tokens that are kept at each end of a prompt
 ANSWER_TOKENS = 48
 ENOUGH_TOKENS = 192
-# docs/data.md has the measurements behind these.
 NOTICEABLE_SHORTFALL = 0.03
 FOREIGN_SHORTFALL = 0.5
 FOREIGN_SHARE = 0.4

@@ -1,4 +1,15 @@
-"""`make test-gpu`: rehearse the GPU's path in parts, and add what each check finds to one report."""
+"""`make test-gpu`: rehearse the GPU's path in parts, and add what each check finds to one report.
+
+torch, triton, transformers, peft and pytest are enough: a part that needs more says so and is skipped. The report lies
+in `$OUT`, or else outputs/test-gpu, and a later run replaces only its own parts. Its figures are:
+
+    errors                    ours against a reference in fp32, that reference's own in bf16, and the bar
+    step_seconds              the median forward and backward pass of a full micro-batch
+    update_seconds            the same for clipping and AdamW
+    tflops, mfu               the operations that the pass needs over its time, and that over the card's published rate
+    recompiles                graphs that were compiled after the second step
+    peak_memory_gb            the most that torch allocated, with Adam's state and without the target
+"""
 
 import argparse
 import os
