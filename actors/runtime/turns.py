@@ -29,7 +29,7 @@ def seconds_waited() -> float:
 
 
 def wait_for_turn(group: Any, needs: str, most_seconds: float | None, say: Callable[[str], None]) -> None:
-    """`needs` says what the group is for."""
+    """Wait until Ray grants the placement group. `needs` opens each message, and says what the group is for."""
     global _waited
     began = time.monotonic()
     said_at = None
@@ -43,7 +43,8 @@ def wait_for_turn(group: Any, needs: str, most_seconds: float | None, say: Calla
         require(not is_over, f"{state} Run it later, or set cluster.wait_seconds=null to wait without limit.")
         require(
             said_at is None or not _held_by_entry_point() & lacking.keys(),
-            f"{state} It holds some itself, by an --entrypoint option of ray job submit, and so might wait for ever. "
+            f"{state} The job itself holds some, through an --entrypoint option of ray job submit, and so might wait "
+            "for ever. "
             "Submit it without that option: its actors reserve what they need.",
         )
         say(f"{state} Waiting for its turn, {timedelta(seconds=round(seconds))} so far.")
@@ -63,9 +64,16 @@ def _lacking(bundles: list[dict[str, float]]) -> dict[str, str]:
     }
 
 
+def submission_id() -> str | None:
+    """Return the id that `ray job submit` has given this job, if it was submitted."""
+    config = json.loads(os.environ.get(RAY_JOB_CONFIG_JSON_ENV_VAR) or "{}")
+    return (config.get("metadata") or {}).get("job_submission_id")
+
+
 def _held_by_entry_point() -> set[str]:
     """Name the resources that `ray job submit` keeps for the driver, for as long as that runs."""
-    job = json.loads(os.environ.get(RAY_JOB_CONFIG_JSON_ENV_VAR, "{}")).get("metadata", {}).get("job_submission_id")
-    stored = json.loads(_internal_kv_get(f"_ray_internal_job_info_{job}", namespace=KV_NAMESPACE_JOB) or "{}")
+    stored = json.loads(
+        _internal_kv_get(f"_ray_internal_job_info_{submission_id()}", namespace=KV_NAMESPACE_JOB) or "{}"
+    )
     held = {"CPU": stored.get("entrypoint_num_cpus"), "GPU": stored.get("entrypoint_num_gpus")}
     return {name for name, amount in (held | (stored.get("entrypoint_resources") or {})).items() if amount}

@@ -13,6 +13,7 @@ from pipeline.drafters.dfly_parts import STORED_NAMES, HiddenCorrection, mix_tap
 from pipeline.errors import require
 from pipeline.losses.head import HeadInput
 from pipeline.options import option
+from pipeline.target.cpu_products import Product
 from pipeline.target.vocabulary import Vocabulary
 
 WIDEST_NARROW = 256
@@ -28,9 +29,9 @@ class DFlyConfig(DrafterConfig):
     can_keep_tokens = True
     stored_names: ClassVar = STORED_NAMES
 
-    enable_hidden_correction: bool = option(True, "Correct the hidden state by the previous token")
+    enable_hidden_correction: bool = option(True, "Add a layer that corrects each proposal by the token before it")
     hidden_correction_intermediate_size: int | None = option(
-        None, "Width of that correction. Unset: see `train.narrow_correction`, or else the hidden size"
+        None, "The width of the correction layer. Unset: by `train.narrow_correction`, or else the hidden size"
     )
 
     def __post_init__(self) -> None:
@@ -87,11 +88,11 @@ class DFly(Drafter):
             return HeadInput(hidden)
         return HeadInput(hidden + self.hidden_correction.change(hidden, self.embed(previous, vocabulary)))
 
-    def served_head_input(self, head: Tensor) -> HeadInputs:
+    def served_head_input(self, head: Product) -> HeadInputs:
         correction = self.hidden_correction
         if correction is None or not correction.is_narrow:
             return self.head_input
-        folded = head @ correction.down_proj.weight
+        folded = head(correction.down_proj.weight.T.contiguous()).T.contiguous()
 
         def as_bias(hidden: Tensor, previous: Tensor, vocabulary: Vocabulary) -> HeadInput:
             return HeadInput(hidden, correction.latent(hidden, self.embed(previous, vocabulary)), folded)

@@ -2,13 +2,22 @@
 
 A token's shortfall is how far its logit in the target lies below the highest. Rounding and quantisation turn near ties,
 which fall short by little. Other weights also write tokens that the target would not.
+
+The limits below rest on these figures for SmolLM2-135M-Instruct, on four maths prompts and on four others:
+
+    Served in its place                 Mean shortfall   Other tokens   Result
+    its weights rounded to FP8          0.01 and 0.01    5% and 4%      accepted
+    rounded to 4 bits, in groups of 32  0.21 and 0.29    19% and 23%    a warning
+    fine-tuned on 12 maths problems     0.58 and 0.07    22% and 11%    refused on maths, a warning on the others
+    its base model                      0.99 and 1.23    19% and 21%    refused
+
+It cannot see a model that differs only on other prompts, or only in long ones.
 """
 
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 
@@ -21,8 +30,6 @@ MOST_PROMPTS = 8
 PROMPT_ENDS = 48  # tokens that are kept at each end of a prompt
 ANSWER_TOKENS = 48
 ENOUGH_TOKENS = 192
-LAYER_SHARE = 0.25  # of the free memory, for one layer. Loading it makes copies.
-# docs/data.md has the measurements behind these.
 NOTICEABLE_SHORTFALL = 0.03
 FOREIGN_SHORTFALL = 0.5
 FOREIGN_SHARE = 0.4
@@ -64,7 +71,7 @@ def answer_logits(target: TargetSpec, passages: list[Passage]) -> Iterator[Tenso
     disable_progress_bar()  # or the console would get one for every few layers
     rows = [passage.prompt + passage.answer for passage in passages]
     padded = np.array([row + [0] * (max(map(len, rows)) - len(row)) for row in rows])
-    states = final_states(target, padded, torch.bfloat16, LAYER_SHARE * psutil.virtual_memory().available)
+    states = final_states(target, padded, torch.bfloat16)
     vocabulary = load_vocabulary(target, torch.device("cpu"), torch.float32)
     for own, passage in zip(states, passages, strict=True):
         yield vocabulary.teacher_logits(own[len(passage.prompt) - 1 :][: len(passage.answer)].float())

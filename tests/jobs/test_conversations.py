@@ -14,7 +14,7 @@ from jobs import regenerate
 from pipeline.data.chat.answering import content_key, without_replies
 from pipeline.data.journal import line_for
 from pipeline.data.reading.columns import Columns
-from pipeline.data.reading.examples import recognise
+from pipeline.data.reading.recognising import recognise
 from pipeline.data.reading.records import Record
 from pipeline.data.sampling.split import prompts_in
 from pipeline.target.spec import read_target
@@ -237,7 +237,7 @@ def test_a_log_that_changes_or_was_answered_turn_by_turn_is_not_asked_again(clus
     for count in (3, 4):
         runs.job("regenerate", folder, tiny.write_lines(tmp_path / "logs.jsonl", records[:count]))
     assert asked == [1, 1]
-    assert "decode.temperature=0, and 4 requests in the logs had another, mostly 0.7" in capsys.readouterr().out
+    assert "decode.temperature=0, and 4 requests in the logs had another value, mostly 0.7" in capsys.readouterr().out
     answers = tiny.read_lines(folder / "data.jsonl")
     assert answers[1]["messages"] == [messages[0], {**messages[1], "weight": 0}, *messages[2:]]
 

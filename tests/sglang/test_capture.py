@@ -19,8 +19,9 @@ from actors.engines.protocol import EngineSetup
 from actors.engines.sglang import description, switches
 from actors.runtime.actor import Actor
 from actors.runtime.hardware import Hardware
-from actors.runtime.placement import ResourceRequest, reserve
+from actors.runtime.placement import reserve
 from actors.runtime.pool import Pool, Supervision
+from actors.runtime.resources import ResourceRequest
 from actors.stream import submit_capture
 from actors.target_worker import TargetWorker
 from pipeline.errors import UserError
@@ -145,7 +146,7 @@ def test_gemma_3s_taps_survive_norms_that_work_in_place_and_are_refused_if_they_
     target = read_target(str(save_family(tmp_path, "gemma3_text", layer_types=["full_attention"] * 6)))
     with engine(target) as pool:
         assert_equals_transformers(pool, target, mixed_batch())
-    with engine(target, UnfixedWorker) as pool, pytest.raises(UserError, match="tap of layer 0 is not that layer's"):
+    with engine(target, UnfixedWorker) as pool, pytest.raises(UserError, match="gives for layer 0 is not that layer's"):
         pool.result(submit_capture(pool, mixed_batch()))
 
 

@@ -1,6 +1,5 @@
 """Have the target write the replies of a conversation, turn by turn."""
 
-import json
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -34,7 +33,10 @@ def content_key(example: Example) -> str:
 
 
 def _is_for_the_target(messages: list[Message], index: int) -> bool:
-    """Context of weight 0 is kept. So is a call whose result follows, since a new call would not match that result."""
+    """Tell whether the target should write this message anew.
+
+    A reply of weight 0 is kept. So is a tool call whose result follows, since a new call would not match that result.
+    """
     message = messages[index]
     if message["role"] != "assistant":
         return False
@@ -98,14 +100,9 @@ class Dialogue:
             return
         index = self._example.next_reply
         answered = self._example = self._chat.answered(self._example, generation)
-        as_text = {
-            "tools": answered.tools,
-            "template_options": storable(self._chat.options),
-            "chat_template_kwargs": answered.request_options,
-        }
         self.record = {
             "messages": answered.messages[: index + 1],
-            **{name: json.dumps(value, ensure_ascii=False) for name, value in as_text.items() if value},
+            **replace(answered, template_options=storable(self._chat.options)).json_columns(),
             "tokenizer": self._chat.vocabulary_fingerprint,
             "truncated": is_cut or index + 1 < len(answered.messages),
         }
