@@ -75,7 +75,7 @@ class Trainer:
         self._drafter = drafter
         self._vocabulary = load_vocabulary(setup.initialisation.target, self._device, self._dtype)
         model = MicroBatchLoss(drafter, self._vocabulary, frequent_tokens=setup.frequent_tokens)
-        self._optimizer = ZeroAdam(model, setup.betas, setup.weight_decay, setup.clip)
+        self._optimizer = ZeroAdam(model, setup.betas, setup.weight_decay, setup.clip, setup.initialisation.rate_factor)
         self._restore(weights, checkpoint)
         self._writer = CheckpointWriter(self._parameters if self._rank == 0 else {})
 

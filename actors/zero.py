@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -44,14 +44,25 @@ def form_group(rendezvous: Path | str, rank: int, ranks: int, device: torch.devi
 class ZeroAdam:
     """Each rank holds a share of the fp32 weights and of Adam's moments. All ranks must step and gather together."""
 
-    def __init__(self, model: nn.Module, betas: tuple[float, float], weight_decay: float, clip: float) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        betas: tuple[float, float],
+        weight_decay: float,
+        clip: float,
+        rate_factor: Callable[[str], float] = lambda name: 1.0,
+    ) -> None:
+        """`rate_factor` gives a parameter's multiple of the learning rate, by its name."""
         import deepspeed
 
         self._parameters = list(model.parameters())
         # DeepSpeed lays parameters end to end. Odd sizes go last, or they would misalign the matrices behind them.
-        aligned = sorted(self._parameters, key=lambda parameter: parameter.numel() % 128 != 0)
-        self._adam = torch.optim.AdamW(aligned, lr=0.0, betas=betas, weight_decay=weight_decay, fused=True)
-        is_bf16 = aligned[0].dtype == torch.bfloat16
+        by_factor: dict[float, list[nn.Parameter]] = {}
+        for name, parameter in sorted(model.named_parameters(), key=lambda named: named[1].numel() % 128 != 0):
+            by_factor.setdefault(rate_factor(name), []).append(parameter)
+        groups = [{"params": own, "factor": factor} for factor, own in by_factor.items()]
+        self._adam = torch.optim.AdamW(groups, lr=0.0, betas=betas, weight_decay=weight_decay, fused=True)
+        is_bf16 = self._parameters[0].dtype == torch.bfloat16
         config = {**CONFIG, "gradient_clipping": clip, **(BF16 if is_bf16 else {})}
         self._engine, *_ = deepspeed.initialize(model=model, optimizer=self._adam, config=config)
         if is_bf16:
@@ -72,7 +83,8 @@ class ZeroAdam:
 
     def step(self, learning_rate: float) -> tuple[bool, float]:
         """Return whether the gradient was finite, and so applied, and its norm."""
-        self._adam.param_groups[0]["lr"] = learning_rate
+        for group in self._adam.param_groups:
+            group["lr"] = learning_rate * group["factor"]
         self._engine.step()
         return self._engine.was_step_applied(), float(self._engine.get_global_grad_norm())
 

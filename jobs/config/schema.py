@@ -45,7 +45,7 @@ DECIDING = (
     *("data.encoding", "data.columns", "data.template_options", "data.max_length", "data.last_turn_only"),
     *("train.steps", "train.epochs", "train.batch_size", "train.anchors", "train.learning_rate", "train.warmup"),
     *("train.rate_schedule", "train.head_coverage", "train.betas", "train.weight_decay", "train.clip"),
-    *("train.copy_target_layers", "train.narrow_correction"),
+    *("train.copy_target_layers", "train.narrow_correction", "train.quick_start"),
 )
 # What `--help` shows without `--all`.
 COMMON = (
@@ -305,6 +305,11 @@ class TrainSettings:
     init_from: PathText | None = option(None, "A drafter whose weights the training starts from: a folder or Hub id")
     copy_target_layers: bool = option(
         True, "Start a new drafter from the weights of the target's last layers, where they fit. Not for Gemma"
+    )
+    quick_start: bool = option(
+        False,
+        "Learn more in a short run: tap the target's upper layers, start from their attention, and give each kind of "
+        "weight its own learning rate. Plans for a CPU turn it on",
     )
     narrow_correction: bool = option(
         True,

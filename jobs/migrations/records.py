@@ -100,6 +100,7 @@ def _stored_settings(settings: Settings, state: RunState) -> Values:
     rates = {key: value for key, value in flatten(values_of(settings)) if key.endswith((".rate", ".cooldown"))}
     drafter = {**state.drafter, "kind": state.drafter_kind, "layers": len(state.drafter["layer_types"])}
     return {
+        "train.quick_start": False,  # which no release had
         "schedule.stages": stages,
         **{key: value for key, value in rates.items() if key.split(".")[2] in stages},
         **{key: value for key, value in stored.items() if is_among(key, DECIDING) and not is_among(key, DERIVED)},

@@ -14,6 +14,7 @@ Choices = dict[str, Any]
 FEWEST_STEPS = 8000  # the batch shrinks, from the published one, until a run has this many
 MOST_SPLITS = 128  # that are tried
 SCORES = 6  # in a run
+DEMO_WIDTH = 576  # the hidden size of the demo's target. A wider one needs a lower learning rate
 STORE_MARGIN = 1.5  # Ray spills past 80% of its store, and frees a capture a moment after its release
 
 
@@ -22,7 +23,7 @@ def _of_recipe(name: str, *keys: str) -> Choices:
     return {key: values[key] for key in keys}
 
 
-def on_a_cpu(target: TargetSpec, machine: Machine) -> Choices:
+def on_a_cpu(target: TargetSpec, machine: Machine, is_warm: bool) -> Choices:
     """Follow the demo, which is tuned for a few hundred samples."""
     demo = _of_recipe(
         "demo",
@@ -34,6 +35,8 @@ def on_a_cpu(target: TargetSpec, machine: Machine) -> Choices:
         "cluster.device": "cpu",
         "cluster.dtype": machine.dtype,
         "drafter.intermediate_size": min(demo["drafter.intermediate_size"], target.hidden_size),
+        "train.quick_start": not is_warm,
+        "train.learning_rate": round(demo["train.learning_rate"] * min(1, DEMO_WIDTH / target.hidden_size), 6),
         "cache.budget_gb": 10,
     }
 

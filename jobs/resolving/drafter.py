@@ -15,6 +15,7 @@ from pipeline.errors import UserError, require
 from pipeline.serving.folder import find_drafter, read_drafter_config
 from pipeline.target.spec import TargetSpec
 from pipeline.training.initialisation import warm_config
+from pipeline.training.quick_start import quick_taps
 
 
 def choose_drafter(settings: Settings, target: TargetSpec) -> DrafterConfig:
@@ -31,6 +32,8 @@ def choose_drafter(settings: Settings, target: TargetSpec) -> DrafterConfig:
     options.setdefault("proposals", DEFAULT_PROPOSALS)
     if "layer_types" not in options:
         options.setdefault("layers", DEFAULT_LAYERS)
+    if train.quick_start and target.depth > 1:
+        options.setdefault("taps", quick_taps(target.depth))
     if "mask_token_id" not in options:
         options["mask_token_id"] = choose_mask_token(target, target.tokenizer())[0] if target.describing_digests else 0
     config = derive_config(kind, target, **options)

@@ -94,7 +94,7 @@ def check_run(
         identity = record.identity
         job = resolve(settings, target, identity.data, gpus, stored=identity)
         job = replace(job, layout=replace(job.layout, dtype=state.dtype))
-        initialisation = Initialisation(identity.drafter, target, settings.seed)
+        initialisation = Initialisation(identity.drafter, target, settings.seed, quick_start=settings.train.quick_start)
     _describe(job)
     check_allowed(job.layout)
     with nodes_at_hand(settings.cluster.address, gpus) as nodes:
@@ -151,15 +151,16 @@ def check_job(job: Job, nodes: Nodes | None = None, is_new: bool = True) -> None
 def first_weights(settings: Settings, target: TargetSpec, drafter: DrafterConfig) -> Initialisation:
     """Say where a new run's weights come from, once any that the user gives have been read."""
     train = settings.train
+    new = Initialisation(drafter, target, settings.seed, quick_start=train.quick_start)
     if train.init_from is None:
-        return Initialisation(drafter, target, settings.seed, copy_target_layers=train.copy_target_layers)
+        return replace(new, copy_target_layers=train.copy_target_layers)
     files = find_drafter(train.init_from, "train.init_from")
     require(
         read_drafter(files.name, target, "train.init_from", settings.drafter.proposals).draft_vocabulary is None,
         "train.init_from has a smaller vocabulary, and training needs the whole. "
         "Export its checkpoint again without export.draft_vocabulary.",
     )
-    return Initialisation(drafter, target, settings.seed, files.name, init_commit=files.commit)
+    return replace(new, init_from=files.name, init_commit=files.commit)
 
 
 def _check_gguf(job: Job, others: dict[str, Candidate]) -> None:

@@ -69,6 +69,12 @@ class Drafter(nn.Module):
         """Take over the weights of a drafter of this kind, or of a bare backbone. Added parts stay as initialised."""
         self.load_state_dict({**self.state_dict(), **other.state_dict()})
 
+    @torch.no_grad()
+    def read_only(self, taps: Sequence[int]) -> None:
+        """Make each layer's context that of its own tap. Here the layers share one context, which is their mean."""
+        shares = torch.tensor([[taps.count(tap) / len(taps) for tap in self.config.taps]])
+        self.fc.weight.copy_(torch.kron(shares, torch.eye(self.config.hidden_size)))
+
     def keep_tokens(self, ids: Tensor, vocabulary: Vocabulary) -> None:
         """Propose only these tokens from now on. Such a drafter is served, and no longer trained."""
         self.kept_tokens = ids

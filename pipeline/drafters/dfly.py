@@ -1,6 +1,7 @@
 """DFly: each layer mixes the taps its own way, and the previous token corrects the hidden state."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -77,6 +78,11 @@ class DFly(Drafter):
             taps = len(self.config.taps)
             self.layer_fusion_weights.zero_()
             self.fc.weight -= torch.eye(self.config.hidden_size).repeat(1, taps) / taps
+
+    @torch.no_grad()
+    def read_only(self, taps: Sequence[int]) -> None:
+        self.fc.weight.zero_()
+        self.layer_fusion_weights.copy_(-4 * (torch.tensor(self.config.taps) != torch.tensor(taps)[:, None]))
 
     def contexts(self, features: Tensor) -> list[Tensor]:
         shared = self.fc(features.flatten(-2))

@@ -14,6 +14,7 @@ from jobs.reporting.segment import Segment
 from pipeline.blocks import MicroBatch
 from pipeline.losses.dense import dense_head
 from pipeline.training.loss import MicroBatchLoss
+from pipeline.training.quick_start import rate_factor
 from pipeline.training.schedule import learning_rate
 from tests import runs, tiny
 from tests.wandb_files import wandb_endings, wandb_history
@@ -33,7 +34,8 @@ def train_plainly(arguments):
     train = settings.train
     losses = []
     model = MicroBatchLoss(drafter, tiny.vocabulary(), dense_head)
-    optimizer = torch.optim.AdamW(drafter.parameters(), betas=train.betas, weight_decay=train.weight_decay)
+    groups = [{"params": [weight], "name": name} for name, weight in drafter.named_parameters()]
+    optimizer = torch.optim.AdamW(groups, betas=train.betas, weight_decay=train.weight_decay)
     for step in range(run.job.identity.steps):
         batch = MicroBatch.join([feed.batch for feed in run.sampler.feeds(step)])
         objective = settings.schedule.span_at(step, run.job.identity.steps).stage
@@ -46,9 +48,9 @@ def train_plainly(arguments):
         )
         loss.backward()
         losses.append([loss.item(), torch.nn.utils.clip_grad_norm_(drafter.parameters(), train.clip).item()])
-        optimizer.param_groups[0]["lr"] = learning_rate(
-            step, run.job.identity.steps, train.learning_rate, train.warmup, settings.schedule
-        )
+        rate = learning_rate(step, run.job.identity.steps, train.learning_rate, train.warmup, settings.schedule)
+        for group in optimizer.param_groups:
+            group["lr"] = rate * (rate_factor(group["name"]) if train.quick_start else 1)
         optimizer.step()
         optimizer.zero_grad()
     return losses, drafter.state_dict()
@@ -68,6 +70,7 @@ def test_two_trainers_and_two_capturers_equal_one_of_each_and_plain_pytorch(kind
 
 def test_a_rank_with_nothing_to_train_on_a_window_of_one_and_fewer_prompts_than_actors(cluster, chats, tmp_path):
     more = ("train.row_tokens=500", "eval.prompts=1", "drafter=dspark", "train.activation_checkpointing=true")
+    more += ("train.quick_start=true",)
     actors = ("cluster.trainers=2", "cluster.capturers=2", "cluster.window=1")
     folder = runs.job("train", tmp_path, chats, *more, *actors)
     losses, weights = train_plainly(runs.arguments("train", folder, chats, *more))
