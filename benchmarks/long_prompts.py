@@ -42,7 +42,7 @@ UNSEEN_PATTERNS = (
     "After the {weather}, the {team} crew left the {thing} looking {state}.",
 )
 # The tokens of notes before a training prompt, and how many prompts get that many. The others get none.
-MIXTURE = {250: 20, 500: 12, 1000: 8, 2000: 4, 4000: 3, 7000: 3}
+MIXTURE = {250: 70, 500: 60, 1000: 40, 2000: 20, 4000: 8, 7000: 8}
 FAR_TRAINED = 24
 LONG_NOTES = 7000
 FAR_NOTES = 400
@@ -81,16 +81,19 @@ def main(folder: Path) -> None:
     notes, unseen_notes = Notes(TRAINED_PATTERNS), Notes(UNSEEN_PATTERNS)
     unseen = [record["prompt"] for record in records("held-out.jsonl")]
     solved = [[message["content"] for message in record["messages"]] for record in records("answers.jsonl")]
-    far = [unseen_notes.after_solution(*solved.pop()) for _ in unseen]
+    reported = [solved.pop() for _ in unseen]
+    far = [unseen_notes.after_solution(*pair) for pair in reported]
     mixed = [notes.after_solution(*solved.pop()) for _ in range(FAR_TRAINED)]
     mixed += [notes.before(solved.pop()[0], tokens) for tokens, count in MIXTURE.items() for _ in range(count)]
     mixed += [question for question, _ in solved]
     random.Random(0).shuffle(mixed)
     sets = {
         "mixed": mixed,
-        "short": unseen,
-        "after-notes": [unseen_notes.before(question, LONG_NOTES) for question in unseen],
-        "far": far,
+        "choosing-short": unseen,
+        "choosing-after-notes": [unseen_notes.before(question, LONG_NOTES) for question in unseen],
+        "choosing-far": far,
+        "short": [question for question, _ in reported],
+        "after-notes": [unseen_notes.before(question, LONG_NOTES) for question, _ in reported],
     }
     folder.mkdir(parents=True, exist_ok=True)
     for name, prompts in sets.items():

@@ -15,6 +15,7 @@ FEWEST_STEPS = 8000  # the batch shrinks, from the published one, until a run ha
 MOST_SPLITS = 128  # that are tried
 SCORES = 6  # in a run
 DEMO_WIDTH = 576  # the hidden size of the demo's target. A wider one needs a lower learning rate
+LONG_SAMPLE = 1024  # tokens
 STORE_MARGIN = 1.5  # Ray spills past 80% of its store, and frees a capture a moment after its release
 
 
@@ -39,6 +40,11 @@ def on_a_cpu(target: TargetSpec, machine: Machine, is_warm: bool) -> Choices:
         "train.learning_rate": round(demo["train.learning_rate"] * min(1, DEMO_WIDTH / target.hidden_size), 6),
         "cache.budget_gb": 10,
     }
+
+
+def window_on_a_cpu(longest_sample: int) -> Choices:
+    """After long prompts, a small drafter does better with a window, and trains faster."""
+    return _of_recipe("demo", "drafter.sliding_window") if longest_sample > LONG_SAMPLE else {}
 
 
 def decoding_batches(settings: Settings) -> Iterator[Choices]:

@@ -97,9 +97,11 @@ class Footprint:
     def budgets(self) -> dict[Use, Budget]:
         if self.machine.gpus:
             return {use: self._engine.budget(demand) for use, demand in self.demands.items()}
-        with_drafter = self.weight_bytes + self.drafter.parameters * self.itemsize
+        head = self.target.vocab_size * self.target.hidden_size * 4 * (self.itemsize == 4)  # as oneDNN lays it out
+        plain = self.weight_bytes + head
+        with_drafter = plain + self.drafter.parameters * self.itemsize
         return {
-            use: decoder_budget(demand, with_drafter if demand.served else self.weight_bytes)
+            use: decoder_budget(demand, with_drafter if demand.served else plain)
             for use, demand in self.demands.items()
         }
 

@@ -82,6 +82,7 @@ def _common_choices(pricer: Pricer) -> Choices:
 def _on_a_cpu(pricer: Pricer, wanted: Choices) -> Plan:
     loads = None if gguf_server(pricer.settings) else [1, 8]  # llama.cpp on a CPU has one user
     wanted = wanted | {"regenerate.batch_size": 64, "decode.concurrency": loads}
+    wanted |= choices.window_on_a_cpu(pricer.price(wanted).estimate.job.identity.data.longest)
     return pricer.price(_with_batches_that_fit(pricer, wanted))
 
 

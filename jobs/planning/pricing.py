@@ -38,6 +38,7 @@ LAYOUT_KEYS = ("target.tensor_parallel", "cluster.capturers", "cluster.trainers"
 # A warm start has its own drafter, and a run of given length or layer types needs no other.
 SETTLED_BY = (
     *(("train.init_from", "drafter"), ("drafter.layer_types", "drafter.layers")),
+    ("drafter.layer_types", "drafter.sliding_window"),
     *(("train.steps", "train.epochs"), ("train.epochs", "train.steps")),
     *((key, "cluster.share_gpu") for key in LAYOUT_KEYS),
     *OUTRANKED.items(),

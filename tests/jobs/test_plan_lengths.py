@@ -185,3 +185,13 @@ def test_a_store_with_room_for_one_lot_keeps_its_window_and_is_not_outgrown(stor
     chosen = choices.store(replace(pricer.machine, store_bytes=store_gb * 1e9), job)
     assert chosen == {"cluster.window": 8, "cluster.store_gb": chosen_gb}
     check_held(8, job.micro_batch_tokens * job.token_bytes, chosen_gb * 1e9)
+
+
+@pytest.mark.parametrize(
+    ("longest", "given", "window"),
+    [(200, [], None), (3000, [], 256), (3000, ["drafter.layer_types=[full_attention]"], None)],
+)
+def test_a_plan_for_a_cpu_has_a_window_if_prompts_are_long(longest, given, window, model, tmp_path):
+    target = edit_config(model, max_position_embeddings=4096)
+    account = plan(target, prompts_of([50] * 20 + [longest] * 5, tmp_path), tmp_path, "plan.gpus=0", *given)
+    assert account["chosen"].get("drafter.sliding_window") == window

@@ -189,3 +189,11 @@ def test_the_report_tells_accepted_tokens_from_corrected_ones():
     ]
     roles = token_roles({"output_ids": [0, 1, 9, 3, 4, 9, 5], "rounds": rounds})
     assert roles == ["target", "accepted", "corrected", "accepted", "accepted", "target", "accepted"]
+
+
+def test_lanes_of_very_different_lengths_decode_as_they_do_under_one_mask(monkeypatch):
+    requests = [Request(prompt * times) for times, prompt in enumerate(tiny.prompts(), 1)]
+    asked = (requests, DecodeOptions(12, batch_size=3), tiny.golden_drafter("dfly"))
+    together = tiny.decoder().decode(*asked)
+    monkeypatch.setattr("pipeline.attention.cache.MOST_PADDING", 0)
+    assert tiny.decoder().decode(*asked) == together

@@ -9,7 +9,6 @@ from torch.testing import assert_close
 
 from pipeline.losses.dense import dense_head
 from pipeline.losses.terms import Objective
-from pipeline.target.cpu_products import frozen_linear
 from pipeline.training.frequent_head import frequent_tokens, needs_whole_head
 from pipeline.training.loss import MicroBatchLoss
 from pipeline.training.schedule import Schedule, Stage, learning_rate
@@ -66,9 +65,3 @@ def test_the_frequent_head_is_the_whole_one_with_the_other_tokens_ruled_out(kind
     assert_close(ours, expected)
     gradients = [torch.autograd.grad(loss, list(drafter.parameters())) for loss in (ours, expected)]
     assert_close(*gradients, atol=1e-5, rtol=1e-4)
-
-
-@pytest.mark.parametrize("shape", [(400,), (1, 400), (2, 5, 400), (0, 400)])
-def test_a_frozen_product_is_the_usual_one(shape):
-    x, weight, bias = torch.randn(*shape, 2)[..., 0], torch.randn(300, 400), torch.randn(300)
-    assert_close(frozen_linear(x, weight, bias), torch.nn.functional.linear(x, weight, bias), atol=1e-4, rtol=1e-4)

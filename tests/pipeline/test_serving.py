@@ -142,19 +142,19 @@ def test_causality_is_written_out_and_reads_back_as_it_was(options, written, tmp
 
 
 @pytest.mark.parametrize(("width", "head_reads"), [(4, 1), (32, 3)])
-def test_a_narrow_correction_gives_the_same_scores_from_one_reading_of_the_head(width, head_reads, monkeypatch):
+def test_a_narrow_correction_gives_the_same_scores_from_one_reading_of_the_head(width, head_reads):
     drafter = tiny.random_drafter("dfly", hidden_correction_intermediate_size=width)
     hidden = torch.randn(2, 3, 32)
     previous = torch.randint(48, (2, 3))
-    scores_of = ProposalHead(drafter, tiny.vocabulary()).for_block(hidden)
     reads = []
-    linear = torch.nn.functional.linear
 
-    def counting(x, weight, bias=None):
-        reads.append(weight is tiny.vocabulary().head)
-        return linear(x, weight, bias)
+    def counting(x):
+        reads.append(1)
+        return x @ tiny.vocabulary().head.T
 
-    monkeypatch.setattr(torch.nn.functional, "linear", counting)
+    head = ProposalHead(drafter, tiny.vocabulary(), counting)
+    reads.clear()
+    scores_of = head.for_block(hidden)
     served = torch.stack([scores_of(slot, previous[:, slot]) for slot in range(3)], 1)
     assert sum(reads) == head_reads
     torch.testing.assert_close(served, drafter.scores(hidden, previous, tiny.vocabulary()))
