@@ -69,6 +69,9 @@ class ZeroAdam:
             self._engine.optimizer._update_hp_grad = self._add_gradient
         self.fill_gradients(0.0)
         self.step(0.0)  # Adam has no state to restore before its first step
+        # In fp32, DeepSpeed links the parameters to that state when only the first group has any.
+        self._engine.optimizer._hp_optimizer_states_linked = False
+        self._engine.optimizer._lazy_init_hp_params_optimizer_state()
 
     def forward(self, *inputs: Any) -> Any:
         return self._engine(*inputs)

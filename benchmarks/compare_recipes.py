@@ -30,7 +30,10 @@ from pipeline.target.model import TargetModel
 # Each comparison's budget, and its drafters with their schedules.
 COMPARISONS = {
     "schedules": (
-        ["experiment=demo", "data.limit=null", "train.steps=400"],
+        [
+            *("train.steps=400", "train.anchors=20", "train.learning_rate=0.002", "drafter.proposals=3"),
+            "drafter.intermediate_size=256",
+        ],
         [("dfly", "lk"), ("dfly", "lk_then_e2e")],
     ),
     "drafters": (

@@ -1,8 +1,10 @@
 """Measure in llama.cpp. It is slow on a CPU, so its timed answers also give the accepted lengths and the outputs."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
+from actors.engines.llamacpp.description import check_flags
 from actors.engines.protocol import Draft
 from actors.engines.registry import GGUF_SERVER, serving_budget
 from actors.engines.trials import Timing, Trial
@@ -44,11 +46,7 @@ def check_gguf_settings(settings: Settings) -> None:
 def check_gguf_server(settings: Settings, layout: Layout) -> None:
     check_gguf_settings(settings)
     with nodes_at_hand(settings.cluster.address, layout.gpus) as nodes:
-        nodes.open_to(layout.capturers).ask(_check_installation)
-
-
-def _check_installation() -> None:
-    GGUF_SERVER.check_installation(for_capture=False)
+        nodes.open_to(layout.capturers).ask(partial(check_flags, settings.target.llamacpp_options))
 
 
 def with_gguf_flags(budget: ServingBudget, settings: Settings, threads: int | None) -> ServingBudget:

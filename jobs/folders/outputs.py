@@ -55,7 +55,7 @@ OUTPUTS = {
     "plan": Outputs((PLAN, RECIPE)),
     "train": Outputs(
         replaced=(
-            *("draft/config.json", "draft/model.safetensors"),
+            *("draft/config.json", "draft/model.safetensors", f"draft/{DRAFT_FILE}", f"draft/{TARGET_FILE}"),
             *("summary.json", "report.html", "eval/summary.json", "eval/generations.jsonl"),
         ),
         growing=(
@@ -69,8 +69,8 @@ OUTPUTS = {
     "prepare": Outputs(("summary.json", "skipped.jsonl", "preview.jsonl")),
     "regenerate": Outputs((ANSWERS,), growing=(JOURNAL,), shared=("logs",)),
     "export": Outputs(
-        ("config.json", "model.safetensors"),
-        growing=("README.md", PRIVATE_OPTIONS, MERGED_TARGET, DRAFT_FILE, TARGET_FILE),
+        ("config.json", "model.safetensors", DRAFT_FILE, TARGET_FILE),
+        growing=("README.md", PRIVATE_OPTIONS, MERGED_TARGET),
     ),
     "bench": Outputs(("bench.json",)),
 }

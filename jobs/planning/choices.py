@@ -16,6 +16,7 @@ MOST_SPLITS = 128  # that are tried
 SCORES = 6  # in a run
 DEMO_WIDTH = 576  # the hidden size of the demo's target. A wider one needs a lower learning rate
 LONG_SAMPLE = 1024  # tokens
+CPU_WINDOW = 256
 STORE_MARGIN = 1.5  # Ray spills past 80% of its store, and frees a capture a moment after its release
 
 
@@ -24,19 +25,18 @@ def _of_recipe(name: str, *keys: str) -> Choices:
     return {key: values[key] for key in keys}
 
 
-def on_a_cpu(target: TargetSpec, machine: Machine, is_warm: bool) -> Choices:
+def on_a_cpu(target: TargetSpec, machine: Machine) -> Choices:
     """Follow the demo, which is tuned for a few hundred samples."""
     demo = _of_recipe(
         "demo",
         *("drafter.layers", "drafter.proposals", "drafter.intermediate_size", "cluster.window"),
-        *("train.epochs", "train.anchors", "train.learning_rate", "decode.max_new_tokens"),
+        *("train.epochs", "train.anchors", "train.learning_rate", "train.quick_start", "decode.max_new_tokens"),
     )
     return {
         **demo,
         "cluster.device": "cpu",
         "cluster.dtype": machine.dtype,
         "drafter.intermediate_size": min(demo["drafter.intermediate_size"], target.hidden_size),
-        "train.quick_start": not is_warm,
         "train.learning_rate": round(demo["train.learning_rate"] * min(1, DEMO_WIDTH / target.hidden_size), 6),
         "cache.budget_gb": 10,
     }
@@ -44,7 +44,7 @@ def on_a_cpu(target: TargetSpec, machine: Machine, is_warm: bool) -> Choices:
 
 def window_on_a_cpu(longest_sample: int) -> Choices:
     """After long prompts, a small drafter does better with a window, and trains faster."""
-    return _of_recipe("demo", "drafter.sliding_window") if longest_sample > LONG_SAMPLE else {}
+    return {"drafter.sliding_window": CPU_WINDOW} if longest_sample > LONG_SAMPLE else {}
 
 
 def decoding_batches(settings: Settings) -> Iterator[Choices]:

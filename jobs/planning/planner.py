@@ -72,8 +72,7 @@ def _is_much_better(plan: Plan, other: Plan) -> bool:
 
 def _common_choices(pricer: Pricer) -> Choices:
     """Return those that depend neither on the length of the samples nor on the layout."""
-    is_warm = pricer.settings.train.init_from is not None
-    recipe = choices.on_gpus() if pricer.machine.gpus else choices.on_a_cpu(pricer.target, pricer.machine, is_warm)
+    recipe = choices.on_gpus() if pricer.machine.gpus else choices.on_a_cpu(pricer.target, pricer.machine)
     common = recipe | pricer.engine.chosen
     common |= answer_limits(pricer, common)
     return common | choices.batch(pricer.machine, pricer.price(common).estimate.load.turns.count)

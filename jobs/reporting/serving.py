@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from actors.engines.refused import REFUSED_OPTIONS
-from actors.engines.registry import SERVERS, serve_commands
+from actors.engines.registry import GGUF_SERVER, SERVERS, serve_commands
 from jobs.reporting.console import counted
 from pipeline.data.reading.tally import Tally
 from pipeline.serving.figures import Arm, Measurement
@@ -38,11 +38,12 @@ class LoggedRequests:
 def for_folder(measured: Measurement, pair: Pair, draft: str) -> Measurement:
     """Write the timed commands again, for this pair in `draft`. Only the one that was timed knows another drafter.
 
-    A pair that does not load the target as its run did has no budget, and its commands were never timed.
+    A pair that does not load the target as its run did has no budget, and its commands were never timed. Nor were
+    those for llama.cpp, in a folder without the GGUF files.
     """
 
     def written(arm: Arm | None, timed: str | None) -> str | None:
-        if pair.budget is None:
+        if pair.budget is None or (measured.timed_with == GGUF_SERVER.name and pair.target_gguf is None):
             return None
         if arm is None or timed is None or arm.kind == "other":
             return timed

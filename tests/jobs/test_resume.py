@@ -48,6 +48,7 @@ def test_a_setting_that_would_change_the_result_is_refused(change, named, unbrok
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.02)])
 def test_resuming_two_trainers_as_one_and_one_as_two(dtype, tolerance, cluster, chats, tmp_path):
     options = (f"cluster.dtype={dtype}", "train.checkpoint_every=2", "train.keep_checkpoints=3")
+    options += ("train.quick_start=true",)  # which has several groups of parameters
     whole = runs.job("train", tmp_path / "whole", chats, *options, "cluster.trainers=2")
     folder = shutil.copytree(whole, tmp_path / "resumed")
     expected = runs.final_weights(whole)

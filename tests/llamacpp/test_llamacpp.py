@@ -14,6 +14,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from actors.engines.llamacpp.description import check_flags
 from actors.engines.llamacpp.server import LlamaCppServer
 from actors.engines.protocol import EngineSetup
 from actors.engines.registry import GGUF_SERVER, serving_budget
@@ -22,6 +23,7 @@ from actors.runtime.hardware import Hardware
 from pipeline.decoding.decoder import Decoder
 from pipeline.decoding.requests import DecodeOptions, Request
 from pipeline.drafters.registry import build_drafter
+from pipeline.errors import UserError
 from pipeline.losses.terms import Objective
 from pipeline.serving.gguf.drafter import write_gguf_drafter
 from pipeline.serving.gguf.target import open_gguf_target, write_target
@@ -139,3 +141,9 @@ def test_a_build_ends_with_the_files_and_their_timed_commands(target, tmp_path):
     assert shared == {(str(out / "draft/target.gguf"), "1", "1", "256", True)}
     assert flags[0]["--model-draft"] == str(out / "draft/draft.gguf")
     assert measured["command"] in done.stdout and measured["command"] in (out / "draft/README.md").read_text()
+
+
+def test_a_flag_that_the_server_lacks_is_refused_before_any_work():
+    check_flags({"ctx_size": 256})
+    with pytest.raises(UserError, match=r"has no --ctx-sise\. Mend target\.llamacpp_options\.ctx_sise"):
+        check_flags({"ctx_sise": 256})

@@ -7,7 +7,7 @@ import subprocess
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from actors.engines.description import Description, Launch, program_path
-from actors.engines.flags import spelled
+from actors.engines.flags import flag_of, spelled
 from pipeline.errors import require
 from pipeline.serving.figures import Arm
 from pipeline.serving.gguf import DRAFT_FILE, TARGET_FILE
@@ -95,6 +95,15 @@ class LlamaCpp(Description):
         if target.rope_parameters["rope_type"] == "llama3":  # which its converter drops
             chosen["drafter.rope_parameters.rope_type"] = "default"
         return chosen
+
+
+def check_flags(options: dict[str, Any]) -> None:
+    """Run where the server is installed."""
+    ENGINE.check_installation(for_capture=False)
+    known = set(re.findall(r"--[\w-]+", _output_of("--help")))
+    for name in options:
+        flag = flag_of(name)
+        require(flag in known, f"{PROGRAM} has no {flag}. Mend target.llamacpp_options.{name}, or leave it out.")
 
 
 def _export(pair: "Pair", draft: str) -> list[str]:
