@@ -142,8 +142,9 @@ class Answering:
         if truncated:
             logged = " Logged replies that were cut off count too." * self._settings.regenerate.keep_replies
             say(
-                f"{truncated} of them are marked as truncated: an answer reached regenerate.max_new_tokens or "
-                f"data.max_length, or the conversation could not go on, as after a tool call.{logged}"
+                f"{truncated} of them stop early, and are still trained on. An answer reached decode.max_new_tokens, "
+                "regenerate.max_new_tokens or data.max_length, or the conversation could not go on, as after a tool "
+                f"call.{logged}"
             )
         return Answers(records, truncated, skipped_by_reason(self._questions.tallies), str(result))
 

@@ -120,7 +120,9 @@ def read_account(folder: Path) -> Account | None:
 
 
 def duration(hours: float) -> str:
-    return f"{hours:,.1f} hours" if hours >= 1.5 else f"{max(1, round(60 * hours))} min"
+    if hours >= 1.5:
+        return f"{hours:,.1f} hours"
+    return f"{60 * hours:.0f} min" if hours >= 5 / 60 else f"{max(0.1, 60 * hours):.1f} min"
 
 
 def _obstacle(estimate: Estimate) -> str | None:

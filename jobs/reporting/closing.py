@@ -3,7 +3,7 @@
 import textwrap
 from pathlib import Path
 
-from actors.engines.registry import refusals, sizing
+from actors.engines.registry import SERVERS, refusals, sizing
 from jobs.reporting import evidence
 from jobs.reporting.card import CARD
 from jobs.reporting.console import say, show_table, warn
@@ -38,18 +38,31 @@ def show_serving(pair: Pair, card: Path, measured: Measurement | None) -> None:
     if card.name != CARD:
         warn(f"{folder / CARD} was edited, so it is kept. The new model card is {card.name}.")
     say(f"The drafter is in {folder}")
-    for engine, offer in drafter_offers(measured, pair, str(folder)).items():
-        if measured is None or offer.command != measured.command:
-            _show_offer(f"Serve it with {engine}", offer)
-    _say_each(sizing(pair), *(f"Not with {engine}. {reason}" for engine, reason in refusals(pair).items()))
+    timed = _timed_engine(measured)
+    offers = drafter_offers(measured, pair, str(folder))
+    lead = "To try it all the same" if measured and measured.deploy == "no" else "Serve it"
+    for engine, offer in offers.items():
+        if timed in (None, engine) and (measured is None or offer.command != measured.command):
+            _show_offer(f"{lead} with {engine}", offer)
+    if timed is None:
+        _say_each(sizing(pair), *(f"Not with {engine}. {reason}" for engine, reason in refusals(pair).items()))
+    else:
+        _say_each(sizing(pair), f"For other engines, see {card}")
 
 
-def show_verdict(measured: Measurement | None, pair: Pair, logged: LoggedRequests) -> None:
-    _say_each(evidence.past_training(measured, pair.origin), *refused_options(pair, logged))
+def show_verdict(measured: Measurement | None, pair: Pair, logged: LoggedRequests, advice: str = "") -> None:
+    _say_each(evidence.past_training(measured, pair.origin), *refused_options(pair, logged, _timed_engine(measured)))
     verdict = measured or Measured()
+    if advice and measured and measured.deploy != "yes":
+        say(f"{advice} To train another drafter, choose another output_dir. train.steps sets the steps.")
     say(f"\nDeploy: {verdict.deploy}. {verdict.deploy_reason}")
     if offer := chosen_offer(measured, pair):
         _show_offer(offer.label, offer)
+
+
+def _timed_engine(measured: Measurement | None) -> str | None:
+    """Return the title of the server that was timed. That is the user's, and the others would be clutter."""
+    return SERVERS[measured.timed_with].title if measured and measured.timed_with in SERVERS else None
 
 
 def _stacked(cell: evidence.Cell) -> str:

@@ -14,7 +14,7 @@ from jobs.config.schema import Settings
 from jobs.config.secrets import masked, scrubbed
 from jobs.config.values import Values, flatten, values_of
 from jobs.reporting import evidence
-from jobs.reporting.advice import difference_advice, training_advice
+from jobs.reporting.advice import difference_advice
 from jobs.reporting.charts import HEIGHT, WIDTH, training_charts
 from jobs.reporting.console import counted
 from jobs.reporting.metrics import StepMetrics
@@ -36,6 +36,7 @@ def write_report(
     settings: Values,
     metrics: list[StepMetrics],
     scores: list[Score],
+    advice: str,
     scored_on: str,
     spent: RunSummary,
     hardware: str,
@@ -45,14 +46,13 @@ def write_report(
     """Write the report of a finished run. `settings` is the masked view."""
     steps = state.step
     switches = [(WIDTH * one.step / steps, after.stage) for one, after in pairwise(metrics) if one.stage != after.stage]
-    epochs = steps * settings["train"]["batch_size"] / spent.train_samples
     run = {
         "spent": spent,
         "trained": f"Trained on {hardware}. This report is of {date.today()}, by blockdraft {blockdraft.__version__}.",
         "whole_time": duration(spent.whole_time.seconds),
         "steps_time": duration(spent.seconds),
         "logged_steps": len(metrics),
-        "advice": training_advice(scores, epochs, is_unseen=not spent.prompts_trained_on),
+        "advice": advice,
         "charts": training_charts(metrics, scores, scored_on, steps),
         "switches": switches,
         "offers": drafter_offers(measured, pair, str(folder / "draft")),

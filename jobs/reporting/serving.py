@@ -75,12 +75,12 @@ def drafter_offers(measured: Measurement | None, pair: Pair, draft: str) -> dict
     return {one.title: Offer(one.title, commands[one.title], one.remark(pair)) for one in servers}
 
 
-def refused_options(pair: Pair, logged: LoggedRequests) -> list[str]:
-    """Return a paragraph for each engine that serves the pair."""
+def refused_options(pair: Pair, logged: LoggedRequests, only: str | None = None) -> list[str]:
+    """Return a paragraph for each engine that serves the pair, or for the one with this title."""
     paragraphs = []
     for server in SERVERS.values():
         names = REFUSED_OPTIONS.get(server.name)
-        if names and not server.refusal(pair):
+        if names and only in (None, server.title) and not server.refusal(pair):
             text = f"With a drafter or lookup, {server.title} refuses a request that sets {' or '.join(names)}."
             if logged.count:
                 counts = " and ".join(f"{name} is set in {logged.options.get(name, 0):,}" for name in names)

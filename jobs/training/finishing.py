@@ -13,6 +13,7 @@ from jobs.exporting.hub import check_push, push
 from jobs.exporting.vocabulary import keep_frequent_tokens
 from jobs.exporting.writing import pair_of_run, write_export
 from jobs.inputs.gguf import gguf_target
+from jobs.reporting.advice import training_advice
 from jobs.reporting.card import read_findings, write_model_card
 from jobs.reporting.closing import show_measurement, show_serving, show_verdict
 from jobs.reporting.console import counted, say
@@ -37,6 +38,7 @@ class Result:
     pair: Pair
     card: Path
     report: Path
+    advice: str
 
 
 def export_drafter(run: Run, final: Checkpoint) -> None:
@@ -85,13 +87,17 @@ def report_run(
     samples = []
     if measured is not None and settings.report.prompts:
         samples = read_samples(folder / "eval" / "generations.jsonl", run.reader.chat.tokenizer)
+    scores = log.scores.read()
+    epochs = state.step * settings.train.batch_size / summary.train_samples
+    advice = training_advice(scores, epochs, is_unseen=not summary.prompts_trained_on)
     report = write_report(
         folder,
         state,
         pair,
         settings=masked(values_of(settings)),
         metrics=metrics,
-        scores=log.scores.read(),
+        scores=scores,
+        advice=advice,
         scored_on=run.prompts.description,
         spent=summary,
         hardware=f"{counted(run.job.layout.gpus, 'GPU')} ({budget.card})" if budget.card else "the CPU",
@@ -99,7 +105,7 @@ def report_run(
         samples=samples,
     )
     log.tracker.result(measured, report)
-    return Result(summary, measured, pair, card, report)
+    return Result(summary, measured, pair, card, report, advice)
 
 
 def publish(result: Result, export: ExportSettings) -> None:
@@ -109,6 +115,6 @@ def publish(result: Result, export: ExportSettings) -> None:
         show_measurement(result.measured)
     say("\n  ".join([result.summary.data.sentence, *result.summary.data.reasons]))
     show_serving(result.pair, result.card, result.measured)
-    show_verdict(result.measured, result.pair, result.summary.logged_requests)
+    show_verdict(result.measured, result.pair, result.summary.logged_requests, result.advice)
     check_push(export, result.pair.origin)  # again, since a run takes hours
     push(export, result.pair, result.card.parent, run=result.report.parent)
