@@ -160,7 +160,7 @@ class _Chooser:
             yield f"A {pair.config.kind} drafter has never been run on {server.title}: we have only read its source."
         for one in dict.fromkeys((server, engine)):
             if one.is_server and not one.knows(self._target):
-                yield f"Whether {one.title} can tap this target was not checked. The job finds out when it first runs there."
+                yield f"Whether {one.title} can tap this target was not checked. Its first start will show."
         if gguf_server(self._settings):
             yield (
                 "The build needs llama-server, and target.gguf unless the target is a plain Llama or Qwen. "
