@@ -142,6 +142,9 @@ class Description:
         found = (one for name in self.distributions for one in importlib.metadata.distributions(name=name))
         return next((one.version for one in found), "")
 
+    def check_flags(self, options: dict[str, Any]) -> None:
+        """Refuse options that the installed server lacks, if it can list its own. Run where it is installed."""
+
     def check_installation(self, for_capture: bool) -> str | None:
         """Refuse an engine that is absent or too old, and return a warning about a newer one."""
         if not self.distributions:

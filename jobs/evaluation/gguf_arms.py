@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from actors.engines.llamacpp.description import check_flags
 from actors.engines.protocol import Draft
 from actors.engines.registry import GGUF_SERVER, serving_budget
 from actors.engines.trials import Timing, Trial
@@ -46,7 +45,7 @@ def check_gguf_settings(settings: Settings) -> None:
 def check_gguf_server(settings: Settings, layout: Layout) -> None:
     check_gguf_settings(settings)
     with nodes_at_hand(settings.cluster.address, layout.gpus) as nodes:
-        nodes.open_to(layout.capturers).ask(partial(check_flags, settings.target.llamacpp_options))
+        nodes.open_to(layout.capturers).ask(partial(GGUF_SERVER.check_flags, settings.target.llamacpp_options))
 
 
 def with_gguf_flags(budget: ServingBudget, settings: Settings, threads: int | None) -> ServingBudget:

@@ -14,7 +14,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-from actors.engines.llamacpp.description import check_flags
 from actors.engines.llamacpp.server import LlamaCppServer
 from actors.engines.protocol import EngineSetup
 from actors.engines.registry import GGUF_SERVER, serving_budget
@@ -144,6 +143,6 @@ def test_a_build_ends_with_the_files_and_their_timed_commands(target, tmp_path):
 
 
 def test_a_flag_that_the_server_lacks_is_refused_before_any_work():
-    check_flags({"ctx_size": 256})
+    GGUF_SERVER.check_flags({"ctx_size": 256})
     with pytest.raises(UserError, match=r"has no --ctx-sise\. Mend target\.llamacpp_options\.ctx_sise"):
-        check_flags({"ctx_sise": 256})
+        GGUF_SERVER.check_flags({"ctx_sise": 256})

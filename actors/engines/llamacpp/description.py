@@ -90,20 +90,18 @@ class LlamaCpp(Description):
         require(program, f"llama.cpp's {PROGRAM} is not installed. {INSTALL}")
         require("draft-dspark" in _output_of("--help"), f"{program} does not know block drafters. {INSTALL}")
 
+    def check_flags(self, options: dict[str, Any]) -> None:
+        self.check_installation(for_capture=False)
+        known = set(re.findall(r"--[\w-]+", _output_of("--help")))
+        for name in options:
+            flag = flag_of(name)
+            require(flag in known, f"{PROGRAM} has no {flag}. Mend target.llamacpp_options.{name}, or leave it out.")
+
     def planned_drafter(self, target: "TargetSpec") -> dict[str, Any]:
         chosen = super().planned_drafter(target)
         if target.rope_parameters["rope_type"] == "llama3":  # which its converter drops
             chosen["drafter.rope_parameters.rope_type"] = "default"
         return chosen
-
-
-def check_flags(options: dict[str, Any]) -> None:
-    """Run where the server is installed."""
-    ENGINE.check_installation(for_capture=False)
-    known = set(re.findall(r"--[\w-]+", _output_of("--help")))
-    for name in options:
-        flag = flag_of(name)
-        require(flag in known, f"{PROGRAM} has no {flag}. Mend target.llamacpp_options.{name}, or leave it out.")
 
 
 def _export(pair: "Pair", draft: str) -> list[str]:
