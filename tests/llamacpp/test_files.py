@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from transformers import GPT2Tokenizer, Qwen2Tokenizer
 
 from actors.engines.registry import serve_commands
 from jobs.launch import cli
@@ -19,6 +20,7 @@ from pipeline.serving.folder import write_drafter
 from pipeline.serving.gguf.drafter import write_gguf_drafter
 from pipeline.serving.gguf.target import open_gguf_target
 from pipeline.serving.pair import Pair
+from pipeline.target.spec import read_target
 from pipeline.target.vocabulary import load_vocabulary
 from tests import runs, tiny
 from tests.llamacpp.targets import LINEAR, MIXED, YARN, save_target
@@ -111,6 +113,16 @@ def made(tmp_path_factory):
 @pytest.mark.parametrize("name", [*TARGETS, *DRAFTERS])
 def test_our_file_is_the_converters(name, made):
     assert_same(made[0] / name / "ours.gguf", made[0] / name / "theirs.gguf")
+
+
+@pytest.mark.parametrize(("kind", "splitter"), [(GPT2Tokenizer, "gpt-2"), (Qwen2Tokenizer, "qwen2")])
+def test_a_fine_tunes_tokenizer_is_written_as_transformers_saved_it(kind, splitter, tmp_path):
+    before = open_gguf_target(save_target(tmp_path), None).tokenizer
+    kind.from_pretrained(tmp_path).save_pretrained(tmp_path)
+    after = open_gguf_target(read_target(str(tmp_path)), None).tokenizer
+    assert after["tokenizer.ggml.pre"] == splitter
+    for name in ("tokens", "merges", "eos_token_id", "clean_spaces"):
+        assert after[f"tokenizer.ggml.{name}"] == before[f"tokenizer.ggml.{name}"]
 
 
 def test_a_cards_command_writes_the_files_that_it_serves(made, tmp_path, monkeypatch):

@@ -16,6 +16,7 @@ WORDS = (
 )
 # llama.cpp has each way to split text built in, under a name.
 SPLITTERS: dict[tuple[str, ...], str] = {
+    ("as GPT-2",): "gpt-2",  # also what Transformers saves of SmolLM2's
     ("each digit", "as GPT-2"): "smollm",
     (WORDS.replace("NUMBER", r"\p{N}"), "bytes"): "qwen2",
     (WORDS.replace("NUMBER", r"\p{N}{1,3}"), "bytes"): "llama-bpe",
@@ -31,7 +32,8 @@ def tokenizer_keys(target: TargetSpec) -> Keys:
         read_json(folder / name, "Copy it again.") if (folder / name).exists() else {}
         for name in ("tokenizer.json", "tokenizer_config.json", "config.json")
     )
-    splitter = SPLITTERS.get(tuple(map(_rule, (stored.get("pre_tokenizer") or {}).get("pretokenizers", ()))))
+    splitting = stored.get("pre_tokenizer") or {}
+    splitter = SPLITTERS.get(tuple(map(_rule, splitting.get("pretokenizers", [splitting]))))
     normalizer = (stored.get("normalizer") or {}).get("type")
     require(
         splitter and stored["model"].get("type") == "BPE" and normalizer in (None, "NFC"),
