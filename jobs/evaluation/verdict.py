@@ -54,7 +54,8 @@ def _by_speed(speed: list[SpeedUnderLoad]) -> tuple[Deploy, str]:
         return "no", f"The drafter is slower than going without it, {_at(slower)}."
     if any(one.gain_interval is None for one in speed):
         cure = "Give it more unseen prompts, by eval.prompts and decode.timed_prompts."
-        return "unclear", f"Too few prompts were timed to say: it takes {FEWEST_TIMED}. {cure}"
+        needed = f"it takes {FEWEST_TIMED}, not counting any that chose the command"
+        return "unclear", f"Too few prompts were timed to say: {needed}. {cure}"
     if faster:
         rest = f"slower {_at(slower)}" if slower else "within the noise at the other loads"
         return "unclear", f"The drafter is faster {_at(faster)}, and {rest}. Set decode.concurrency to your own load."

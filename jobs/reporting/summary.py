@@ -53,7 +53,7 @@ class RunSummary(Measured, TimeSpent):
     serving: ServingBudget | None = None  # only on GPUs
 
 
-def time_spent(steps: list[StepMetrics], on_gpus: bool) -> TimeSpent:
+def time_spent(steps: list[StepMetrics], on_gpus: bool, is_cached: bool) -> TimeSpent:
     """Say where the steps' time went, and which side would gain from more actors."""
     seconds = math.fsum(metrics.seconds for metrics in steps)
     trainers = math.fsum(metrics.trainer_wait for metrics in steps) / (seconds or 1)
@@ -64,7 +64,8 @@ def time_spent(steps: list[StepMetrics], on_gpus: bool) -> TimeSpent:
     elif trainers > capturers:
         side = "capture"
         advice = "The target needs more GPUs: raise cluster.capturers." if on_gpus else "The target is the slower side."
-        advice += " If samples repeat, cache.budget_gb keeps its states for the next epoch."
+        if not is_cached:
+            advice += " If samples repeat, cache.budget_gb keeps its states for the next epoch."
     else:
         side = "training"
         advice = "Training needs more GPUs: raise cluster.trainers." if on_gpus else "Training is the slower side."

@@ -70,7 +70,7 @@ def report_run(
     pair = replace(pair_of_run(state, settings, run.job.target, folder / "draft"), budget=budget)
     metrics = log.metrics.read()
     summary = RunSummary(
-        **asdict(time_spent(metrics, on_gpus=run.job.layout.device == "cuda")),
+        **asdict(time_spent(metrics, on_gpus=run.job.layout.device == "cuda", is_cached=bool(settings.cache.budget_gb))),
         **{one.name: getattr(measured, one.name) for one in fields(Measured) if measured},
         steps=state.step,
         skipped_steps=state.skipped_steps,

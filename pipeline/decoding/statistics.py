@@ -32,7 +32,7 @@ def acceptance(accepted_counts: Counts) -> Acceptance:
     interval = None
     if len(decoded) >= FEWEST_PROMPTS:
         half = margin(_lengths_without_each(decoded))
-        interval = [max(1.0, length - half), length + half]
+        interval = [max(1.0, length - half), min(float(counts.shape[1]), length + half)]
     by_position = counts.sum(0)[::-1].cumsum()[::-1][1:] / max(counts.sum(), 1)
     return Acceptance(length, interval, by_position.tolist(), len(counts), int(counts.sum()))
 

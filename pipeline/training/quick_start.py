@@ -1,4 +1,4 @@
-"""A start from which a drafter learns more in a short run. docs/results.md has what each part gains.
+"""A start from which a drafter learns more in a short run. docs/results.md has what it gains.
 
 A target copies from its context mostly in layers that lie three to four fifths of the way up. So the drafter taps
 the inputs of two such layers, and its own layers begin with their attention. It then starts with the keys and values

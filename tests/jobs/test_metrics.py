@@ -1,4 +1,5 @@
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -29,11 +30,12 @@ SKIPPED = StepMetrics(
 )
 def test_the_side_that_is_waited_for_needs_more_gpus(trainer_wait, capturer_wait, side):
     steps = [replace(SKIPPED, trainer_wait=trainer_wait, capturer_wait=capturer_wait)] * 3
-    spent = time_spent(steps, on_gpus=True)
+    spent = time_spent(steps, on_gpus=True, is_cached=False)
     assert spent.bottleneck == side
     assert ("needs more GPUs" in spent.verdict) == (side != "neither")
     assert spent.trainer_wait_share == pytest.approx(trainer_wait / 10)
-    assert "GPU" not in time_spent(steps, on_gpus=False).verdict
+    assert ("cache.budget_gb" in spent.verdict) == (side == "capture")
+    assert not re.search("GPU|cache", time_spent(steps, on_gpus=False, is_cached=True).verdict)
 
 
 def test_a_skipped_step_logs_a_null_loss_and_each_term_is_a_key():

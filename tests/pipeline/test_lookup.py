@@ -51,6 +51,10 @@ def test_accepted_length_and_positions_and_two_prompts_are_too_few_for_an_interv
     assert (few.difference, few.difference_interval, few.verdict) == (1, None, "unclear")
 
 
+def test_an_interval_holds_only_lengths_that_can_be():
+    assert acceptance([[9, 0, 0], [0, 0, 9], [0, 0, 9]]).accept_length_interval == [1, 3]
+
+
 @pytest.mark.parametrize("prompts", [4, 32])
 def test_the_interval_holds_the_true_length(prompts):
     random = np.random.default_rng(0)
