@@ -69,8 +69,9 @@ def report_run(
     folder = run.folder
     pair = replace(pair_of_run(state, settings, run.job.target, folder / "draft"), budget=budget)
     metrics = log.metrics.read()
+    spent = time_spent(metrics, on_gpus=run.job.layout.device == "cuda", is_cached=bool(settings.cache.budget_gb))
     summary = RunSummary(
-        **asdict(time_spent(metrics, on_gpus=run.job.layout.device == "cuda", is_cached=bool(settings.cache.budget_gb))),
+        **asdict(spent),
         **{one.name: getattr(measured, one.name) for one in fields(Measured) if measured},
         steps=state.step,
         skipped_steps=state.skipped_steps,
