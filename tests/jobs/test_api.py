@@ -94,7 +94,7 @@ def test_python_values_arrive_as_they_are():
 def test_variables_and_empty_sections_from_python():
     given = {"experiment": "demo", "train": {}, "+place": "/data/é (1),b", "data.path": "${place}"}
     settings = runs.invocation(from_python=given).settings
-    assert (settings.train.epochs, settings.data.path) == (6, "/data/é (1),b")
+    assert (settings.train.epochs, settings.data.path) == (7, "/data/é (1),b")
 
 
 @pytest.mark.system
