@@ -32,8 +32,12 @@ OURS_TO_SET = ("model", "model_draft", "spec_draft_model", "spec_type", "spec_dr
 def check_gguf_settings(settings: Settings) -> None:
     decode = settings.decode
     require(
-        not (decode.needs_own_decoder or decode.regex),
-        "llama.cpp has no decode.confidence_threshold, decode.mask_drafter or decode.regex. Leave them unset.",
+        not (decode.mask_drafter or decode.regex),
+        "llama.cpp has no decode.mask_drafter or decode.regex. Leave them unset.",
+    )
+    require(
+        not settings.target.llamacpp_options.keys() & {"spec_draft_p_min", "draft_p_min"},
+        "blockdraft sets llama.cpp's spec_draft_p_min itself. Set decode.confidence_threshold in its place.",
     )
     for name in OURS_TO_SET:
         require(
@@ -80,7 +84,7 @@ def gguf_arms(setup: MeasurementSetup, budget: ServingBudget, copies: Path) -> G
         say(f"Writing the GGUF files to {copies}")
         copies.mkdir(exist_ok=True)
         pair, folder = replace(pair, target_gguf=str(target.place(copies / TARGET_FILE))), written(setup.ours, 0)
-    ours = Arm("drafter", pair.config.proposals, folder)
+    ours = Arm("drafter", pair.config.proposals, folder, confidence_threshold=settings.decode.confidence_threshold)
     of_draft: dict[Draft | None, Arm] = {setup.ours.draft: ours, None: PLAIN}
     pairs = {ours: pair}
     if settings.decode.baseline and GGUF_SERVER.fewer_proposals(pair.config):

@@ -10,6 +10,7 @@ from actors.engines.registry import ENGINES
 from jobs.config.schema import LOOKUP, DecodeSettings, Settings
 from jobs.inputs.prompts import decode_options
 from pipeline.decoding.requests import Request
+from pipeline.drafters.config import DrafterConfig
 from pipeline.errors import UserError, require
 from pipeline.hub import ModelFiles
 from pipeline.serving.folder import drafter_folder, find_drafter, is_our_export, read_drafter, write_drafter
@@ -79,17 +80,20 @@ def most_proposals(ours: int, others: dict[str, Candidate]) -> int:
 
 
 def check_decode_settings(decode: DecodeSettings, engine: str, pair: Pair) -> None:
-    config = pair.config
     reason = ENGINES[engine].refusal(pair)
     require(not reason, f"{engine} cannot measure this drafter. {reason} Set target.engine=transformers.")
     require(
         not (ENGINES[engine].is_server and decode.needs_own_decoder),
-        "decode.confidence_threshold and decode.mask_drafter need our own decoder. Set target.engine=transformers.",
+        f"{engine} has no decode.confidence_threshold or decode.mask_drafter. Set target.engine=transformers.",
     )
     require(
         ENGINES[engine].server or not (ENGINES[engine].is_server and decode.timed_loads),
         f"blockdraft cannot time {engine}'s server. Set decode.timed_prompts=0, and leave decode.concurrency unset.",
     )
+    check_confidence_head(decode, pair.config)
+
+
+def check_confidence_head(decode: DecodeSettings, config: DrafterConfig) -> None:
     require(
         not decode.confidence_threshold or config.predicts_confidence,
         f"decode.confidence_threshold is set, but this {config.kind} drafter has no confidence head. Leave it at 0.",

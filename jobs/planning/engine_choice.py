@@ -10,7 +10,7 @@ from jobs.config.schema import Settings
 from jobs.config.validation import with_values
 from jobs.config.values import is_among
 from jobs.evaluation.gguf_arms import check_gguf_settings
-from jobs.evaluation.setup import check_decode_settings
+from jobs.evaluation.setup import check_confidence_head, check_decode_settings
 from jobs.exporting.vocabulary import check_draft_vocabulary
 from jobs.inputs.gguf import gguf_server
 from jobs.inputs.target import check_engine_settings
@@ -142,6 +142,7 @@ class _Chooser:
         check_draft_vocabulary(pair.draft_vocabulary, pair.config, self._target)
         if settings.eval.prompts and gguf_server(settings):
             check_gguf_settings(settings)
+            check_confidence_head(settings.decode, pair.config)
         elif settings.eval.prompts:
             check_decode_settings(settings.decode, engine.name, pair)
 

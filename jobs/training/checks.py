@@ -14,7 +14,7 @@ from jobs.cluster.places import check_split
 from jobs.config.loading import Invocation
 from jobs.config.schema import DataSettings, Settings, TrainSettings
 from jobs.evaluation.gguf_arms import check_gguf_server
-from jobs.evaluation.setup import Candidate, check_decode_settings, most_proposals, open_others
+from jobs.evaluation.setup import Candidate, check_confidence_head, check_decode_settings, most_proposals, open_others
 from jobs.exporting.hub import check_push
 from jobs.exporting.vocabulary import check_draft_vocabulary
 from jobs.inputs.gguf import check_gguf_is_used, exports_gguf, gguf_server, gguf_target
@@ -186,7 +186,9 @@ def _check_evaluator(target: TargetSpec) -> None:
 
 def _check_measuring(settings: Settings, target: TargetSpec, drafter: DrafterConfig) -> None:
     pair = Pair.of_target(drafter, target, settings.export.draft_vocabulary)
-    if not gguf_server(settings):
+    if gguf_server(settings):
+        check_confidence_head(settings.decode, drafter)
+    else:
         check_decode_settings(settings.decode, settings.target.engine, pair)
     require(
         drafter.proposals + SPARE_POSITIONS + SHORTEST_ANSWER < target.max_position_embeddings,

@@ -67,12 +67,14 @@ class Arm:
     proposals: int = 0
     draft: str | None = None  # the folder that is served
     with_lookup: bool = False  # whether lookup proposes where it finds a match, and the drafter elsewhere
+    confidence_threshold: float = 0.0  # on a server, a block ends before the first proposal whose confidence is lower
 
     @property
     def title(self) -> str:
         """It names no path, so it may stand on a card."""
         proposals = f" with {self.proposals} proposal{'s' * (self.proposals > 1)}" if self.proposals else ""
-        return ARM_TITLES[self.kind] + proposals + " beside lookup" * self.with_lookup
+        cut = f" cut at a confidence of {self.confidence_threshold:g}" if self.confidence_threshold else ""
+        return ARM_TITLES[self.kind] + proposals + cut + " beside lookup" * self.with_lookup
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,8 @@ def test_the_choice_can_run_and_be_served(config, overrides, chosen, remark, cho
         (GEMMA, ["target.engine=sglang"], "not tied"),
         (QWEN3 | {"architectures": ["NovelForCausalLM"]}, [], "SGLang has no NovelForCausalLM"),
         (QWEN3, ["plan.serve_with=llamacpp", "drafter=dfly"], "llama.cpp would not serve"),
+        (QWEN3, ["plan.serve_with=llamacpp", "drafter=dflash", "decode.confidence_threshold=0.5"], "no confidence"),
+        (QWEN3, ["plan.serve_with=llamacpp", "+target.llamacpp_options.draft_p_min=0.5"], "confidence_threshold in"),
         (
             QWEN3 | {"quantization_config": {"quant_method": "gptq", "lm_head": True}},
             [],

@@ -24,6 +24,7 @@ def read_flags():
         parser.add_argument(f"--{name}")
     for name in (*NUMBERS, "spec-ngram-simple-size-n", "spec-ngram-simple-size-m"):
         parser.add_argument(f"--{name}", type=int)
+    parser.add_argument("--spec-draft-p-min", type=float, default=0.0)
     for name in ("offline", "metrics"):
         parser.add_argument(f"--{name}", action="store_true")
     return parser.parse_args()
@@ -56,6 +57,7 @@ def serve(given):
         chosen.speculative.types = [getattr(kinds, f"COMMON_SPECULATIVE_TYPE_{one}") for one in given.spec_type]
     if given.model_draft:
         draft.mparams.path, draft.n_max = given.model_draft, given.spec_draft_n_max
+        draft.p_min = given.spec_draft_p_min
     if given.spec_ngram_simple_size_n:
         lookup.size_n, lookup.size_m = given.spec_ngram_simple_size_n, given.spec_ngram_simple_size_m
     return xllamacpp.Server(chosen)

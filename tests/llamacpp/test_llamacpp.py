@@ -24,6 +24,7 @@ from pipeline.decoding.requests import DecodeOptions, Request
 from pipeline.drafters.registry import build_drafter
 from pipeline.errors import UserError
 from pipeline.losses.terms import Objective
+from pipeline.serving.figures import Arm
 from pipeline.serving.gguf.drafter import write_gguf_drafter
 from pipeline.serving.gguf.target import open_gguf_target, write_target
 from pipeline.serving.pair import Pair
@@ -60,33 +61,40 @@ def target(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("kind", "options", "keeps_all"),
+    ("kind", "options", "keeps_all", "threshold"),
     [
-        ("dflash", {"sliding_window": 6}, True),
-        ("dflash", {"rope_parameters": LINEAR, "is_causal": True}, True),
-        ("dflash2", {"rope_parameters": YARN}, True),
-        ("dspark", {}, True),
-        ("dspark", MIXED, False),
+        ("dflash", {"sliding_window": 6}, True, 0),
+        ("dflash", {"rope_parameters": LINEAR, "is_causal": True}, True, 0),
+        ("dflash2", {"rope_parameters": YARN}, True, 0),
+        ("dspark", {}, True, 0),
+        ("dspark", MIXED, False, 0),
+        ("dspark", {}, False, 0.3),
     ],
 )
-def test_llamacpp_accepts_what_our_decoder_does(kind, options, keeps_all, target, tmp_path, capfd):
+def test_llamacpp_accepts_what_our_decoder_does(kind, options, keeps_all, threshold, target, tmp_path, capfd):
     model, converted = target
     requests = [Request(prompt) for prompt in PROMPTS]
     decoder = Decoder(model)
     answer = decoder.decode(requests, DecodeOptions(28))[0].output_ids
     drafter = build_drafter(tiny.make_config(kind, model.spec, mask_token_id=16, **options))
     overfit(drafter, model, PROMPTS[0], answer, Objective({"ce": 1}), steps=60)
+    if threshold:  # a random target gives nothing to be sure of, so the confidences are random too
+        torch.manual_seed(0)
+        for parameter in drafter.confidence_head.parameters():
+            torch.nn.init.normal_(parameter, std=0.2)
     if not keeps_all:
         kept = torch.tensor(sorted({*answer, *range(40)}))
         drafter.keep_tokens(kept, load_vocabulary(model.spec, tiny.CPU, torch.float32))
-    ours = decoder.decode(requests, DecodeOptions(TOKENS), drafter)
-    assert {0, 2} <= {min(one.accepted, 2) for generation in ours for one in generation.rounds}
+    ours = decoder.decode(requests, DecodeOptions(TOKENS, confidence_threshold=threshold), drafter)
+    expected = [one for generation in ours for one in within_the_limit(generation)]
+    assert {0, 2} <= {min(accepted, 2) for accepted, _ in expected}
+    assert not threshold or {0, 1, 3} <= {len(one.proposed) for generation in ours for one in generation.rounds}
 
     write_gguf_drafter(tmp_path / "draft.gguf", drafter, converted, torch.float32)
     flags = {"threads": 1, "parallel": 1, "log_verbosity": 5, **EXACT}  # the log then has each round
     budget = serving_budget("llamacpp", flags, dtype="float32", requests=1, ways=1, gpu=None)
     pair = replace(Pair.of_target(drafter.config, model.spec), target_gguf=str(converted.given), budget=budget)
-    command = GGUF_SERVER.launch(pair, str(tmp_path)).command
+    command = GGUF_SERVER.command(pair, Arm("drafter", 3, str(tmp_path), confidence_threshold=threshold))
     server = LlamaCppServer(command, EngineSetup(model.spec, "llamacpp"), Hardware("cpu", "float32", 1))
     try:
         server.wait_until_ready()
@@ -96,18 +104,17 @@ def test_llamacpp_accepts_what_our_decoder_does(kind, options, keeps_all, target
         server.stop()
     assert [one.output_ids for one in theirs] == [one.output_ids for one in ours]
     rounds = re.findall(r"accepted (\d+)/(\d+) draft tokens", "".join(capfd.readouterr()))
-    # Near the length limit, llama.cpp drafts shorter blocks.
-    whole = [int(accepted) for accepted, proposed in rounds if proposed == "3"]
-    assert whole == [accepted for generation in ours for accepted in whole_rounds(generation)]
+    assert [(int(accepted), int(proposed)) for accepted, proposed in rounds] == [one for one in expected if one[1]]
     counted = sum((Counter(dict(enumerate(one.accepted_counts))) for one in theirs), Counter())
-    assert counted == Counter(int(accepted) for accepted, _ in rounds)
+    assert counted == Counter(accepted for accepted, _ in expected)
 
 
-def whole_rounds(generation):
+def within_the_limit(generation):
+    """Yield what each round accepts and proposes. llama.cpp proposes nothing that the answer has no room for."""
     written = 1
     for one in generation.rounds:
-        if TOKENS - written > len(one.proposed):
-            yield one.accepted
+        room = TOKENS - written - 1
+        yield min(one.accepted, room), min(len(one.proposed), room)
         written += one.accepted + 1
 
 

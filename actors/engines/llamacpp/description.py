@@ -70,6 +70,7 @@ class LlamaCpp(Description):
             types.append(str(self.method(pair.config)))
             folder = arm.draft if pair.target_gguf else EXPORTED
             options |= {"model_draft": f"{folder}/{DRAFT_FILE}", "spec_draft_n_max": arm.proposals}
+            options["spec_draft_p_min"] = arm.confidence_threshold or None
             if pair.target_gguf is None:
                 lines.append(_export(pair, arm.draft))
         options |= {"spec_type": ",".join(types) or None, "offline": True, **pair.server_arguments(self.name)}

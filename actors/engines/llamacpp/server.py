@@ -68,7 +68,10 @@ class LlamaCppServer(Server):
             own = self._counted - before
             reaching = [own[ROUNDS], *(own[ACCEPTED.format(place)] for place in range(int(proposals))), 0]
             for generation in answered.values():
-                generation.accepted_counts = [these - further for these, further in pairwise(reaching)]
+                counts = [these - further for these, further in pairwise(reaching)]
+                # A round without proposals is not counted at all. The first token comes from the prompt's pass.
+                counts[0] += max(0, len(generation.output_ids) - 1 - sum(reaching))
+                generation.accepted_counts = counts
         return answered
 
     def _metrics(self) -> Counter[str]:
