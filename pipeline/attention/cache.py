@@ -128,10 +128,14 @@ def _masked(
 ) -> Tensor:
     # Heads that share a key become extra query rows, so the cache is read once and never repeated.
     grouped = query.transpose(1, 2).unflatten(1, (keys.shape[1], -1))
+    rows = grouped.flatten(2, 3)
     if cap is None:
-        mixed = F.scaled_dot_product_attention(grouped.flatten(2, 3), keys, values, mask, scale=scale)
+        is_slow = rows.is_cpu and rows.dtype == torch.bfloat16 and rows.shape[2] == 1  # it takes twice the time of two
+        asked = rows.repeat(1, 1, 2, 1) if is_slow else rows
+        mixed = F.scaled_dot_product_attention(asked, keys, values, mask, scale=scale)
+        mixed = mixed[:, :, : rows.shape[2]]
     else:
-        scores = grouped.flatten(2, 3) @ keys.mT * (scale or query.shape[-1] ** -0.5)
+        scores = rows @ keys.mT * (scale or query.shape[-1] ** -0.5)
         scores = (torch.tanh(scores / cap) * cap).masked_fill(~mask, -torch.inf)
         mixed = scores.float().softmax(-1).to(values.dtype) @ values
     return mixed.reshape(grouped.shape).flatten(1, 2).transpose(1, 2)

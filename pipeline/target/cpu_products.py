@@ -1,7 +1,7 @@
-"""Send large fp32 products on a CPU through oneDNN.
+"""Send large products on a CPU through oneDNN.
 
-PyTorch gives them to MKL, which on AMD processors takes twice as long. And with a weight that oneDNN has laid out
-beforehand, verifying a few tokens costs little more than one.
+PyTorch gives those in fp32 to MKL, which on AMD processors takes twice as long. And with a weight that oneDNN has laid
+out beforehand, verifying a few tokens costs little more than one, and a step in bf16 half as much.
 """
 
 from collections.abc import Callable
@@ -16,9 +16,13 @@ FEWEST_WEIGHTS = 100_000  # below this, preparing the product costs more than it
 Product = Callable[[Tensor], Tensor]
 
 
-def suits_onednn(weight: Tensor) -> bool:
-    is_large = weight.numel() >= FEWEST_WEIGHTS
-    return weight.is_cpu and weight.dtype == torch.float32 and is_large and torch.backends.mkldnn.is_available()
+def suits_onednn(weight: Tensor, frozen: bool = False) -> bool:
+    """PyTorch gives bf16 to oneDNN by itself, so there only the layout of a `frozen` weight is to gain."""
+    if not (weight.is_cpu and weight.numel() >= FEWEST_WEIGHTS and torch.backends.mkldnn.is_available()):
+        return False
+    if weight.dtype == torch.bfloat16:
+        return frozen and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return weight.dtype == torch.float32
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
@@ -28,7 +32,9 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
 
 def product_with(weight: Tensor) -> Product:
     """Return x -> x @ weight.T for a weight that stays as it is. On a CPU, this may keep a copy of the weight."""
-    return partial(_product, weight=_laid_out(weight)) if suits_onednn(weight) else partial(F.linear, weight=weight)
+    if suits_onednn(weight, frozen=True):
+        return partial(_product, weight=_laid_out(weight))
+    return partial(F.linear, weight=weight)
 
 
 def _laid_out(weight: Tensor) -> Tensor:
@@ -71,5 +77,5 @@ class _FrozenLinear(nn.Linear):
 def speed_up_products(model: nn.Module, frozen: bool) -> None:
     """A `frozen` model's weights are replaced by laid-out ones, which take no more memory and cannot be read."""
     for module in model.modules():
-        if type(module) is nn.Linear and type(module.weight) is nn.Parameter and suits_onednn(module.weight):
+        if type(module) is nn.Linear and type(module.weight) is nn.Parameter and suits_onednn(module.weight, frozen):
             module.__class__ = _FrozenLinear if frozen else _Linear

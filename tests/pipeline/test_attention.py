@@ -7,6 +7,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.testing import assert_close
 
 from pipeline.attention import flex, sdpa
+from pipeline.attention.cache import CacheStep, KVCache
 from pipeline.attention.dense import dense_attention, dense_mask
 from pipeline.attention.flex import block_mask, buckets, flex_block_attention
 from pipeline.attention.rule import AttentionRule
@@ -156,3 +157,18 @@ def test_thirty_rows_of_differing_lengths_compile_once_a_bucket():
         rule = AttentionRule(index % 2 == 0, index or None)
         flex_block_attention(rule, batch, 4, tiny.CPU, kernel)(query, query, query, context, context)
     assert len(graphs) == 3  # 128, 256 and 512
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_lone_query_reads_the_keys_of_its_own_lane(dtype):
+    torch.manual_seed(0)
+    keys, values = torch.randn(2, 2, 9, 3, 8).to(dtype)
+    query = torch.randn(2, 1, 3, 8).to(dtype)
+    cache, starts, lanes = KVCache(2, 9), np.array([8, 4]), [0, 1]
+    CacheStep(cache, 0, np.array([0, 0]), 9, tiny.CPU).write(0, keys, values)
+    newest = [one[lanes, starts][:, None] for one in (keys, values)]
+    ours = CacheStep(cache, 0, starts, 1, tiny.CPU).attend(0, AttentionRule(causal=True, window=None), query, *newest)
+    for lane, stop in enumerate(starts + 1):
+        weights = torch.einsum("qhd,khd->hqk", query[lane].float(), keys[lane, :stop].float()).div(8**0.5).softmax(-1)
+        expected = torch.einsum("hqk,khd->qhd", weights, values[lane, :stop].float())
+        assert_close(ours[lane].float(), expected, atol=2 * torch.finfo(dtype).eps, rtol=2 * torch.finfo(dtype).eps)

@@ -56,3 +56,15 @@ def test_every_family_runs_without_reading_a_laid_out_weight(family, tmp_path, m
     expected = Decoder(TargetModel(spec, tiny.CPU, torch.float32)).decode(*asked)
     for_all_products(monkeypatch)
     assert Decoder(TargetModel(spec, tiny.CPU, torch.float32)).decode(*asked) == expected
+
+
+@pytest.mark.parametrize("family", ["qwen3", "llama"])
+def test_bf16_gives_the_same_states_within_rounding(family, tmp_path, monkeypatch):
+    spec = read_target(str(families.save_family(tmp_path, family, spread=0.02)))
+    ids = tiny.random_batch((20,)).input_ids
+    expected = TargetModel(spec, tiny.CPU, torch.bfloat16).capture(ids, (0,))[1].float()
+    for_all_products(monkeypatch)
+    target = TargetModel(spec, tiny.CPU, torch.bfloat16)
+    assert (target.capture(ids, (0,))[1] - expected).norm() < 0.02 * expected.norm()
+    is_laid_out = any(weight.is_mkldnn for weight in target.decoder.parameters())
+    assert is_laid_out == torch.ops.mkldnn._is_mkldnn_bf16_supported()
