@@ -67,6 +67,7 @@ class ZeroAdam:
         self._engine, *_ = deepspeed.initialize(model=model, optimizer=self._adam, config=config)
         if is_bf16:
             self._engine.optimizer._update_hp_grad = self._add_gradient
+            self._engine.enable_backward_allreduce = dist.get_world_size() > 1  # or it copies every gradient twice
         self.fill_gradients(0.0)
         self.step(0.0)  # Adam has no state to restore before its first step
         # In fp32, DeepSpeed links the parameters to that state when only the first group has any.
