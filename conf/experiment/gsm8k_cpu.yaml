@@ -3,8 +3,8 @@
 output_dir: outputs/gsm8k
 target: {path: HuggingFaceTB/SmolLM2-135M-Instruct}
 data: {path: outputs/gsm8k-answers/data.jsonl, limit: 1232}
-drafter: {intermediate_size: 768}
-train: {steps: 2800, learning_rate: 1.5e-3, checkpoint_every: 200}
+drafter: {layers: 3, intermediate_size: 512}
+train: {quick_start: true, steps: 2800, learning_rate: 1.0e-3, checkpoint_every: 400}
 cache: {budget_gb: 5}
 eval: {prompts: 0}
 decode: {max_new_tokens: 160}
