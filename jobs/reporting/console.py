@@ -98,14 +98,14 @@ class Bar:
         if console.is_terminal:
             self._progress.stop()
 
-    def update(self, done: int, figures: str) -> None:
+    def update(self, done: int, figures: str, may_quicken: bool = False) -> None:
         now = time.monotonic()
         self._recent.append((now, done))
         then, done_then = self._recent[0]
         description = figures
         if done > done_then:
             left = (now - then) / (done - done_then) * (self._total - done)
-            description += f"  {timedelta(seconds=round(left))} left"
+            description += f"  {'up to ' if may_quicken else ''}{timedelta(seconds=round(left))} left"
         self._progress.update(self._task, completed=done, description=description)
         if not console.is_terminal and (now - self._printed > LOG_SECONDS or done == self._total):
             say(f"{done}/{self._total}  {description}")

@@ -44,6 +44,7 @@ class Loop:
     ) -> None:
         self.schedule = settings.schedule
         self.train = settings.train
+        self.caches_states = settings.cache.budget_gb > 0
         self.sampler = sampler
         self.steps = steps
         self.workers = workers
@@ -146,4 +147,5 @@ class Loop:
         if metrics.skipped:
             warn(f"Step {metrics.step} was skipped: its hidden states or its gradient were not finite.")
         else:
-            bar.update(metrics.step, PROGRESS.format(**vars(metrics)))
+            may_quicken = self.caches_states and metrics.cached_share < 1  # as later epochs need not run the target
+            bar.update(metrics.step, PROGRESS.format(**vars(metrics)), may_quicken)

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
+from jobs.reporting import console
 from jobs.reporting.segment import Segment
 from pipeline.blocks import MicroBatch
 from pipeline.losses.dense import dense_head
@@ -96,6 +97,14 @@ def full_run(cluster, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Segment, "finish", note_what_is_reserved)
         return runs.job("train", folder / "run <b> #1?", data, *shared, *extras), data, shared
+
+
+def test_the_time_left_is_only_a_bound_while_the_cache_fills(cluster, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(console, "LOG_SECONDS", 0)
+    data = tiny.write_lines(tmp_path / "chats.jsonl", tiny.chat_records(10))
+    runs.job("train", tmp_path / "run", data, "train.steps=12", "cache.budget_gb=1", f"cache.dir={tmp_path / 'states'}")
+    lines = [line for line in capsys.readouterr().out.splitlines() if line.endswith(" left")]
+    assert ["up to" in line for line in (lines[0], lines[-1])] == [True, False]
 
 
 def test_a_run_leaves_metrics_a_servable_draft_and_its_measurement(full_run):
