@@ -6,7 +6,7 @@ from pathlib import Path
 
 from actors.engines.protocol import Draft
 from actors.engines.registry import GGUF_SERVER, serving_budget
-from actors.engines.trials import Timing, Trial
+from actors.engines.trials import WARM_UP_TOKENS, Timing, Trial
 from actors.runtime.nodes import nodes_at_hand
 from jobs.config.schema import Settings
 from jobs.evaluation.arms import proposals_to_try
@@ -104,9 +104,28 @@ def warming_briefly(visit: Visitor) -> Visitor:
     """Where requests run alone, the others only warm up, and a long prompt takes seconds."""
 
     def brief(trial: Trial) -> Trial:
-        return replace(trial, others=[Request(trial.others[0].input_ids[:WARM_UP_PROMPT])])
+        return replace(trial, others=[_brief(trial.others[0])])
 
     return lambda arm, trials: visit(arm, [brief(trial) if trial.load == 1 else trial for trial in trials])
+
+
+def check_servers_answer(visit: Visitor, arms: GgufArms, request: Request) -> None:
+    """Nothing can be reported without these arms' answers, so one that gives none is found before the timing."""
+    for arm in reversed(arms.commands):  # the last stays up for the first turn
+        if arm in arms.of_draft.values():
+            _ask(visit, arm, [_brief(request)])
+
+
+def _brief(request: Request) -> Request:
+    return Request(request.input_ids[:WARM_UP_PROMPT], room=WARM_UP_TOKENS)
+
+
+def _ask(visitor: Visitor, arm: Arm, requests: list[Request]) -> list[Timing]:
+    visit = visitor(arm, [Trial(1, requests, requests[:1], 1)])
+    if isinstance(visit, str) or visit.left_out:
+        cause = visit if isinstance(visit, str) else visit.left_out[1]
+        raise UserError(f"{cause} It was to serve {arm.title}. Its output is in logs/. Mend that, and run again.")
+    return visit.timings[1]
 
 
 @dataclass(frozen=True)
@@ -124,13 +143,6 @@ class TimedAnswers:
         missing = {tuple(one.input_ids): one for one in requests if tuple(one.input_ids) not in known}
         if missing:
             say(f"Prompts still to decode {how}: {len(missing)}")
-            known |= zip(missing, self._ask(arm, list(missing.values())), strict=True)
+            known |= zip(missing, _ask(self.visit, arm, list(missing.values())), strict=True)
         timings = [known[tuple(one.input_ids)] for one in requests]
         return Pass([one.answer for one in timings], 1, sum(one.seconds for one in timings))
-
-    def _ask(self, arm: Arm, requests: list[Request]) -> list[Timing]:
-        visit = self.visit(arm, [Trial(1, requests, requests[:1], 1)])
-        if isinstance(visit, str) or visit.left_out:
-            cause = visit if isinstance(visit, str) else visit.left_out[1]
-            raise UserError(f"{cause} It was to serve {arm.title}. Its output is in logs/. Mend that, and run again.")
-        return visit.timings[1]

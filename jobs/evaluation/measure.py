@@ -17,7 +17,7 @@ from jobs.cluster.places import Places
 from jobs.config.schema import LOOKUP
 from jobs.evaluation.arms import engine_to_time, own_arms, server_arms
 from jobs.evaluation.decoding import Asked, Decoded, decode_prompts, first_turns, in_pool
-from jobs.evaluation.gguf_arms import TimedAnswers, gguf_arms, warming_briefly
+from jobs.evaluation.gguf_arms import TimedAnswers, check_servers_answer, gguf_arms, warming_briefly
 from jobs.evaluation.schedule import mixed, rounds_of
 from jobs.evaluation.servers import server_visitor
 from jobs.evaluation.setup import MeasurementSetup, longest_request
@@ -58,6 +58,7 @@ def evaluate(
         timer, dtype = _Timer(setup, first_turns(setup), settings.decode.max_new_tokens), arms.precision
         with timer.visitor(engine, arms.commands, places, reader) as visit:
             visit = warming_briefly(visit)
+            check_servers_answer(visit, arms, timer.requests[0])
             standings = timer.on_server(visit, arms.commands)
             decoded = decode_prompts(setup, TimedAnswers(visit, arms, standings.timed, timer.requests), reader)
     else:

@@ -36,6 +36,7 @@ from pipeline.drafters.shapes import parameter_count
 from pipeline.errors import UserError, require
 from pipeline.files import PRIVATE_FOLDER
 from pipeline.serving.folder import find_drafter, read_drafter
+from pipeline.serving.gguf import TARGET_FILE
 from pipeline.serving.origin import Origin
 from pipeline.serving.pair import Pair
 from pipeline.target.model import check_loadable
@@ -100,14 +101,14 @@ def check_run(
     with nodes_at_hand(settings.cluster.address, gpus) as nodes:
         check_job(job, nodes, is_new=state is None)
         check_nodes(job, nodes, invocation.folder)
-    if state is None:
-        _check_disk(job, invocation.folder)
-    elif job.layout.device == "cpu" and state.dtype == "bfloat16" != settings.cluster.dtype:
+    if state is not None and job.layout.device == "cpu" and state.dtype == "bfloat16" != settings.cluster.dtype:
         warn_of_emulated_bf16(settings.cluster, "The run keeps the dtype that it began with.")
 
     reading = eval_reading or settings.data
     others = open_others(settings, target) if settings.eval.prompts else {}
     _check_gguf(job, others)
+    if state is None:
+        _check_disk(job, invocation.folder)
     proposals = most_proposals(job.identity.drafter.proposals, others)
     reader = PromptReader(reading, settings.decode, target, settings.seed, proposals, date)
     holds_its_own = record is not None and record.data.split.prompts and not settings.eval.path
@@ -212,10 +213,12 @@ def _check_disk(job: Job, folder: Path) -> None:
     train = job.settings.train
     count = min(math.ceil(job.identity.steps / train.checkpoint_every), train.keep_checkpoints + 1) + 1
     size = CHECKPOINT_BYTES * parameter_count(job.identity.drafter)
+    gguf = gguf_target(job.settings, job.target).bytes_to_write if exports_gguf(job.settings) else 0
+    beside = f" and a {TARGET_FILE} of {gguf / 1e9:,.2f} GB" if gguf else ""
     disk = shutil.disk_usage(next(above for above in (folder, *folder.parents) if above.exists()))
     require(
-        count * size <= disk.free or disk.total == 0,  # as some mounted buckets say
-        f"The run needs room for {counted(count, 'checkpoint')} of {size / 1e9:,.2f} GB, and {folder} has "
+        count * size + gguf <= disk.free or disk.total == 0,  # as some mounted buckets say
+        f"The run needs room for {counted(count, 'checkpoint')} of {size / 1e9:,.2f} GB{beside}, and {folder} has "
         f"{disk.free / 1e9:,.2f} GB free. Free some, or choose another output_dir or a smaller drafter.",
     )
 

@@ -6,11 +6,14 @@ A `llama-server` on the PATH is used if there is one, and else the script beside
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
+import gguf
 import pytest
 import torch
 
@@ -25,8 +28,10 @@ from pipeline.drafters.registry import build_drafter
 from pipeline.errors import UserError
 from pipeline.losses.terms import Objective
 from pipeline.serving.figures import Arm
+from pipeline.serving.folder import save_drafter
 from pipeline.serving.gguf.drafter import write_gguf_drafter
 from pipeline.serving.gguf.target import open_gguf_target, write_target
+from pipeline.serving.origin import Origin
 from pipeline.serving.pair import Pair
 from pipeline.target.model import TargetModel
 from pipeline.target.vocabulary import load_vocabulary
@@ -118,10 +123,17 @@ def within_the_limit(generation):
         written += one.accepted + 1
 
 
-def test_a_build_ends_with_the_files_and_their_timed_commands(target, tmp_path):
-    def prompts(name, numbers):
-        return tiny.write_lines(tmp_path / name, [{"prompt": f"Count from {number} on."} for number in numbers])
+@pytest.fixture
+def prompts(tmp_path):
+    return lambda name, numbers: tiny.write_lines(tmp_path / name, [{"prompt": f"Count from {n} on."} for n in numbers])
 
+
+def run(*words):
+    command = runs.command_line(*words)
+    return subprocess.run(command, env=runs.user_environment(), cwd=tiny.ROOT, capture_output=True, text=True)
+
+
+def test_a_build_ends_with_the_files_and_their_timed_commands(target, prompts, tmp_path):
     out = tmp_path / "it's built"
     chosen = (
         *(f"target.path={target[0].spec.path}", "plan.serve_with=llamacpp", "export.draft_vocabulary=64"),
@@ -129,8 +141,7 @@ def test_a_build_ends_with_the_files_and_their_timed_commands(target, tmp_path):
         *(f"eval.path={prompts('unseen.jsonl', range(20, 29))}", "decode.timed_prompts=5", "decode.rounds=2"),
         *("wandb.mode=disabled", "regenerate.max_new_tokens=16", "+target.llamacpp_options.ctx_size=256"),
     )
-    command = runs.command_line("build", out, prompts("prompts.jsonl", range(8)), *chosen)
-    done = subprocess.run(command, env=runs.user_environment(), cwd=tiny.ROOT, capture_output=True, text=True)
+    done = run("build", out, prompts("prompts.jsonl", range(8)), *chosen)
     assert done.returncode == 0, done.stdout + done.stderr
     measured = runs.summary(out / "eval")
     assert [measured[key] for key in ("engine", "timed_with", "dtype", "prompts")] == ["llamacpp", "llamacpp", "F16", 9]
@@ -147,6 +158,31 @@ def test_a_build_ends_with_the_files_and_their_timed_commands(target, tmp_path):
     assert shared == {(str(out / "draft/target.gguf"), "1", "1", "256", True)}
     assert flags[0]["--model-draft"] == str(out / "draft/draft.gguf")
     assert measured["command"] in done.stdout and measured["command"] in (out / "draft/README.md").read_text()
+
+
+def test_a_server_that_cannot_answer_ends_the_job_before_the_timing(target, prompts, tmp_path):
+    spec = target[0].spec
+    drafter = build_drafter(tiny.make_config("dspark", spec, mask_token_id=16))
+    (tmp_path / "draft").mkdir()
+    save_drafter(tmp_path / "draft", drafter, torch.float32, Origin())
+    chosen = (f"target.path={spec.path}", f"draft={tmp_path / 'draft'}", "target.engine=llamacpp")
+    broken = "+target.llamacpp_options.cache_type_k=q1"
+    done = run("eval", tmp_path / "eval", prompts("prompts.jsonl", range(8)), *chosen, broken)
+    assert done.returncode != 0 and "It was to serve plain decoding" in done.stderr
+    assert "turns timed" not in done.stdout
+
+
+def test_the_disk_must_hold_the_targets_file_too(target, prompts, tmp_path, monkeypatch):
+    converted = replace(target[1], given=None)
+    tensors = gguf.GGUFReader(converted.place(tmp_path / "target.gguf")).tensors
+    assert converted.bytes_to_write == pytest.approx(sum(one.n_bytes for one in tensors), rel=0.001)
+    assert target[1].bytes_to_write == 0
+
+    free = SimpleNamespace(total=10**9, free=converted.bytes_to_write)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: free)
+    chosen = (f"target.path={converted.spec.path}", "drafter=dflash", "drafter.layers=1", "export.format=gguf")
+    with pytest.raises(UserError, match=r"needs room for .* and a target\.gguf"):
+        runs.job("train", tmp_path / "run", prompts("prompts.jsonl", range(8)), *chosen)
 
 
 def test_a_flag_that_the_server_lacks_is_refused_before_any_work():

@@ -31,6 +31,10 @@ class GgufTarget:
     given: Path | None = None  # the user's file
     precision: str = "F16"
 
+    @property
+    def bytes_to_write(self) -> int:
+        return 0 if self.given else 2 * sum(math.prod(source.shape) for source in _tensors(self.spec).values())
+
     def place(self, own: Path) -> Path:
         """Return the user's file, or else write ours to `own`."""
         if self.given is None:
