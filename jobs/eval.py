@@ -10,7 +10,7 @@ from jobs.cluster.places import check_split, gpus_at_hand, reserve_places
 from jobs.config.loading import Invocation
 from jobs.config.saving import save_config
 from jobs.config.schema import DrafterSettings, Settings
-from jobs.evaluation.gguf_arms import check_gguf_server, with_gguf_flags
+from jobs.evaluation.gguf_arms import check_gguf_context, check_gguf_server, with_gguf_flags
 from jobs.evaluation.measure import evaluate
 from jobs.evaluation.setup import (
     MeasurementSetup,
@@ -55,6 +55,7 @@ def run(invocation: Invocation) -> dict[str, Any]:
         check_gguf_is_used(settings, gguf_server(settings) is not None)
         if gguf_server(settings):
             check_gguf_server(settings, layout)
+            check_gguf_context(settings, setup.sets)
             gguf_target(settings, setup.target, *(one.pair for one in (setup.ours, *setup.others.values())))
         save_config(settings, folder, "eval")
         decode = settings.decode

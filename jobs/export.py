@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from actors.engines.registry import GGUF_SERVER
 from jobs.config.loading import Invocation
 from jobs.config.saving import save_config
 from jobs.config.schema import DataSettings, Settings
@@ -53,6 +54,12 @@ def run(invocation: Invocation) -> dict[str, Any]:
         keep_frequent_tokens(drafter, settings.export.draft_vocabulary, target, counts)
     pair = replace(original.pair, draft_vocabulary=drafter.draft_vocabulary, origin=origin)
     pair = with_gguf_files(with_runs_budget(pair, original.run), settings, folder)
+    pair = replace(pair, gguf_precision=gguf.precision if gguf else None)
+    require(
+        settings.target.llamacpp_options.items() <= pair.server_arguments(GGUF_SERVER.name).items(),
+        "export gives llama.cpp the flags that the drafter's run had. Leave out target.llamacpp_options, and add "
+        "yours to the command that it prints.",
+    )
 
     save_config(settings, folder, "export")
     card = write_export(folder, drafter, original.dtype, pair, original.target, original.run, gguf)

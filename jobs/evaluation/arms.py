@@ -57,14 +57,14 @@ def server_arms(
     """Return each arm's command. Drafters in another trainer's form are written again under `copies`."""
     pair = replace(setup.ours.pair, budget=budget)
     trained = pair.config.proposals
-    folder = setup.ours.served_folder(copies / "0", setup.target, dtype)
+    folder = setup.ours.served_folder(copies, setup.target, dtype)
     compares = setup.settings.decode.baseline
     counts = proposals_to_try(trained) if compares and server.fewer_proposals(pair.config) else [trained]
     pairs = {Arm("drafter", count, folder): pair for count in counts}
     if compares:
-        for number, other in enumerate(setup.others.values(), 1):
+        for other in setup.others.values():
             config = other.pair.config
-            arm = Arm("other", config.proposals, other.served_folder(copies / str(number), setup.target, dtype))
+            arm = Arm("other", config.proposals, other.served_folder(copies, setup.target, dtype))
             pairs[arm] = replace(pair, config=config, draft_vocabulary=other.pair.draft_vocabulary)
         for count in _lookup_lengths(decoded, trained) if setup.settings.eval.against else ():
             pairs |= dict.fromkeys(server.free_arms(setup.target, count), pair)

@@ -11,11 +11,11 @@ from actors.runtime.nodes import nodes_at_hand
 from jobs.config.schema import Settings
 from jobs.evaluation.arms import proposals_to_try
 from jobs.evaluation.decoding import Pass
-from jobs.evaluation.setup import Candidate, MeasurementSetup
+from jobs.evaluation.setup import Candidate, MeasurementSetup, longest_request
 from jobs.evaluation.standings import PLAIN
 from jobs.evaluation.timing import Timed, Visitor
 from jobs.inputs.gguf import gguf_target
-from jobs.reporting.console import say
+from jobs.reporting.console import counted, say
 from jobs.resolving.layout import Layout
 from pipeline.decoding.requests import Request
 from pipeline.errors import UserError, require
@@ -52,9 +52,28 @@ def check_gguf_server(settings: Settings, layout: Layout) -> None:
         nodes.open_to(layout.capturers).ask(partial(GGUF_SERVER.check_flags, settings.target.llamacpp_options))
 
 
+def check_gguf_context(settings: Settings, sets: dict[str, list[Request]]) -> None:
+    options = settings.target.llamacpp_options
+    size, parallel = options.get("ctx_size") or 0, options.get("parallel") or _load(settings)
+    require(
+        isinstance(size, int) and isinstance(parallel, int),
+        "target.llamacpp_options.ctx_size and parallel take whole numbers, such as 4096 and 1.",
+    )
+    shares = 1 if options.get("kv_unified") else max(1, parallel)
+    longest = longest_request(sets, settings.decode)
+    require(
+        not size or size >= shares * longest,
+        f"target.llamacpp_options.ctx_size is {size:,}, for {counted(shares, 'request')} at once, and a request may "
+        f"have {longest:,} tokens with its answer. Set it to {shares * longest:,} or more.",
+    )
+
+
+def _load(settings: Settings) -> int:
+    return max(settings.decode.timed_loads, default=1)
+
+
 def with_gguf_flags(budget: ServingBudget, settings: Settings, threads: int | None) -> ServingBudget:
-    name = GGUF_SERVER.name
-    load = max(settings.decode.timed_loads, default=1)
+    name, load = GGUF_SERVER.name, _load(settings)
     options = {"threads": threads, "parallel": load, **settings.target.llamacpp_options}
     own = serving_budget(name, options, dtype="", requests=load, ways=1, gpu=None)
     return replace(budget, arguments=budget.arguments | {name: own.arguments[name]})
@@ -72,8 +91,8 @@ def gguf_arms(setup: MeasurementSetup, budget: ServingBudget, copies: Path) -> G
     settings = setup.settings
     target = gguf_target(settings, setup.target)
 
-    def written(one: Candidate, number: int) -> str:
-        draft, folder = one.draft, copies / str(number)
+    def written(one: Candidate) -> str:
+        draft, folder = one.draft, one.copy_in(copies, setup.target)
         folder.mkdir(parents=True, exist_ok=True)
         drafter = read_drafter(draft.path, setup.target, proposals=draft.proposals, commit=draft.commit)
         write_gguf_drafter(folder / DRAFT_FILE, drafter, target)
@@ -83,14 +102,15 @@ def gguf_arms(setup: MeasurementSetup, budget: ServingBudget, copies: Path) -> G
     if pair.target_gguf is None:
         say(f"Writing the GGUF files to {copies}")
         copies.mkdir(exist_ok=True)
-        pair, folder = replace(pair, target_gguf=str(target.place(copies / TARGET_FILE))), written(setup.ours, 0)
+        file = target.place(copies / f"{setup.target.fingerprint}-{TARGET_FILE}")
+        pair, folder = replace(pair, target_gguf=str(file)), written(setup.ours)
     ours = Arm("drafter", pair.config.proposals, folder, confidence_threshold=settings.decode.confidence_threshold)
     of_draft: dict[Draft | None, Arm] = {setup.ours.draft: ours, None: PLAIN}
     pairs = {ours: pair}
     if settings.decode.baseline and GGUF_SERVER.fewer_proposals(pair.config):
         pairs |= {replace(ours, proposals=count): pair for count in proposals_to_try(ours.proposals)}
-    for number, other in enumerate(setup.others.values(), 1):
-        arm = Arm("other", other.pair.config.proposals, written(other, number))
+    for other in setup.others.values():
+        arm = Arm("other", other.pair.config.proposals, written(other))
         pairs[of_draft.setdefault(other.draft, arm)] = replace(pair, config=other.pair.config)
     if settings.decode.baseline:
         if settings.eval.against:

@@ -12,6 +12,7 @@ from jobs.inputs.prompts import decode_options
 from pipeline.decoding.requests import Request
 from pipeline.drafters.config import DrafterConfig
 from pipeline.errors import UserError, require
+from pipeline.files import digest
 from pipeline.hub import ModelFiles
 from pipeline.serving.folder import drafter_folder, find_drafter, is_our_export, read_drafter, write_drafter
 from pipeline.serving.pair import Pair
@@ -25,8 +26,14 @@ class Candidate:
     draft: Draft
     pair: Pair
 
-    def served_folder(self, copy: Path, target: TargetSpec, dtype: str) -> str:
-        """Return a folder in our form, as engines misread other trainers' without a word. `copy` is used if need be.
+    def copy_in(self, copies: Path, target: TargetSpec) -> Path:
+        """A printed command may be serving the copy, so no later job may put another drafter in its place."""
+        draft = self.draft
+        source = [draft.path, draft.commit] if draft.commit else str(Path(draft.path).resolve())
+        return copies / digest([source, draft.proposals, target.fingerprint])[:12]
+
+    def served_folder(self, copies: Path, target: TargetSpec, dtype: str) -> str:
+        """Return a folder in our form, as engines misread other trainers' without a word. It is a copy if need be.
 
         That includes a drafter from the Hub, as the server's node need not share this one's cache.
         """
@@ -34,6 +41,7 @@ class Candidate:
         if draft.commit is None and is_our_export(folder := drafter_folder(draft.path, "draft")):
             return str(folder.absolute())
         drafter = read_drafter(draft.path, target, proposals=draft.proposals, commit=draft.commit)
+        copy = self.copy_in(copies, target)
         write_drafter(copy, drafter, getattr(torch, dtype))
         return str(copy)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from jobs.config.schema import Settings
-from jobs.inputs.gguf import exports_gguf
+from jobs.inputs.gguf import exports_gguf, gguf_target
 from jobs.inputs.origin import origin_of, with_options
 from jobs.reporting.card import card_file, read_findings, sealed_card
 from jobs.reporting.console import warn
@@ -29,7 +29,8 @@ def pair_of_run(state: RunState, settings: Settings, target: TargetSpec, folder:
     """A run that is only measured again may have other GPUs than its last step had."""
     state = replace(state, tensor_parallel=settings.target.tensor_parallel)
     pair = Pair.of_run(state, settings.export.draft_vocabulary)
-    pair = with_gguf_files(pair, settings, folder)
+    if exports_gguf(settings):
+        pair = replace(with_gguf_files(pair, settings, folder), gguf_precision=gguf_target(settings, target).precision)
     return served_with(replace(pair, origin=with_options(pair.origin, settings.data.template_options)), target, folder)
 
 

@@ -29,7 +29,12 @@ def gguf_target(settings: Settings, target: TargetSpec, *pairs: Pair) -> GgufTar
 
 def check_gguf_is_used(settings: Settings, is_used: bool) -> None:
     require(
-        is_used or not (settings.target.gguf or settings.target.llamacpp_options),
-        "target.gguf and target.llamacpp_options are for llama.cpp. Set target.engine=llamacpp to measure there, or "
-        "export.format=gguf to export for it, or leave them out.",
+        is_used or not settings.target.gguf,
+        "target.gguf is for llama.cpp. Set target.engine=llamacpp to measure there, or export.format=gguf to export "
+        "for it, or leave it out.",
+    )
+    require(
+        gguf_server(settings) or not settings.target.llamacpp_options,
+        "target.llamacpp_options are for a job that measures in llama.cpp. Set plan.serve_with=llamacpp, or leave "
+        "them out.",
     )

@@ -11,7 +11,7 @@ from typing import TypeVar
 from huggingface_hub import ModelCardData
 from pydantic import TypeAdapter, ValidationError
 
-from actors.engines.registry import refusals, sizing
+from actors.engines.registry import GGUF_SERVER, refusals, sizing
 from jobs.reporting import evidence
 from jobs.reporting.console import counted
 from jobs.reporting.serving import LoggedRequests, Offer, chosen_offer, drafter_offers, for_folder, refused_options
@@ -89,7 +89,7 @@ class Findings:
 
 
 def read_findings(run: Path | None, pair: Pair, exported: Path) -> Findings:
-    """The figures count only if they are of the very weights in `exported`, with this target."""
+    """The figures count only if they are of the very weights in `exported`, with this target in this precision."""
     if run is None:
         return Findings()
     findings = _read(Findings, run / "summary.json") or Findings()
@@ -100,6 +100,7 @@ def read_findings(run: Path | None, pair: Pair, exported: Path) -> Findings:
         and not pair.is_retargeted
         and len(measured.acceptance_by_position) == pair.config.proposals
         and measured.weights_sha256 == weights_digest(exported)
+        and (measured.engine != GGUF_SERVER.name or pair.gguf_precision in (None, measured.dtype))
     )
     return replace(findings, measured=measured if is_same else None)
 

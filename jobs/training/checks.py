@@ -13,7 +13,7 @@ from jobs.cluster.fitness import check_allowed, check_nodes, check_room, warn_of
 from jobs.cluster.places import check_split
 from jobs.config.loading import Invocation
 from jobs.config.schema import DataSettings, Settings, TrainSettings
-from jobs.evaluation.gguf_arms import check_gguf_server
+from jobs.evaluation.gguf_arms import check_gguf_context, check_gguf_server
 from jobs.evaluation.setup import Candidate, check_confidence_head, check_decode_settings, most_proposals, open_others
 from jobs.exporting.hub import check_push
 from jobs.exporting.vocabulary import check_draft_vocabulary
@@ -113,6 +113,7 @@ def check_run(
     reader = PromptReader(reading, settings.decode, target, settings.seed, proposals, date)
     holds_its_own = record is not None and record.data.split.prompts and not settings.eval.path
     sets = {} if holds_its_own else given_sets(settings, asked, reader)
+    check_gguf_context(settings, reader.request_sets(sets))
     return Checked(job, record, initialisation, date, reader, sets, others)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from jobs.config.loading import Invocation
 from jobs.config.saving import save_config
 from jobs.config.schema import DataSettings
+from jobs.evaluation.gguf_arms import check_gguf_context
 from jobs.evaluation.setup import Candidate
 from jobs.inputs.prompts import PromptReader
 from jobs.inputs.sources import prepare_sources, refuse_test_sets
@@ -82,6 +83,7 @@ def open_run(
         record = new_record(job, data, checked.date, folder, invocation.written.choices)
     data = record.data
     prompts = given_prompts(sets, reader, data) if sets else own_prompts(settings.eval.prompts, reader, data)
+    check_gguf_context(settings, prompts.sets)
     say(
         f"Plan: {counted(job.identity.steps, 'step')} of {counted(settings.train.batch_size, 'sample')}, "
         f"out of {counted(job.identity.data.samples, 'sample')} to train on."

@@ -27,6 +27,7 @@ class Pair:
     target_type: str
     target_architecture: str | None
     target_gguf: str | None = None  # set once llama.cpp's files are written: this one, and one in the drafter's folder
+    gguf_precision: str | None = None  # of target_gguf
     target_commit: str | None = None  # on the Hub
     tensor_parallel: int = 1  # what an engine needed to load the target
     trust_remote_code: bool = False

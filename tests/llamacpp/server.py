@@ -18,7 +18,7 @@ NUMBERS = ("threads", "parallel", "ctx-size", "cache-ram", "log-verbosity", "spe
 
 def read_flags():
     parser = argparse.ArgumentParser(allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=f"version: {importlib.metadata.version('xllamacpp')}")
+    parser.add_argument("--version", action="store_true")
     parser.add_argument("--spec-type", type=lambda text: [TYPES[one] for one in text.split(",")], help=" ".join(TYPES))
     for name in (*TEXTS, *CACHE_TYPES):
         parser.add_argument(f"--{name}")
@@ -27,7 +27,10 @@ def read_flags():
     parser.add_argument("--spec-draft-p-min", type=float, default=0.0)
     for name in ("offline", "metrics"):
         parser.add_argument(f"--{name}", action="store_true")
-    return parser.parse_args()
+    given = parser.parse_args()
+    if given.version:
+        parser.exit(message=f"version: {importlib.metadata.version('xllamacpp')}\n")
+    return given
 
 
 def serve(given):

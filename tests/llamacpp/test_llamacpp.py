@@ -26,12 +26,12 @@ from pipeline.decoding.decoder import Decoder
 from pipeline.decoding.requests import DecodeOptions, Request
 from pipeline.drafters.registry import build_drafter
 from pipeline.errors import UserError
+from pipeline.files import file_digest
 from pipeline.losses.terms import Objective
 from pipeline.serving.figures import Arm
-from pipeline.serving.folder import save_drafter
+from pipeline.serving.folder import write_drafter
 from pipeline.serving.gguf.drafter import write_gguf_drafter
 from pipeline.serving.gguf.target import open_gguf_target, write_target
-from pipeline.serving.origin import Origin
 from pipeline.serving.pair import Pair
 from pipeline.target.model import TargetModel
 from pipeline.target.vocabulary import load_vocabulary
@@ -145,7 +145,7 @@ def test_a_build_ends_with_the_files_and_their_timed_commands(target, prompts, t
     assert done.returncode == 0, done.stdout + done.stderr
     measured = runs.summary(out / "eval")
     assert [measured[key] for key in ("engine", "timed_with", "dtype", "prompts")] == ["llamacpp", "llamacpp", "F16", 9]
-    assert measured["not_timed"] == [] and measured["rounds"] > 0 and measured["identical_prompts"] > 0
+    assert measured["not_timed"] == [] and measured["rounds"] > 0 and measured["identical_prompts"] > 4
     commands = [shlex.split(one["command"]) for one in measured["tried"]]
     flags = [dict(zip(words, [*words[1:], None], strict=True)) for words in commands]
     assert [(one.get("--spec-type"), one.get("--spec-draft-n-max")) for one in flags] == [
@@ -159,14 +159,35 @@ def test_a_build_ends_with_the_files_and_their_timed_commands(target, prompts, t
     assert flags[0]["--model-draft"] == str(out / "draft/draft.gguf")
     assert measured["command"] in done.stdout and measured["command"] in (out / "draft/README.md").read_text()
 
+    def exported(name, *given):
+        return runs.job(
+            "export", tmp_path / name, None, f"draft={out / 'draft'}", chosen[0], "export.format=gguf", *given
+        )
+
+    assert measured["deploy_reason"] in (exported("same") / "README.md").read_text()
+    assert "It was timed" not in (exported("exact", f'target.gguf="{target[1].given}"') / "README.md").read_text()
+    with pytest.raises(UserError, match="the flags that the drafter's run had"):
+        exported("flagged", chosen[1], "+target.llamacpp_options.ctx_size=512")
+
+
+def eval_of_new_drafter(spec, folder):
+    write_drafter(folder, build_drafter(tiny.make_config("dspark", spec, mask_token_id=16)), torch.float32)
+    return f"target.path={spec.path}", f"draft={folder}", "target.engine=llamacpp"
+
+
+def test_an_eval_leaves_the_files_that_an_earlier_ones_command_serves(target, prompts, tmp_path):
+    data, written = prompts("prompts.jsonl", range(2)), []
+    for spec in (target[0].spec, save_target(tmp_path / "another", seed=1)):
+        chosen = eval_of_new_drafter(spec, tmp_path / f"draft {len(written)}")
+        done = run("eval", tmp_path / "eval", data, *chosen, "decode.baseline=false", "decode.timed_prompts=0")
+        assert done.returncode == 0, done.stdout + done.stderr
+        written.append({(file, file_digest(file)) for file in (tmp_path / "eval").rglob("*.gguf")})
+    assert written[0] < written[1] and list(map(len, written)) == [2, 4]
+
 
 def test_a_server_that_cannot_answer_ends_the_job_before_the_timing(target, prompts, tmp_path):
-    spec = target[0].spec
-    drafter = build_drafter(tiny.make_config("dspark", spec, mask_token_id=16))
-    (tmp_path / "draft").mkdir()
-    save_drafter(tmp_path / "draft", drafter, torch.float32, Origin())
-    chosen = (f"target.path={spec.path}", f"draft={tmp_path / 'draft'}", "target.engine=llamacpp")
-    broken = "+target.llamacpp_options.cache_type_k=q1"
+    chosen = eval_of_new_drafter(target[0].spec, tmp_path / "draft")
+    broken = "+target.llamacpp_options.cache_type_k=q8_0"  # whose blocks are longer than this target's heads
     done = run("eval", tmp_path / "eval", prompts("prompts.jsonl", range(8)), *chosen, broken)
     assert done.returncode != 0 and "It was to serve plain decoding" in done.stderr
     assert "turns timed" not in done.stdout
@@ -185,7 +206,24 @@ def test_the_disk_must_hold_the_targets_file_too(target, prompts, tmp_path, monk
         runs.job("train", tmp_path / "run", prompts("prompts.jsonl", range(8)), *chosen)
 
 
-def test_a_flag_that_the_server_lacks_is_refused_before_any_work():
-    GGUF_SERVER.check_flags({"ctx_size": 256})
-    with pytest.raises(UserError, match=r"has no --ctx-sise\. Mend target\.llamacpp_options\.ctx_sise"):
-        GGUF_SERVER.check_flags({"ctx_sise": 256})
+@pytest.mark.parametrize(
+    "wrong", [{"ctx_sise": 256}, {"ctx_size": "long"}, {"flash_attn": True}, {"flash_attn": False}]
+)
+def test_a_flag_that_the_server_does_not_take_is_refused_before_any_work(wrong):
+    GGUF_SERVER.check_flags({"ctx_size": 256, "flash_attn": "off"})
+    with pytest.raises(UserError, match=rf"does not take `--.*`\. Mend target\.llamacpp_options\.{next(iter(wrong))}"):
+        GGUF_SERVER.check_flags(wrong)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (["plan.serve_with=llamacpp", "decode.concurrency=[1,8]"], "is 256, for 8 requests at once"),
+        (["export.format=gguf"], "for a job that measures in llama.cpp"),
+    ],
+)
+def test_flags_that_would_fail_or_go_unused_are_refused_before_training(given, message, target, prompts, tmp_path):
+    chosen = (f"target.path={target[0].spec.path}", "drafter=dflash", "+target.llamacpp_options.ctx_size=256")
+    measured = ("eval.prompts=4", f"eval.path={prompts('unseen.jsonl', range(20, 24))}")
+    with pytest.raises(UserError, match=message):
+        runs.job("train", tmp_path / "run", prompts("prompts.jsonl", range(8)), *chosen, *measured, *given)

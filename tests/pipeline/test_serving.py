@@ -88,6 +88,13 @@ def test_the_commands_load_the_target_as_training_did_and_fetch_what_is_on_the_h
     assert "at most 48 requests" in card_text(pair, "/draft", None)
 
 
+def test_llamacpps_commands_ask_for_the_file_of_a_target_that_we_do_not_write():
+    export, serve = serve_commands(pair_of("dflash", target_architecture="MistralForCausalLM"), "d")["llama.cpp"].split(
+        "\n"
+    )
+    assert "target.gguf=YOUR_TARGET.gguf" in export and "--model YOUR_TARGET.gguf" in serve
+
+
 def with_options(kind, engine, **options):
     return pair_of(kind, budget=serving_budget(engine, options, dtype="float32", requests=64, ways=1, gpu=None))
 

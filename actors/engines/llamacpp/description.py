@@ -7,10 +7,11 @@ import subprocess
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from actors.engines.description import Description, Launch, program_path
-from actors.engines.flags import flag_of, spelled
+from actors.engines.flags import spelled
 from pipeline.errors import require
+from pipeline.masking import without_secrets
 from pipeline.serving.figures import Arm
-from pipeline.serving.gguf import DRAFT_FILE, TARGET_FILE
+from pipeline.serving.gguf import ARCHITECTURES, DRAFT_FILE, TARGET_FILE
 
 if TYPE_CHECKING:
     from pipeline.drafters.config import DrafterConfig
@@ -62,7 +63,7 @@ class LlamaCpp(Description):
 
     def command(self, pair: "Pair", arm: Arm) -> str:
         lines, types = [], []
-        options: dict[str, Any] = {"model": pair.target_gguf or f"{EXPORTED}/{TARGET_FILE}"}
+        options: dict[str, Any] = {"model": pair.target_gguf or _to_bring(pair) or f"{EXPORTED}/{TARGET_FILE}"}
         if arm.kind == "lookup" or arm.with_lookup:
             types.append("ngram-simple")
             options |= LOOKUP
@@ -83,20 +84,24 @@ class LlamaCpp(Description):
         return self.method(config) in ("draft-dflash", "draft-dspark")
 
     def installed_version(self) -> str:
-        found = re.search(r"version: (.+)", _output_of("--version"))
+        found = re.search(r"version: (.+)", _run("--version").stdout)
         return found[1] if found else "of an unknown version"
 
     def check_installation(self, for_capture: bool) -> None:
         program = shutil.which(PROGRAM, path=program_path())
         require(program, f"llama.cpp's {PROGRAM} is not installed. {INSTALL}")
-        require("draft-dspark" in _output_of("--help"), f"{program} does not know block drafters. {INSTALL}")
+        require("draft-dspark" in _run("--help").stdout, f"{program} does not know block drafters. {INSTALL}")
 
     def check_flags(self, options: dict[str, Any]) -> None:
+        """The program reads its flags in order, and ends at --version."""
         self.check_installation(for_capture=False)
-        known = set(re.findall(r"--[\w-]+", _output_of("--help")))
-        for name in options:
-            flag = flag_of(name)
-            require(flag in known, f"{PROGRAM} has no {flag}. Mend target.llamacpp_options.{name}, or leave it out.")
+        for name, value in without_secrets(options).items():
+            words = spelled({name: value}, lambda _: True)
+            require(
+                _run(*words, "--version").returncode == 0,
+                f"{PROGRAM} does not take `{shlex.join(words)}`. Mend target.llamacpp_options.{name} as "
+                f"`{PROGRAM} --help` shows, or leave it out.",
+            )
 
     def planned_drafter(self, target: "TargetSpec") -> dict[str, Any]:
         chosen = super().planned_drafter(target)
@@ -105,16 +110,23 @@ class LlamaCpp(Description):
         return chosen
 
 
+def _to_bring(pair: "Pair") -> str | None:
+    """Stand in for the user's own file, of a target that we do not write."""
+    return None if pair.target_architecture in ARCHITECTURES else "YOUR_TARGET.gguf"
+
+
 def _export(pair: "Pair", draft: str) -> list[str]:
     target = [f"target.path={pair.origin.target or pair.target_path}"]
     if pair.target_commit:
         target.append(f"target.revision={pair.target_commit}")
+    if file := _to_bring(pair):
+        target.append(f"target.gguf={file}")
     return ["blockdraft", "export", f"draft={draft}", *target, "export.format=gguf", f"output_dir={EXPORTED}"]
 
 
-def _output_of(flag: str) -> str:
+def _run(*words: str) -> "subprocess.CompletedProcess[str]":
     program = shutil.which(PROGRAM, path=program_path()) or PROGRAM
-    return subprocess.run([program, flag], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
+    return subprocess.run([program, *words], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
 ENGINE = LlamaCpp()

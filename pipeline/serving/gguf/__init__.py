@@ -2,3 +2,5 @@
 
 DRAFT_FILE = "draft.gguf"
 TARGET_FILE = "target.gguf"
+# The targets that we write, by their classes.
+ARCHITECTURES = {"LlamaForCausalLM": "llama", "Qwen2ForCausalLM": "qwen2", "Qwen3ForCausalLM": "qwen3"}

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pipeline.errors import UserError, first_line, require
+from pipeline.serving.gguf import ARCHITECTURES
 from pipeline.serving.gguf.tokenizer import CURE, tokenizer_keys
 from pipeline.serving.gguf.writing import LAYER_MODULES, Keys, Source, layer_keys, write_gguf
 from pipeline.target.config import read_config
@@ -18,7 +19,6 @@ from pipeline.target.spec import ROPE_TYPES, TargetSpec
 from pipeline.target.vocabulary import load_vocabulary
 from pipeline.target.weights import Stored, is_quantised, stored_modules
 
-ARCHITECTURES = {"LlamaForCausalLM": "llama", "Qwen2ForCausalLM": "qwen2", "Qwen3ForCausalLM": "qwen3"}
 MODULES = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
 COMPARED_ROWS = 256  # of the embedding
 LEAST_LIKENESS = 0.8  # their cosine, which leaves room for the coarsest quantisation
