@@ -102,7 +102,7 @@ def gguf_arms(setup: MeasurementSetup, budget: ServingBudget, copies: Path) -> G
     if pair.target_gguf is None:
         say(f"Writing the GGUF files to {copies}")
         copies.mkdir(exist_ok=True)
-        file = target.place(copies / f"{setup.target.fingerprint}-{TARGET_FILE}")
+        file = target.place(copies / f"{setup.target.fingerprint[:12]}-{TARGET_FILE}")
         pair, folder = replace(pair, target_gguf=str(file)), written(setup.ours)
     ours = Arm("drafter", pair.config.proposals, folder, confidence_threshold=settings.decode.confidence_threshold)
     of_draft: dict[Draft | None, Arm] = {setup.ours.draft: ours, None: PLAIN}
