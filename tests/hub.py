@@ -105,9 +105,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def send_file(self, name, revision, file):
         commit, files = self.server.commit_and_files(name, revision)
-        self.send(files[file], 200, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(files[file]).hexdigest()}"'})
-        if self.command == "GET":
+        if self.command == "GET" and file in files:  # before the reply, which lets the test go on
             self.server.downloaded.append(file)
+        self.send(files[file], 200, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(files[file]).hexdigest()}"'})
 
     def do_POST(self):
         lines = [json.loads(line) for line in self.rfile.read(int(self.headers["Content-Length"])).splitlines()]
