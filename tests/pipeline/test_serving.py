@@ -89,9 +89,7 @@ def test_the_commands_load_the_target_as_training_did_and_fetch_what_is_on_the_h
 
 
 def test_llamacpps_commands_ask_for_the_file_of_a_target_that_we_do_not_write():
-    export, serve = serve_commands(pair_of("dflash", target_architecture="MistralForCausalLM"), "d")["llama.cpp"].split(
-        "\n"
-    )
+    export, serve = serve_commands(pair_of("dflash", target_type="mistral"), "d")["llama.cpp"].split("\n")
     assert "target.gguf=YOUR_TARGET.gguf" in export and "--model YOUR_TARGET.gguf" in serve
 
 

@@ -112,7 +112,7 @@ class LlamaCpp(Description):
 
 def _to_bring(pair: "Pair") -> str | None:
     """Stand in for the user's own file, of a target that we do not write."""
-    return None if pair.target_architecture in ARCHITECTURES else "YOUR_TARGET.gguf"
+    return None if pair.target_type in ARCHITECTURES.values() else "YOUR_TARGET.gguf"
 
 
 def _export(pair: "Pair", draft: str) -> list[str]:
