@@ -1,11 +1,14 @@
 """Ask Ray which nodes and GPUs the cluster has, which it could add, and which are free."""
 
+import time
+
 import ray
 from ray._private.state import state as cluster_state
 
 from actors.runtime.resources import Resources
 
 MOST_NODES = 4096  # of a kind that an autoscaler may add without limit
+REPORT_SECONDS = 5  # at most, as a busy cluster's reports may never catch up
 
 
 def present_nodes() -> dict[str, Resources]:
@@ -36,9 +39,21 @@ def present_gpus() -> int:
 
 def free_places(gpus_each: int, resource: str | None) -> int:
     """Count how many actors of this size the free GPUs have room for."""
+    deadline = time.monotonic() + REPORT_SECONDS
+    while not _reports_are_current() and time.monotonic() < deadline:
+        time.sleep(0.05)
     free = cluster_state.available_resources_per_node()
     nodes = [name for name, resources in present_nodes().items() if resource is None or resource in resources]
     return sum(int(free.get(name, {}).get("GPU", 0)) // gpus_each for name in nodes)
+
+
+def _reports_are_current() -> bool:
+    """Ray knows what is free from the nodes' reports, in which a GPU that was just released still looks taken.
+
+    A report has a resource named bundle_group_..._<id> for each placement group that the node holds.
+    """
+    granted = {name for name, group in ray.util.placement_group_table().items() if group["state"] == "CREATED"}
+    return granted == {name.rpartition("_")[2] for name in ray.cluster_resources() if name.startswith("bundle_group_")}
 
 
 def single_node() -> bool:

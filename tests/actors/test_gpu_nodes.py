@@ -61,6 +61,13 @@ def beside(gpus, *overrides, trains=False):
         jobs_places.say = lambda message: (print(message), "free. Waiting" in message and other.close())
         return taken(*overrides, trains=trains)
 
+def just_released():
+    one, hardware = [ResourceRequest("capturers", 1, 1)], Hardware("cuda", "bfloat16", 1)
+    with reserve(one, hardware, 20):
+        pass
+    with reserve(one, hardware, 20, spare=1) as places:
+        return len(places["capturers"])
+
 settings = runs.settings("cluster.device=cuda", "cluster.max_restarts=0")
 tiny.spec()  # which imports Inductor, as a job does
 with connected("local", store_gb=0.2):
@@ -85,6 +92,7 @@ with connected("local", store_gb=0.2):
         "training beside": beside(1, "cluster.share_gpu=true", trains=True),
         "beside": beside(1),
         "after": beside(2),
+        "just released": [just_released() for _ in range(5)],
     }
 print(json.dumps({"seen": seen, "refusal": refusal, "by_label": by_label, "by_asking": by_asking, **shares}))
 """
@@ -147,6 +155,11 @@ def test_a_job_says_which_gpus_it_takes_and_is_held_to_fewer(node):
 def test_answering_that_has_waited_takes_all_that_came_free(node):
     assert "the cluster has 0 of its 2 GPU free. Waiting for its turn" in node["after"]
     assert "The job takes 2 GPUs" in node["after"]
+
+
+@pytest.mark.system
+def test_a_gpu_that_was_released_a_moment_ago_counts_as_free(node):
+    assert node["just released"] == [2] * 5
 
 
 @pytest.mark.system
