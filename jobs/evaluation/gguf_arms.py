@@ -114,8 +114,9 @@ def gguf_arms(setup: MeasurementSetup, budget: ServingBudget, copies: Path) -> G
         pairs[of_draft.setdefault(other.draft, arm)] = replace(pair, config=other.pair.config)
     if settings.decode.baseline:
         if settings.eval.against:
-            lookups = [replace(ours, with_lookup=True), *GGUF_SERVER.free_arms(setup.target, ours.proposals)]
-            pairs |= dict.fromkeys(lookups, pair)
+            is_sized = any(name.startswith("spec_ngram_simple_size") for name in settings.target.llamacpp_options)
+            lookups = [Arm("lookup")] if is_sized else GGUF_SERVER.free_arms(setup.target, ours.proposals)
+            pairs |= dict.fromkeys([replace(ours, with_lookup=True), *lookups], pair)
         pairs[PLAIN] = pair
     return GgufArms({arm: GGUF_SERVER.command(own, arm) for arm, own in pairs.items()}, of_draft, target.precision)
 

@@ -133,6 +133,16 @@ def run(*words):
     return subprocess.run(command, env=runs.user_environment(), cwd=tiny.ROOT, capture_output=True, text=True)
 
 
+def timed_flags(measured):
+    commands = [shlex.split(one["command"]) for one in measured["tried"]]
+    return [dict(zip(words, [*words[1:], None], strict=True)) for words in commands]
+
+
+def lookup_sizes(flags):
+    looking_up = [one for one in flags if "ngram-simple" in one.get("--spec-type", "")]
+    return [(one["--spec-ngram-simple-size-n"], one["--spec-ngram-simple-size-m"]) for one in looking_up]
+
+
 def test_a_build_ends_with_the_files_and_their_timed_commands(target, prompts, tmp_path):
     out = tmp_path / "it's built"
     chosen = (
@@ -146,12 +156,12 @@ def test_a_build_ends_with_the_files_and_their_timed_commands(target, prompts, t
     measured = runs.summary(out / "eval")
     assert [measured[key] for key in ("engine", "timed_with", "dtype", "prompts")] == ["llamacpp", "llamacpp", "F16", 9]
     assert measured["not_timed"] == [] and measured["rounds"] > 0 and measured["identical_prompts"] > 4
-    commands = [shlex.split(one["command"]) for one in measured["tried"]]
-    flags = [dict(zip(words, [*words[1:], None], strict=True)) for words in commands]
+    flags = timed_flags(measured)
     assert [(one.get("--spec-type"), one.get("--spec-draft-n-max")) for one in flags] == [
         *(("draft-dspark", "3"), ("draft-dspark", "1"), ("ngram-simple,draft-dspark", "3")),
-        *(("ngram-simple", None), (None, None)),
+        *(("ngram-simple", None), ("ngram-simple", None), (None, None)),
     ]
+    assert lookup_sizes(flags) == [("2", "5"), ("1", "3"), ("2", "5")]
     shared = {
         (one["--model"], one["--threads"], one["--parallel"], one["--ctx-size"], "--offline" in one) for one in flags
     }
@@ -183,6 +193,16 @@ def test_an_eval_leaves_the_files_that_an_earlier_ones_command_serves(target, pr
         assert done.returncode == 0, done.stdout + done.stderr
         written.append({(file, file_digest(file)) for file in (tmp_path / "eval").rglob("*.gguf")})
     assert written[0] < written[1] and list(map(len, written)) == [2, 4]
+
+
+def test_a_lookup_that_the_user_has_sized_is_timed_once(target, prompts, tmp_path):
+    chosen = eval_of_new_drafter(target[0].spec, tmp_path / "draft")
+    sized = ("+target.llamacpp_options.spec_ngram_simple_size_m=7", "decode.rounds=2")
+    done = run("eval", tmp_path / "eval", prompts("prompts.jsonl", range(2)), *chosen, *sized)
+    assert done.returncode == 0, done.stdout + done.stderr
+    measured = runs.summary(tmp_path / "eval")
+    assert lookup_sizes(timed_flags(measured)) == [("2", "7")] * 2
+    assert [one["arm"]["proposals"] for one in measured["tried"] if one["arm"]["kind"] == "lookup"] == [0]
 
 
 def test_a_server_that_cannot_answer_ends_the_job_before_the_timing(target, prompts, tmp_path):

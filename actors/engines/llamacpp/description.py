@@ -21,8 +21,9 @@ if TYPE_CHECKING:
 PROGRAM = "llama-server"
 INSTALL = "Put a recent one on the PATH, or run `make llama-server` in a clone of blockdraft, which builds it."
 EXPORTED = "gguf"  # the folder that a command exports to, if the pair has no files yet
-# Its own sizes, 12 and 48, find a match too rarely and cost too much on a CPU.
-LOOKUP = {"spec_ngram_simple_size_n": 2, "spec_ngram_simple_size_m": 5}
+# How many tokens must match, by lookup's proposals. The fewer suit answers that reuse words, and the more answers that
+# copy. Its own sizes, a match of 12 for 48, are found too rarely and cost too much on a CPU.
+LOOKUP_MATCH = {3: 1, 5: 2}
 
 
 class LlamaCpp(Description):
@@ -66,7 +67,8 @@ class LlamaCpp(Description):
         options: dict[str, Any] = {"model": pair.target_gguf or _to_bring(pair) or f"{EXPORTED}/{TARGET_FILE}"}
         if arm.kind == "lookup" or arm.with_lookup:
             types.append("ngram-simple")
-            options |= LOOKUP
+            proposals = arm.proposals if arm.kind == "lookup" and arm.proposals else max(LOOKUP_MATCH)
+            options |= {"spec_ngram_simple_size_n": LOOKUP_MATCH[proposals], "spec_ngram_simple_size_m": proposals}
         if arm.draft is not None:
             types.append(str(self.method(pair.config)))
             folder = arm.draft if pair.target_gguf else EXPORTED
@@ -78,7 +80,7 @@ class LlamaCpp(Description):
         return "\n".join(map(shlex.join, [*lines, [PROGRAM, *spelled(options, lambda _: True)]]))
 
     def free_arms(self, target: "TargetSpec", proposals: int) -> list[Arm]:
-        return [Arm("lookup")]
+        return [Arm("lookup", count) for count in LOOKUP_MATCH]
 
     def fewer_proposals(self, config: "DrafterConfig") -> bool:
         return self.method(config) in ("draft-dflash", "draft-dspark")
