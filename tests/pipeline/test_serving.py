@@ -135,7 +135,11 @@ def test_a_target_that_has_an_mtp_head_gets_an_arm_for_it(layers, heads, tmp_pat
     folder = save_kind("latent", tmp_path, num_nextn_predict_layers=layers)
     target = describe(read_config(folder, False), str(folder))
     arms = {name: server.free_arms(target, 7) for name, server in SERVERS.items()}
-    assert arms == {"sglang": [Arm("lookup"), *heads], "vllm": [Arm("lookup", 7), *heads], "llamacpp": [Arm("lookup")]}
+    assert arms == {
+        "sglang": [Arm("lookup"), *heads],
+        "vllm": [Arm("lookup", 7), *heads],
+        "llamacpp": [Arm("lookup", 3), Arm("lookup", 5)],
+    }
 
 
 @pytest.mark.parametrize(("options", "written"), [({}, False), ({"sliding_window": 6}, True), (MIXED, None)])
